@@ -1,0 +1,1 @@
+"""From evidence to conclusions. Pure: no I/O, no clock, no threads."""

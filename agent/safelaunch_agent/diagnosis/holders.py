@@ -1,0 +1,70 @@
+"""Works out what keeps a finished rank alive, and whether that can ever change."""
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass
+from textwrap import indent
+
+from safelaunch_agent.protocol.messages import Hold
+from safelaunch_agent.protocol.rank_messages import ThreadView
+
+
+class Wait(enum.Enum):
+    """What a thread is doing, by its system call."""
+
+    LOCK = "blocked with no timeout"
+    PROCESS = "waiting for a pipe or a child with no timeout"
+    TIMED = "sleeping or polling"  # or anything else that may end by itself
+
+
+@dataclass(frozen=True)
+class Thread:
+    view: ThreadView
+    wait: Wait
+
+
+@dataclass(frozen=True)
+class Child:
+    pid: int
+    command: str
+    wait: Wait
+    stack: str = ""
+
+
+@dataclass(frozen=True)
+class Holders:
+    threads: Sequence[Thread]
+    children: Sequence[Child]
+
+    @property
+    def holding_threads(self) -> list[Thread]:
+        return [thread for thread in self.threads if thread.view.holds_exit]
+
+    @property
+    def holding_children(self) -> Sequence[Child]:
+        """A loader's workers poll for ever, but hold nothing while no thread waits for them."""
+        awaited = any(thread.wait is Wait.PROCESS for thread in self.holding_threads)
+        return self.children if awaited else ()
+
+    @property
+    def hold(self) -> Hold:
+        waits = [thread.wait for thread in self.holding_threads if not thread.view.in_destroy]
+        waits += [child.wait for child in self.holding_children]
+        return Hold.POLLING if Wait.TIMED in waits else Hold.BLOCKED
+
+    @property
+    def inert(self) -> bool:
+        """Every thread waits for another, and there is no other that could wake it."""
+        return not self.children and all(
+            thread.wait is Wait.LOCK and thread.view.in_python_lock for thread in self.threads
+        )
+
+    def describe(self) -> str:
+        parts = []
+        for thread in self.holding_threads:
+            doing = "in destroy_process_group()" if thread.view.in_destroy else thread.wait.value
+            parts += [f"thread {thread.view.name!r}, {doing}", indent(thread.view.stack, "  ")]
+        for child in self.holding_children:
+            parts += [f"child {child.pid} ({child.command}), {child.wait.value}"]
+            parts += [indent(child.stack, "  ")]
+        return indent("\n".join(part.rstrip() for part in parts if part), "  ")

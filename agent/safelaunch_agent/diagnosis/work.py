@@ -1,0 +1,33 @@
+"""Tells real work from the background noise of a process that only polls."""
+
+from dataclasses import dataclass
+
+# The lines are drawn low: to wait for an idle process costs time, to end a busy one costs data.
+CPU_SHARE = 0.03
+BYTES_SENT_PER_SECOND = 256  # more than a line of "still waiting" each second
+BYTES_READ_PER_SECOND = 65536  # more than a monitor's look at /proc
+
+
+@dataclass(frozen=True)
+class Usage:
+    """Running totals for a tree of processes."""
+
+    time: float
+    cpu_seconds: float = 0.0
+    bytes_read: int = 0
+    bytes_written: int = 0
+    tcp_bytes: frozenset[tuple[int, int]] = frozenset()  # socket's inode, its traffic so far
+    waits_for_disk: bool = False
+
+
+def did_work(before: Usage, after: Usage) -> bool:
+    seconds = after.time - before.time
+    earlier_traffic = dict(before.tcp_bytes)
+    traffic = sum(total - earlier_traffic.get(inode, 0) for inode, total in after.tcp_bytes)
+    return (
+        after.waits_for_disk
+        or after.cpu_seconds - before.cpu_seconds > CPU_SHARE * seconds
+        or after.bytes_read - before.bytes_read > BYTES_READ_PER_SECOND * seconds
+        or after.bytes_written - before.bytes_written > BYTES_SENT_PER_SECOND * seconds
+        or traffic > BYTES_SENT_PER_SECOND * seconds
+    )

@@ -1,0 +1,1 @@
+"""Messages and state machines. Pure: no I/O, no clock, no threads."""

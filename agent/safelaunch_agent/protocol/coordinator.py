@@ -1,0 +1,353 @@
+"""The head's state machine: it turns the nodes' statuses into one directive and one verdict."""
+
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from safelaunch_agent.protocol import demands
+from safelaunch_agent.protocol.events import CoordinatorEvent, Fault, StoreExited, Tick
+from safelaunch_agent.protocol.exit_clock import ExitClock
+from safelaunch_agent.protocol.incidents import (
+    EXIT_BAD_INPUT,
+    Blame,
+    Cause,
+    Incident,
+    Verdict,
+    stop_request,
+)
+from safelaunch_agent.protocol.instructions import (
+    CloseStore,
+    CoordinatorInstruction,
+    Exit,
+    OpenStore,
+    ReleasePorts,
+    Say,
+    SendDirective,
+)
+from safelaunch_agent.protocol.messages import (
+    Directive,
+    Hold,
+    LastWords,
+    NodeInfo,
+    NodeStatus,
+    Placement,
+)
+from safelaunch_agent.protocol.phases import TRANSITIONS, Phase, Stage
+from safelaunch_agent.protocol.reminder import Reminder
+from safelaunch_agent.protocol.roster import Member, Roster
+from safelaunch_agent.protocol.timeouts import Timeouts
+from safelaunch_agent.protocol.wording import numbered, some_of
+
+MEMBERSHIP_CHANGES = {Cause.NODE_JOINED, Cause.NODE_LEFT, Cause.NODE_LOST}
+NO_USE_RESTARTING = {Cause.BAD_INPUT, Cause.SIGNAL, Cause.NODE_BROKEN}
+
+
+@dataclass(frozen=True)
+class Job:
+    head: NodeInfo
+    timeouts: Timeouts
+    run_id: str
+    listening_on: str
+    store_port: int
+    master_addr: str | None = None  # None takes the address by which the nodes reached the head
+    max_restarts: int = 0
+
+
+class Coordinator:
+    """Messages are only recorded. A `Tick` decides, so one pass serves a burst of them."""
+
+    def __init__(self, job: Job, blame: Blame, now: float) -> None:
+        self._job = job
+        self._blame = blame
+        self._now = now
+        self._out: list[CoordinatorInstruction] = []
+        self._roster = Roster(job.head)
+        self._expelled: dict[str, Verdict] = {}
+        self.phase = Phase.GATHERING
+        self._reminder = Reminder(now)
+        self._last_call_since: float | None = None
+        self._attempt = -1
+        self._restarts = 0
+        self._incidents: dict[tuple[str, int | None, Cause], Incident] = {}
+        self._exit_clock = ExitClock(job.timeouts.exit, now)
+        self._store_open = False
+        self._stop_signal: int | None = None
+        self._kill_now = False
+        self._verdict: Verdict | None = None
+        self._sent: Directive | None = None
+        self._sent_at = now
+        self._serial = 0
+        self.has_news = False  # a tick now would do more than keep time
+
+    def handle(self, event: CoordinatorEvent, now: float) -> list[CoordinatorInstruction]:
+        self._now = now
+        self.has_news = self.has_news or not self._is_mere_heartbeat(event)
+        match event:
+            case NodeStatus():
+                self._on_status(event)
+            case LastWords():
+                self._on_last_words(event)
+            case StoreExited(how):
+                self._store_open = False
+                if self.phase is Phase.RUNNING:
+                    self._note(self._job.head, Cause.STORE_DIED, f"the store's process {how}")
+            case Fault(incident):
+                self._incidents[self._job.head.id, None, incident.cause] = incident
+            case Tick():
+                self._drop_silent_nodes()
+                self._advance()
+                self._broadcast()
+                self.has_news = False
+        out, self._out = self._out, []
+        return out
+
+    def _is_mere_heartbeat(self, event: CoordinatorEvent) -> bool:
+        member = isinstance(event, NodeStatus) and self._roster.members.get(event.node.id)
+        return bool(member and member.status == event)
+
+    # Membership
+
+    def _on_status(self, status: NodeStatus) -> None:
+        member = self._roster.members.get(status.node.id) or self._admit(status)
+        if member is None or member.killed or status.serial < member.status.serial:
+            return
+        member.status, member.heard = status, self._now
+        if member.progress and self.phase is not Phase.GATHERING:
+            for incident in status.incidents:
+                self._incidents[status.node.id, incident.rank, incident.cause] = incident
+        if status.stop_signal is not None:
+            self._on_stop_request(member, status.stop_signal)
+
+    def _admit(self, status: NodeStatus) -> Member | None:
+        node = status.node
+        if node.id in self._expelled:
+            self._send_away(node, self._expelled[node.id])
+            return None
+        own_job = node.job_id == self._job.head.job_id
+        conflict = self._roster.conflict(node) if own_job else "belongs to another job"
+        if conflict:
+            refusal = Incident(Cause.BAD_INPUT, node.host, conflict, EXIT_BAD_INPUT)
+            if not own_job or self._attempt >= 0:
+                self._send_away(node, Verdict(refusal))
+                return None
+            # The job cannot become complete without this node, so nobody should wait for that.
+            self._incidents[node.id, None, refusal.cause] = refusal
+        member = Member(status, self._now)
+        self._roster.add(member)
+        return member
+
+    def _on_stop_request(self, member: Member, number: int) -> None:
+        node, request = member.node, stop_request(member.node.host, number)
+        is_spare = not member.placement and self.phase is not Phase.GATHERING
+        if node.id != self._job.head.id and (is_spare or self._can_replace_nodes()):
+            if member.placement and self.phase is Phase.RUNNING:
+                self._note(node, Cause.NODE_LEFT, request.what)
+            if self._stage(member) >= Stage.CLEAR and self._stop_signal is None:
+                self._expel(member, Verdict(request))
+        else:
+            self._stop_signal = self._stop_signal or number
+            self._kill_now |= member.status.kill_now
+            self._incidents[node.id, None, request.cause] = request
+
+    def _on_last_words(self, words: LastWords) -> None:
+        if member := self._roster.members.get(words.node_id):
+            member.killed, member.heard = True, self._now
+            loss = self._note_loss(member, "the agent was killed")
+            if words.clear or self._stage(member) >= Stage.CLEAR:
+                self._expel(member, Verdict(loss))
+
+    def _drop_silent_nodes(self) -> None:
+        impatient = self._stop_signal is not None or self.phase is Phase.FINISHED
+        limit = self._job.timeouts.silence_limit(impatient)
+        for member in list(self._roster.members.values()):
+            if self._now - member.heard > limit and member.status.stage is not Stage.LEAVING:
+                loss = self._note_loss(member, f"the node was silent for {limit:g} s")
+                self._expel(member, Verdict(loss))
+
+    def _note_loss(self, member: Member, what: str) -> Incident:
+        """A node whose ranks have all ended takes no work with it."""
+        if self._stage(member) < Stage.REAPED:
+            return self._note(member.node, Cause.NODE_LOST, what)
+        return Incident(Cause.NODE_LOST, member.node.host, what)
+
+    def _expel(self, member: Member, verdict: Verdict) -> None:
+        self._roster.remove(member)
+        self._expelled[member.node.id] = verdict
+        self._send_away(member.node, verdict)
+
+    def _send_away(self, node: NodeInfo, verdict: Verdict) -> None:
+        self._out.append(SendDirective(node.id, Directive(Phase.FINISHED, verdict=verdict)))
+
+    def _can_replace_nodes(self) -> bool:
+        head = self._job.head
+        has_spare = self.phase is not Phase.GATHERING and bool(self._roster.spares)
+        return head.min_nodes < head.max_nodes or has_spare
+
+    # Phases
+
+    def _advance(self) -> None:
+        if self.phase is Phase.RUNNING:
+            self._consider_growing()
+        if self.phase in (Phase.RUNNING, Phase.SWEEPING) and self._root_cause():
+            self._enter(Phase.STOPPING)
+        if self.phase is Phase.RUNNING and self._slowest_stage() >= Stage.REAPED:
+            self._enter(Phase.SWEEPING)
+        if self.phase in (Phase.STOPPING, Phase.SWEEPING) and self._slowest_stage() >= Stage.CLEAR:
+            self._enter(Phase.CLOSING)
+            self._out.append(CloseStore())
+        if self.phase is Phase.CLOSING and not self._store_open:
+            self._restart_or_finish()
+        if self.phase is Phase.GATHERING:
+            self._gather()
+        elif self.phase is not Phase.FINISHED:
+            self._watch_the_ending()
+        if self._verdict and all(
+            member.status.stage is Stage.LEAVING for member in self._roster.members.values()
+        ):
+            self._out.append(Exit(self._verdict))
+
+    def _gather(self) -> None:
+        head, timeouts = self._job.head, self._job.timeouts
+        if cause := self._root_cause():
+            self._finish(cause)
+        elif len(self._roster.members) >= head.min_nodes and head.id in self._roster.members:
+            if self._attempt >= 0 or self._last_call_is_over():
+                self._start()
+        else:
+            self._last_call_since = None
+            missing = f"{self._roster.describe_missing()}, listening on {self._job.listening_on}"
+            if self._now - self._reminder.since >= timeouts.join:
+                what = f"gave up after waiting {timeouts.join:g} s for {missing}"
+                self._finish(Incident(Cause.JOIN_TIMEOUT, head.host, what))
+            elif self._reminder.due(self._now):
+                self._out.append(Say(f"waiting for {missing}"))
+
+    def _last_call_is_over(self) -> bool:
+        if self._last_call_since is None:
+            self._last_call_since = self._now
+        full = len(self._roster.members) >= self._job.head.max_nodes
+        return full or self._now - self._last_call_since >= self._job.timeouts.last_call
+
+    def _start(self) -> None:
+        job = self._job
+        self._attempt += 1
+        self._last_call_since = None
+        self._exit_clock = ExitClock(job.timeouts.exit, self._now)
+        addresses = (member.node.head_address for member in self._roster.members.values())
+        address = job.master_addr or next(filter(None, addresses), "127.0.0.1")
+        self._roster.place(
+            Placement(
+                self._attempt, self._restarts, job.max_restarts, job.run_id, address, job.store_port
+            )
+        )
+        self._store_open = True
+        self._out.append(OpenStore())
+        self._enter(Phase.RUNNING)
+
+    def _consider_growing(self) -> None:
+        placed, spares = self._roster.placed, self._roster.spares
+        ending = any(
+            member.progress and (member.status.finishing or member.status.stage > Stage.RUNNING)
+            for member in placed
+        )
+        if not spares or len(placed) >= self._job.head.max_nodes or ending:
+            self._last_call_since = None
+        elif self._last_call_is_over():
+            self._note(spares[0].node, Cause.NODE_JOINED, "joined the job")
+
+    def _restart_or_finish(self) -> None:
+        cause, budget = self._root_cause(), self._job.max_restarts
+        final = [each for each in self._incidents.values() if each.cause in NO_USE_RESTARTING]
+        if cause is None:
+            self._finish(None)
+        elif final:
+            self._finish(final[0] if cause.cause in MEMBERSHIP_CHANGES else cause)
+        elif cause.cause in MEMBERSHIP_CHANGES and self._can_replace_nodes():
+            self._regather(f"restarting with other nodes after {cause}")
+        elif self._restarts < budget:
+            self._restarts += 1
+            self._regather(f"restart {self._restarts} of {budget} after {cause}")
+        else:
+            self._finish(cause)
+
+    def _regather(self, notice: str) -> None:
+        self._out.append(Say(notice))
+        self._incidents.clear()
+        self._enter(Phase.GATHERING)
+
+    def _finish(self, cause: Incident | None) -> None:
+        self._verdict = Verdict(cause)
+        # Before any node can leave: its next command may be a new job on the same port.
+        self._out.append(ReleasePorts())
+        self._enter(Phase.FINISHED)
+
+    def _enter(self, phase: Phase) -> None:
+        assert phase in TRANSITIONS[self.phase], f"{self.phase} -> {phase}"
+        self.phase = phase
+        self._reminder = Reminder(self._now)
+
+    # The ending
+
+    def _watch_the_ending(self) -> None:
+        statuses = self._statuses()
+        all_returned = self._slowest_stage() >= Stage.RETURNED
+        hold = max((status.hold for status in statuses), default=Hold.NOTHING)
+        self._exit_clock.advance(hold if all_returned else Hold.WORKING, self._now)
+
+        someone_waits = any(each.finishing or each.stage >= Stage.REAPED for each in statuses)
+        if self.phase is Phase.RUNNING and not someone_waits:
+            self._reminder = Reminder(self._now)
+        elif self._reminder.due(self._now):
+            self._out.append(Say(f"waiting for {self._describe_awaited()}"))
+
+    def _describe_awaited(self) -> str:
+        late = [member for member in self._roster.placed if self._stage(member) < Stage.CLEAR]
+        busy = [member for member in late if member.status.unfinished]
+        hosts = some_of(dict.fromkeys(member.node.host for member in busy or late))
+        if busy:
+            ranks = (rank for member in busy for rank in member.status.unfinished)
+            return f"{numbered('rank', ranks)} on {hosts} to end"
+        return f"{hosts} to clean up" if late else "the store to close"
+
+    # Bookkeeping
+
+    def _note(self, node: NodeInfo, cause: Cause, what: str) -> Incident:
+        return self._incidents.setdefault((node.id, None, cause), Incident(cause, node.host, what))
+
+    def _root_cause(self) -> Incident | None:
+        return self._blame(list(self._incidents.values()))
+
+    def _stage(self, member: Member) -> Stage:
+        if member.placement is None:
+            return Stage.CLEAR
+        return member.status.stage if member.progress else Stage.RUNNING
+
+    def _slowest_stage(self) -> Stage:
+        return min(map(self._stage, self._roster.placed), default=Stage.CLEAR)
+
+    def _statuses(self) -> list[NodeStatus]:
+        return [member.status for member in self._roster.placed if member.progress]
+
+    def _broadcast(self) -> None:
+        statuses = self._statuses()
+        everyone_started = len(statuses) == len(self._roster.placed)
+        directive = Directive(
+            self.phase,
+            attempt=self._attempt,
+            barrier=min((each.barrier for each in statuses), default=0) if everyone_started else 0,
+            finishing=any(each.finishing for each in statuses),
+            demands=demands.merge(demand for each in statuses for demand in each.demands),
+            overdue=self._exit_clock.overdue,
+            dismissals=self._exit_clock.dismissals,
+            stop_signal=self._stop_signal,
+            kill_now=self._kill_now,
+            verdict=self._verdict,
+        )
+        beat_due = self._now - self._sent_at >= self._job.timeouts.beat_interval
+        if directive == self._sent and not beat_due:
+            return
+        self._sent, self._sent_at = directive, self._now
+        self._serial += 1
+        for node_id, member in self._roster.members.items():
+            addressed = replace(directive, serial=self._serial, placement=member.placement)
+            self._out.append(SendDirective(node_id, addressed))

@@ -1,0 +1,37 @@
+"""Whether a rank that has finished still owes its peers something."""
+
+from collections.abc import Iterable
+
+from safelaunch_agent.protocol.messages import Demand
+from safelaunch_agent.protocol.rank_messages import Evidence
+
+MOST_DEMANDS = 256
+
+
+def merge(demands: Iterable[Demand]) -> tuple[Demand, ...]:
+    """The strongest demand on each group or peer, so that the list does not grow with the job."""
+    ordered = sorted(demands, key=lambda demand: (demand.stuck, demand.sequence, -demand.rank))
+    strongest = {(demand.group, demand.peer): demand for demand in ordered}
+    return tuple(strongest.values())[-MOST_DEMANDS:]
+
+
+def may_be_owed(demand: Demand, finished: Evidence) -> bool:
+    """Enough to let the rank leave the barrier, which is all that torchrun would have done."""
+    if demand.group is None:
+        return demand.peer in (None, finished.group_rank)
+    progress = finished.groups.get(demand.group)
+    return progress is not None and progress.enqueued < demand.sequence
+
+
+def is_never_met(demand: Demand, finished: Evidence) -> bool:
+    """Enough to fail the job, given that the rank will start no more collectives."""
+    return (
+        demand.group is not None
+        and demand.stuck
+        and may_be_owed(demand, finished)
+        and not any(progress.pending for progress in finished.groups.values())
+    )
+
+
+def ends_when_rank_leaves(demand: Demand, finished: Evidence) -> bool:
+    return demand.group is None or finished.groups[demand.group].raises_on_close

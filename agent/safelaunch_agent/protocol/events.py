@@ -1,0 +1,74 @@
+"""What the runtime tells the state machines."""
+
+from dataclasses import dataclass
+
+from safelaunch_agent.protocol.incidents import Incident
+from safelaunch_agent.protocol.messages import Directive, Hold, LastWords, NodeStatus
+from safelaunch_agent.protocol.rank_messages import Report
+
+
+@dataclass(frozen=True)
+class Tick:
+    pass
+
+
+@dataclass(frozen=True)
+class StoreExited:
+    how: str
+
+
+@dataclass(frozen=True)
+class Signalled:
+    number: int
+    relayed: bool = False  # it may be a copy of one that the agent got directly
+
+
+@dataclass(frozen=True)
+class HeadGone:
+    """The head's host says that nothing listens on the control port any more."""
+
+
+@dataclass(frozen=True)
+class Fault:
+    """The node itself cannot go on."""
+
+    incident: Incident
+
+
+@dataclass(frozen=True)
+class RankSaid:
+    local_rank: int
+    report: Report
+    wrapped: bool = False  # from a Python process beneath the rank's own
+
+
+@dataclass(frozen=True)
+class RankExited:
+    local_rank: int
+    returncode: int | None  # negative for a signal; None if it never started or nobody saw its end
+
+
+@dataclass(frozen=True)
+class RankSeen:
+    """What the kernel shows of a rank."""
+
+    local_rank: int
+    stopped: bool
+    uninterruptible: bool = False
+
+
+@dataclass(frozen=True)
+class LingerSeen:
+    local_rank: int
+    hold: Hold
+    inert: bool = False  # nothing in it could ever run again
+
+
+@dataclass(frozen=True)
+class Swept:
+    pass
+
+
+RankEvent = RankSaid | RankExited | RankSeen | LingerSeen
+NodeEvent = Tick | Directive | Signalled | HeadGone | Fault | Swept | RankEvent
+CoordinatorEvent = Tick | NodeStatus | LastWords | StoreExited | Fault

@@ -1,0 +1,93 @@
+"""What the state machines ask of the runtime."""
+
+from dataclasses import dataclass
+
+from safelaunch_agent.protocol.incidents import Verdict
+from safelaunch_agent.protocol.messages import Directive, NodeStatus, Placement
+from safelaunch_agent.protocol.rank_messages import Order
+
+
+@dataclass(frozen=True)
+class Say:
+    text: str
+
+
+@dataclass(frozen=True)
+class Exit:
+    verdict: Verdict
+
+
+@dataclass(frozen=True)
+class SendDirective:
+    node_id: str
+    directive: Directive
+
+
+@dataclass(frozen=True)
+class OpenStore:
+    pass
+
+
+@dataclass(frozen=True)
+class CloseStore:
+    pass
+
+
+@dataclass(frozen=True)
+class ReleasePorts:
+    pass
+
+
+@dataclass(frozen=True)
+class SendStatus:
+    status: NodeStatus
+
+
+@dataclass(frozen=True)
+class StartRanks:
+    placement: Placement
+
+
+@dataclass(frozen=True)
+class SignalRank:
+    local_rank: int
+    number: int
+
+
+@dataclass(frozen=True)
+class Release:
+    local_rank: int
+
+
+@dataclass(frozen=True)
+class OrderRank:
+    local_rank: int
+    order: Order
+
+
+@dataclass(frozen=True)
+class Inspect:
+    """Look at a lingering rank from outside, and answer with `LingerSeen`."""
+
+    local_rank: int
+
+
+@dataclass(frozen=True)
+class ShowHolders:
+    """Print `heading`, then the threads and children that hold the rank, with their stacks."""
+
+    local_rank: int
+    heading: str
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """End the ranks' descendants, and answer with `Swept`. A later one replaces an earlier."""
+
+    spare_workers: bool = False
+    kill_now: bool = False
+
+
+RankInstruction = SignalRank | Release | OrderRank | Inspect | ShowHolders
+NodeInstruction = Say | Exit | SendStatus | StartRanks | Sweep | RankInstruction
+CoordinatorInstruction = Say | Exit | SendDirective | OpenStore | CloseStore | ReleasePorts

@@ -1,0 +1,306 @@
+"""One node's ranks in one attempt: their barrier, their failures and their stop."""
+
+import signal
+from collections.abc import Callable
+
+from safelaunch_agent.protocol import demands
+from safelaunch_agent.protocol.events import LingerSeen, RankEvent, RankExited, RankSaid, RankSeen
+from safelaunch_agent.protocol.exit_clock import POLLING_FACTOR
+from safelaunch_agent.protocol.incidents import Cause, Incident
+from safelaunch_agent.protocol.instructions import (
+    Inspect,
+    NodeInstruction,
+    OrderRank,
+    Release,
+    Say,
+    ShowHolders,
+    SignalRank,
+)
+from safelaunch_agent.protocol.messages import EVERY_BARRIER, Demand, Directive, Hold, NodeInfo
+from safelaunch_agent.protocol.phases import Stage
+from safelaunch_agent.protocol.rank_messages import (
+    Arrived,
+    Beat,
+    Destroyed,
+    Evidence,
+    Finalizing,
+    Order,
+    Returned,
+)
+from safelaunch_agent.protocol.rank_state import RankState
+from safelaunch_agent.protocol.timeouts import Timeouts
+from safelaunch_agent.protocol.wording import numbered
+
+PROBE_INTERVAL = 1.0
+UNKILLABLE_AFTER = 10.0
+SUSPECT_FOR = 60.0
+
+
+class LocalRanks:
+    def __init__(
+        self,
+        node: NodeInfo,
+        first_rank: int,
+        timeouts: Timeouts,
+        emit: Callable[[NodeInstruction], None],
+    ) -> None:
+        self._host = node.host
+        self._timeouts = timeouts
+        self._emit = emit
+        self._ranks = [RankState(i, first_rank + i, node.host) for i in range(node.ranks)]
+        self._incidents: dict[int, Incident] = {}  # in the order in which the ranks failed
+        self._next_probe: float | None = None
+        self._dismissals = 0
+        self._kill_at: float | None = None
+        self._killed_at: float | None = None
+
+    # What the node reports
+
+    @property
+    def stage(self) -> Stage:
+        if not self._alive:
+            return Stage.REAPED
+        returned = all(rank.status is not None or rank.lingering for rank in self._alive)
+        return Stage.RETURNED if returned else Stage.RUNNING
+
+    @property
+    def barrier(self) -> int:
+        return min((rank.barrier for rank in self._alive), default=EVERY_BARRIER)
+
+    @property
+    def unfinished(self) -> tuple[int, ...]:
+        return tuple(rank.rank for rank in self._alive if not rank.waiting)
+
+    @property
+    def finishing(self) -> bool:
+        return any(rank.waiting or rank.lingering for rank in self._alive)
+
+    @property
+    def demands(self) -> tuple[Demand, ...]:
+        return demands.merge(demand for rank in self._alive for demand in rank.evidence.demands)
+
+    @property
+    def hold(self) -> Hold:
+        return max((rank.hold for rank in self._alive if rank.lingering), default=Hold.NOTHING)
+
+    @property
+    def incidents(self) -> tuple[Incident, ...]:
+        return tuple(self._incidents.values())
+
+    @property
+    def _alive(self) -> list[RankState]:
+        return [rank for rank in self._ranks if rank.alive]
+
+    # What happens to it
+
+    def handle(self, event: RankEvent, now: float) -> None:
+        rank = self._ranks[event.local_rank]
+        if not rank.alive:
+            return
+        match event:
+            case RankSaid():
+                self._on_report(rank, event, now)
+            case RankExited():
+                rank.alive, rank.returncode = False, event.returncode
+            case RankSeen():
+                rank.stopped_since = _since(rank.stopped_since, event.stopped, now)
+                rank.uninterruptible_since = _since(
+                    rank.uninterruptible_since, event.uninterruptible, now
+                )
+            case LingerSeen():
+                rank.hold, rank.inert = event.hold, event.inert
+        self._note_incident(rank)
+
+    def _on_report(self, rank: RankState, said: RankSaid, now: float) -> None:
+        match report := said.report:
+            case Beat():
+                rank.stopped_since = None
+            case Evidence():
+                rank.evidence = report
+            case Returned():
+                rank.error = report.error
+                # Beneath a wrapper, more commands may follow this one.
+                if not said.wrapped:
+                    rank.status, rank.hold = report.status, Hold.WORKING
+            case Arrived():
+                rank.barrier, rank.waiting_since = max(rank.barrier, report.barrier), now
+                rank.exiting = report.exiting and not said.wrapped
+                rank.destroying = not report.exiting and not said.wrapped
+                if report.unwinding:
+                    if not report.unwinding.lost_peer:
+                        what = f"closed its process group during {report.unwinding.text}"
+                        rank.left_early, rank.left_at = what, now
+                    self._release(rank)
+            case Destroyed():
+                rank.destroying, rank.waiting_since, rank.evidence = False, None, Evidence()
+            case Finalizing():
+                rank.finalizing = not said.wrapped
+
+    def stop(self, number: int, now: float) -> None:
+        """Signal the ranks once, and start the countdown to SIGKILL."""
+        if self._kill_at is not None:
+            return
+        self._kill_at = now + self._timeouts.shutdown
+        for rank in self._alive:
+            # These are on their way out. A signal would cut their handlers short and hide the code.
+            leaving = rank.exiting or rank.status or rank.left_early
+            if rank.convicted or not leaving:
+                self._signal(rank, number)
+            if rank.waiting:
+                self._release(rank)
+
+    def kill(self, now: float) -> None:
+        if self._killed_at is None:
+            self._kill_at = self._killed_at = now
+            for rank in self._alive:
+                self._signal(rank, signal.SIGKILL)
+
+    def advance(self, directive: Directive, now: float) -> None:
+        self._probe(directive.finishing, now)
+        self._open_barrier(directive, now)
+        self._dismiss_lingerers(directive)
+        for rank in self._alive:
+            self._check_liveness(rank, now)
+            if self._kill_at is None:
+                self._check_debts(rank, directive.demands, now)
+        if self._kill_at is not None:
+            self._enforce_stop(self._kill_at, now)
+        for rank in self._ranks:
+            # Its peers would have failed by now, so it is no suspect for whatever comes later.
+            if self._kill_at is None and now - rank.left_at > SUSPECT_FOR:
+                rank.left_early = None
+            self._note_incident(rank)
+
+    # The barrier
+
+    def _probe(self, job_is_finishing: bool, now: float) -> None:
+        """Evidence costs the ranks time, so it is asked for only when an ending drags on."""
+        if not (job_is_finishing or self.finishing):
+            self._next_probe = None
+            for rank in self._alive:
+                rank.evidence = Evidence()
+        elif self._next_probe is None:
+            self._next_probe = now + PROBE_INTERVAL / 2
+        elif now >= self._next_probe:
+            self._next_probe = now + PROBE_INTERVAL
+            for rank in self._alive:
+                self._emit(OrderRank(rank.local_rank, Order.PROBE))
+                if rank.lingering:
+                    self._emit(Inspect(rank.local_rank))
+
+    def _open_barrier(self, directive: Directive, now: float) -> None:
+        timeout, gave_up = self._timeouts.barrier, []
+        for rank in self._alive:
+            if rank.waiting_since is None:
+                continue
+            if rank.barrier <= directive.barrier or self._kill_at is not None:
+                self._release(rank)
+            elif now - rank.waiting_since >= timeout:
+                self._release(rank)
+                gave_up.append(rank.rank)
+        if gave_up and timeout:
+            who = f"{numbered('rank', gave_up)} on {self._host}"
+            self._emit(Say(f"{who} left the barrier after {timeout:g} s; the store stays open"))
+
+    def _check_debts(self, rank: RankState, wanted: tuple[Demand, ...], now: float) -> None:
+        evidence = rank.evidence
+        at_barrier = rank.waiting and evidence.at_barrier
+        for demand in wanted:
+            if demand.rank == rank.rank or not demands.may_be_owed(demand, evidence):
+                continue
+            what = f"finished while rank {demand.rank} waited for it in {demand.operation}"
+            never_met = demands.is_never_met(demand, evidence)
+            if at_barrier and demands.ends_when_rank_leaves(demand, evidence):
+                rank.left_early, rank.left_at = what, now
+                self._release(rank)
+            elif at_barrier and never_met:
+                rank.convict(what)
+            elif rank.lingering and rank.inert and never_met:
+                self._show_holders(rank, "will never exit")
+                rank.convict(what)
+            else:
+                continue
+            return
+
+    def _release(self, rank: RankState) -> None:
+        rank.waiting_since, rank.hold = None, Hold.WORKING
+        self._emit(Release(rank.local_rank))
+
+    # Ranks that do not end by themselves
+
+    def _dismiss_lingerers(self, directive: Directive) -> None:
+        due, self._dismissals = directive.dismissals > self._dismissals, directive.dismissals
+        for rank in self._alive:
+            if rank.lingering and rank.hold is not Hold.WORKING:
+                if directive.overdue:
+                    self._show_holders(rank, f"does not exit{self._describe_limit(rank)}")
+                if due:
+                    self._dismiss(rank)
+
+    def _describe_limit(self, rank: RankState) -> str:
+        limit = self._timeouts.exit * (POLLING_FACTOR if rank.hold is Hold.POLLING else 1)
+        return f" and is ended once it has idled for {limit:g} s" if limit < float("inf") else ""
+
+    def _dismiss(self, rank: RankState) -> None:
+        if rank.status is None:
+            # The lines after the call have not run, so this cannot count as a success. The first
+            # round is left to the other ranks, whose end may be all that the call waits for.
+            if self._dismissals > 1:
+                rank.convict("is stuck in destroy_process_group()")
+            return
+        if not rank.dismissals:
+            who = f"rank {rank.rank} on {self._host}"
+            self._emit(Say(f"warning: ending {who}; its script's status, {rank.status}, stands"))
+        rank.dismissals += 1
+        if rank.finalizing or rank.dismissals > 2:
+            self._signal(rank, signal.SIGKILL)
+        else:
+            order = Order.STOP_WAITING if rank.dismissals == 1 else Order.EXIT_NOW
+            self._emit(OrderRank(rank.local_rank, order))
+
+    def _show_holders(self, rank: RankState, problem: str) -> None:
+        if not rank.holders_shown:
+            rank.holders_shown = True
+            heading = f"warning: rank {rank.rank} on {self._host} {problem}. It is held by:"
+            self._emit(ShowHolders(rank.local_rank, heading))
+
+    def _check_liveness(self, rank: RankState, now: float) -> None:
+        """Missing beats prove nothing, since a healthy C call may hold the GIL for hours."""
+        limits = self._timeouts
+        if rank.stopped_since is not None and now - rank.stopped_since >= limits.heartbeat:
+            rank.convict(f"was stopped by a signal for {limits.heartbeat:g} s")
+        since = rank.uninterruptible_since
+        if since is not None and now - since >= limits.uninterruptible:
+            what = f"was stuck in the kernel for {limits.uninterruptible:g} s"
+            rank.convict(what, Cause.NODE_BROKEN)
+
+    def _enforce_stop(self, kill_at: float, now: float) -> None:
+        left = self._alive
+        if not left or now < kill_at:
+            return
+        who = f"{numbered('rank', (rank.rank for rank in left))} on {self._host}"
+        if self._killed_at is None:
+            for rank in left:
+                if rank.lingering and rank.hold is not Hold.WORKING:
+                    self._show_holders(rank, "does not exit")
+            self._emit(Say(f"killing {who}, still alive after {self._timeouts.shutdown:g} s"))
+            self.kill(now)
+        elif now - self._killed_at >= UNKILLABLE_AFTER:
+            self._emit(Say(f"warning: {who} survived SIGKILL; the node may need a reboot"))
+            for rank in left:
+                rank.convict("survived SIGKILL", Cause.NODE_BROKEN)
+                rank.alive = False
+
+    def _signal(self, rank: RankState, number: int) -> None:
+        rank.signals_sent.add(number)
+        self._emit(SignalRank(rank.local_rank, number))
+
+    def _note_incident(self, rank: RankState) -> None:
+        if incident := rank.incident():
+            self._incidents[rank.rank] = incident
+        else:
+            self._incidents.pop(rank.rank, None)
+
+
+def _since(start: float | None, holds: bool, now: float) -> float | None:
+    return (now if start is None else start) if holds else None

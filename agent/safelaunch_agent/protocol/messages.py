@@ -1,0 +1,109 @@
+"""What agents and the head tell each other."""
+
+import enum
+
+from msgspec import Struct
+
+from safelaunch_agent.protocol.incidents import Incident, Verdict
+from safelaunch_agent.protocol.phases import Phase, Stage
+
+PROTOCOL_VERSION = 1
+EVERY_BARRIER = 2**31  # a rank that has exited keeps nobody waiting, at any barrier
+
+
+class Greeting(Struct, frozen=True):
+    """The answer to a knock on the job's port: whose job it is, and where its head listens."""
+
+    version: int
+    job_id: str
+    head_id: str
+    host: str
+    control_port: int
+    address: str | None = None  # the head's own end of the knock, which NAT may hide
+
+
+class NodeInfo(Struct, frozen=True):
+    id: str  # new for each agent process
+    job_id: str
+    host: str
+    min_nodes: int
+    max_nodes: int
+    ranks: int
+    role: str = "default"
+    node_rank: int | None = None  # None leaves the place to the head
+    sort_key: str = ""
+    head_address: str | None = None  # how this node reached the head, unless by loopback
+
+
+class Placement(Struct, frozen=True):
+    """One node's part in one attempt."""
+
+    attempt: int
+    restarts: int
+    max_restarts: int
+    run_id: str
+    master_addr: str
+    master_port: int
+    node_rank: int = 0
+    nodes: int = 1
+    first_rank: int = 0
+    world_size: int = 1
+    first_role_rank: int = 0
+    role_size: int = 1
+
+
+class Hold(enum.IntEnum):
+    """What keeps a finished script's process alive. The liveliest part counts."""
+
+    NOTHING = 0
+    BLOCKED = 1
+    POLLING = 2
+    WORKING = 3
+
+
+class Demand(Struct, frozen=True):
+    """Something that a rank is waiting to get from its peers."""
+
+    rank: int
+    operation: str
+    group: str | None = None  # None where the flight recorder does not show the wait
+    sequence: int = 0
+    peer: int | None = None  # None where it could be any
+    stuck: bool = False  # the rank does nothing else in the meantime
+
+
+class NodeStatus(Struct, frozen=True, tag=True):
+    node: NodeInfo
+    serial: int = 0
+    attempt: int = -1
+    stage: Stage = Stage.CLEAR
+    barrier: int = 0  # the last barrier that all of the node's ranks have reached
+    unfinished: tuple[int, ...] = ()  # the ranks that others may be waiting for
+    finishing: bool = False  # some rank is at a barrier, or past its last line and still alive
+    demands: tuple[Demand, ...] = ()
+    hold: Hold = Hold.NOTHING
+    incidents: tuple[Incident, ...] = ()
+    stop_signal: int | None = None
+    kill_now: bool = False
+
+
+class LastWords(Struct, frozen=True, tag=True):
+    """From the guard of a killed agent: once at its death, and again when the node is clear."""
+
+    node_id: str
+    clear: bool
+
+
+class Directive(Struct, frozen=True):
+    phase: Phase
+    serial: int = 0
+    attempt: int = -1
+    placement: Placement | None = None  # None for a spare
+    barrier: int = 0  # the last barrier that every rank of the job has reached
+    finishing: bool = False
+    demands: tuple[Demand, ...] = ()
+    overdue: bool = False  # finished ranks have idled for long enough to be reported
+    dismissals: int = 0  # how often they have idled past their limit
+    stop_signal: int | None = None  # None while nobody has asked for the job to stop
+    kill_now: bool = False
+    verdict: Verdict | None = None

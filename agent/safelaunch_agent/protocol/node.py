@@ -1,0 +1,174 @@
+"""An agent's state machine: it follows the head's directive, and acts alone when it must."""
+
+import signal
+
+from msgspec.structs import replace
+
+from safelaunch_agent.protocol.events import Fault, HeadGone, NodeEvent, Signalled, Swept, Tick
+from safelaunch_agent.protocol.incidents import Blame, Cause, Incident, Verdict, stop_request
+from safelaunch_agent.protocol.instructions import (
+    Exit,
+    NodeInstruction,
+    Say,
+    SendStatus,
+    StartRanks,
+    Sweep,
+)
+from safelaunch_agent.protocol.local_ranks import LocalRanks
+from safelaunch_agent.protocol.messages import Directive, NodeInfo, NodeStatus
+from safelaunch_agent.protocol.phases import Phase, Stage
+from safelaunch_agent.protocol.reminder import Reminder
+from safelaunch_agent.protocol.timeouts import Timeouts
+
+
+class Node:
+    def __init__(
+        self, info: NodeInfo, head: str | None, timeouts: Timeouts, blame: Blame, now: float
+    ) -> None:
+        """`head` names the head in notices, and is None on the head itself."""
+        self._info = info
+        self._head = head
+        self._timeouts = timeouts
+        self._blame = blame
+        self._out: list[NodeInstruction] = []
+        self._directive = Directive(Phase.GATHERING)
+        self._heard = now
+        self._reminder = Reminder(now)
+        self._attempt = -1
+        self._ranks: LocalRanks | None = None  # None once the attempt has been swept
+        self._faults: list[Incident] = []
+        self._past_incidents: tuple[Incident, ...] = ()
+        self._sweep: Sweep | None = None
+        self._stop_signal: int | None = None
+        self._interrupts = 0
+        self._verdict: Verdict | None = None
+        self._sent: NodeStatus | None = None
+        self._sent_at = now
+        self._serial = 0
+
+    def handle(self, event: NodeEvent, now: float) -> list[NodeInstruction]:
+        match event:
+            case Directive():
+                self._on_directive(event, now)
+            case Signalled(number, relayed):
+                self._stop_signal = self._stop_signal or number
+                # Only Ctrl-C escalates: SLURM sends SIGTERM twice for one request.
+                self._interrupts += number == signal.SIGINT and not relayed
+            case HeadGone():
+                self._conclude_alone("the head's agent is gone")
+            case Fault(incident):
+                self._faults.append(incident)
+            case Swept():
+                self._past_incidents, self._ranks = self._incidents(), None
+                self._faults = []
+            case Tick():
+                self._watch_head(now)
+            case _:
+                if self._ranks:
+                    self._ranks.handle(event, now)
+        if self._ranks:
+            self._drive(self._ranks, now)
+        self._report(now)
+        if self._verdict and not self._ranks:
+            self._out.append(Exit(self._verdict))
+        out = self._out.copy()
+        self._out.clear()
+        return out
+
+    def _on_directive(self, directive: Directive, now: float) -> None:
+        if self._verdict:
+            return
+        if directive.verdict:
+            self._verdict = directive.verdict
+            return
+        if directive.serial < self._directive.serial:
+            return
+        if directive.phase is not self._directive.phase:
+            self._reminder = Reminder(now)
+        self._directive, self._heard = directive, now
+        placement = directive.placement
+        if placement and placement.attempt > self._attempt:
+            assert self._ranks is None, "two attempts would overlap"
+            self._attempt, self._past_incidents, self._sweep = placement.attempt, (), None
+            if directive.phase is Phase.RUNNING:
+                first_rank = placement.first_rank
+                self._ranks = LocalRanks(self._info, first_rank, self._timeouts, self._out.append)
+                self._out.append(StartRanks(placement))
+
+    def _watch_head(self, now: float) -> None:
+        if self._head is None or self._verdict:
+            return
+        limit = self._timeouts.silence_limit(impatient=self._stop_signal is not None)
+        if now - self._heard > limit:
+            self._conclude_alone(f"the head was silent for {limit:g} s")
+        elif self._ranks and self._ranks.stage < Stage.REAPED:
+            self._reminder = Reminder(now)
+        elif self._reminder.due(now):
+            if self._directive.phase is Phase.GATHERING:
+                awaited = "more nodes to join"
+            elif self._directive.placement is None:
+                awaited = "a place as a spare"
+            else:
+                awaited = "the rest of the job to end"
+            self._out.append(
+                Say(f"{self._info.host} waits for {awaited}; the head is {self._head}")
+            )
+
+    def _conclude_alone(self, what: str) -> None:
+        """Cut off, a node claims success only if the head had said that every rank succeeded."""
+        if self._verdict:
+            return
+        known = list(self._incidents())
+        if self._stop_signal:
+            known.append(stop_request(self._info.host, self._stop_signal))
+        if self._directive.phase is not Phase.SWEEPING:
+            known.append(Incident(Cause.NODE_LOST, self._head or self._info.host, what))
+        self._verdict = Verdict(self._blame(known))
+
+    def _drive(self, ranks: LocalRanks, now: float) -> None:
+        directive = self._directive
+        kill_now = self._interrupts > 1 or directive.kill_now
+        ranks.advance(directive, now)
+        stopping = bool(
+            directive.phase is Phase.STOPPING
+            or self._stop_signal
+            or (self._verdict and self._verdict.root_cause)
+            or self._blame(self._incidents())
+        )
+        if stopping:
+            ranks.stop(self._stop_signal or directive.stop_signal or signal.SIGTERM, now)
+        if kill_now:
+            ranks.kill(now)
+        # After a success the sweep waits for every node: their ranks may use a server started here.
+        if ranks.stage is Stage.REAPED and (stopping or directive.phase is Phase.SWEEPING):
+            sweep = Sweep(spare_workers=not stopping, kill_now=kill_now)
+            if sweep != self._sweep:
+                self._sweep = sweep
+                self._out.append(sweep)
+
+    def _incidents(self) -> tuple[Incident, ...]:
+        return (*self._faults, *self._ranks.incidents) if self._ranks else self._past_incidents
+
+    def _report(self, now: float) -> None:
+        status = NodeStatus(
+            self._info,
+            attempt=self._attempt,
+            stage=Stage.LEAVING if self._verdict else Stage.CLEAR,
+            incidents=self._incidents(),
+            stop_signal=self._stop_signal,
+            kill_now=self._interrupts > 1,
+        )
+        if ranks := self._ranks:
+            status = replace(
+                status,
+                stage=ranks.stage,
+                barrier=ranks.barrier,
+                unfinished=ranks.unfinished,
+                finishing=ranks.finishing,
+                demands=ranks.demands,
+                hold=ranks.hold,
+            )
+        if status != self._sent or now - self._sent_at >= self._timeouts.beat_interval:
+            self._serial += status != self._sent
+            self._sent, self._sent_at = status, now
+            self._out.append(SendStatus(replace(status, serial=self._serial)))

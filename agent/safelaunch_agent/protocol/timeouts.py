@@ -1,0 +1,31 @@
+"""How long each wait may take."""
+
+from dataclasses import dataclass
+
+# Once someone has asked the job to stop, or it is over, a silent peer is not worth a full timeout.
+IMPATIENT_SILENCE = 5.0
+
+
+@dataclass(frozen=True)
+class Timeouts:
+    """In seconds; `math.inf` is never."""
+
+    heartbeat: float = 60.0
+    barrier: float = 60.0
+    exit: float = 60.0
+    shutdown: float = 30.0
+    join: float = 600.0
+    last_call: float = 30.0
+    uninterruptible: float = float("inf")
+
+    @property
+    def beat_interval(self) -> float:
+        return min(1.0, self.heartbeat / 4)
+
+    @property
+    def last_straggler(self) -> float:
+        """How long a live agent may need after another has left: to stop its ranks, and sweep."""
+        return self.shutdown + 15
+
+    def silence_limit(self, impatient: bool) -> float:
+        return min(self.heartbeat, IMPATIENT_SILENCE) if impatient else self.heartbeat

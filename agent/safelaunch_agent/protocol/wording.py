@@ -1,0 +1,43 @@
+"""Small phrases that many notices share."""
+
+import signal
+from collections.abc import Iterable
+from itertools import groupby
+
+
+def numbered(noun: str, numbers: Iterable[int]) -> str:
+    """`numbered("rank", [0, 1, 2, 4])` is "ranks 0-2,4"."""
+    ordered = sorted(set(numbers))
+    spans = []
+    for _, run in groupby(enumerate(ordered), key=lambda pair: pair[1] - pair[0]):
+        first, *rest = (number for _, number in run)
+        spans.append(f"{first}-{rest[-1]}" if rest else str(first))
+    return f"{noun}{'s' if len(ordered) > 1 else ''} {','.join(spans)}"
+
+
+def some_of(names: Iterable[str], most: int = 4) -> str:
+    listed = list(names)
+    more = f" and {len(listed) - most} more" if len(listed) > most else ""
+    return ", ".join(listed[:most]) + more
+
+
+def signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
+
+
+def describe_end(returncode: int) -> str:
+    if returncode < 0:
+        return f"was killed by {signal_name(-returncode)}"
+    return f"exited with code {returncode}"
+
+
+def exit_code(returncode: int) -> int:
+    """As a shell reports it."""
+    return 128 - returncode if returncode < 0 else returncode
+
+
+def host_and_port(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

@@ -1,0 +1,1 @@
+"""The only code that runs inside the user's process. It never imports torch first."""

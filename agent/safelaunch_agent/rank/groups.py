@@ -1,0 +1,113 @@
+"""Follows the script's default process group, from its init to its destroy."""
+
+import contextlib
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from types import ModuleType
+from typing import Any
+
+from safelaunch_agent.protocol.rank_messages import RankConfig
+from safelaunch_agent.rank import torch_private
+from safelaunch_agent.rank.import_hooks import after_import
+from safelaunch_agent.rank.stores import Stores
+
+
+class Groups:
+    def __init__(self, config: RankConfig) -> None:
+        self._config = config
+        self._stores = Stores(config)
+        self._has_jobs_size = self._spans_job = False
+        self.generation = 1  # of the job-wide group; it numbers the barriers
+        self.ever_initialised = False
+        # Held while the heartbeat thread looks into torch, and to change what it may look at.
+        self.lock = threading.RLock()
+        self.own_rank: int | None = None  # None while there is no group to look at
+        self.created_ns = 0
+        self.graph_captured = False
+
+    def install(self, around_destroy: Callable[[], AbstractContextManager[None]]) -> None:
+        def destroy(original: Callable[..., None], group: Any = None) -> None:
+            dist = sys.modules[torch_private.C10D]
+            if group is not None and group is not dist.GroupMember.WORLD:
+                with self.lock:
+                    return original(group)
+            with around_destroy() if self.spans_job() else contextlib.nullcontext():
+                with self.lock:
+                    self.own_rank = None
+                return original(group)
+
+        def hook_c10d(_: ModuleType) -> None:
+            torch_private.wrap_destroy(destroy)
+            torch_private.wrap_default_group_change(self._change_default_group)
+            torch_private.wrap_init_rendezvous(self._stores.rendezvous)
+            torch_private.wrap_store_creation(self._stores.create)
+
+        after_import(torch_private.C10D, hook_c10d)
+        after_import(
+            torch_private.CUDA_GRAPHS, lambda _: torch_private.wrap_graph_capture(self._capture)
+        )
+        os.register_at_fork(after_in_child=self._disown)
+
+    def spans_job(self) -> bool:
+        if self.own_rank is None:
+            return False
+        if not self._spans_job:
+            self._spans_job = self._has_jobs_size and self._stores.all_ranks_attended()
+        return self._spans_job
+
+    def destroy_for_script(self) -> None:
+        """The script never asked for this call, so it must neither hang nor show."""
+        if self.own_rank is None or self.graph_captured:  # NCCL would wait for the graphs' end
+            return
+        with self.lock:
+            self.own_rank = None
+        _silence_late_errors()
+        with contextlib.suppress(Exception), torch_private.registry_preserved():
+            sys.modules[torch_private.C10D].destroy_process_group()
+
+    def _change_default_group(self, update: Callable[[Any], None], group: Any) -> None:
+        update(group)
+        if group is None:
+            with self.lock:
+                self.own_rank = None
+            self.generation += self._spans_job
+            self._spans_job = False
+            self._stores.group_ended()
+        else:
+            self._stores.group_created()
+            self.ever_initialised = True
+            self.own_rank, self.created_ns = group.rank(), time.time_ns()
+            simulated = sys.modules[torch_private.C10D].get_backend(group) == "fake"
+            self._has_jobs_size = group.size() == self._config.world_size > 1 and not simulated
+            self.spans_job()  # now, while the store is sure to be there
+
+    def _capture(self, begin: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with self.lock:
+            self.graph_captured = True
+        return begin(*args, **kwargs)
+
+    def _disown(self) -> None:
+        self.lock = threading.RLock()
+        self.own_rank = None
+
+
+def _silence_late_errors() -> None:
+    """A daemon thread or a `__del__` may run a collective on the group that we shut down."""
+
+    def unless_from_c10d(hook: Callable[[Any], object]) -> Callable[[Any], None]:
+        def filtered(failure: Any) -> None:
+            trace = failure.exc_traceback
+            while trace and trace.tb_frame.f_globals.get("__name__") != c10d:
+                trace = trace.tb_next
+            if trace is None:
+                hook(failure)
+
+        return filtered
+
+    c10d = torch_private.C10D  # bound now: our globals may be gone when the hooks run
+    sys.unraisablehook = unless_from_c10d(sys.unraisablehook)
+    threading.excepthook = unless_from_c10d(threading.excepthook)

@@ -1,0 +1,43 @@
+"""The rank's end of the socket to its agent."""
+
+import os
+
+import msgspec
+import zmq
+
+from safelaunch_agent.protocol.rank_messages import RankConfig, RankMessage, Report
+
+REPLY_TIMEOUT = 5.0
+
+
+class Link:
+    def __init__(self, config: RankConfig) -> None:
+        self._config = config
+        self._pid = os.getpid()
+        self._context = zmq.Context()
+
+    @property
+    def inherited(self) -> bool:
+        """True in a forked child, which must never speak or wait as the rank."""
+        return os.getpid() != self._pid
+
+    def open(self) -> "zmq.Socket[bytes]":
+        socket = self._context.socket(zmq.DEALER)
+        socket.linger = 0
+        socket.connect(f"ipc://{self._config.agent_socket}")
+        return socket
+
+    def send(self, socket: "zmq.Socket[bytes]", report: Report) -> None:
+        message = RankMessage(self._config.attempt, self._config.local_rank, self._pid, report)
+        if socket.poll(0, zmq.POLLOUT):
+            socket.send(msgspec.msgpack.encode(message))
+
+    def call(self, report: Report, timeout: float = 0.0) -> None:
+        """Wait, with the GIL released, until the agent has taken the report in.
+
+        So the report is never overtaken by the news of this process's exit. Each call has a socket
+        of its own, because it may come from any thread, or from a signal handler amid another call.
+        """
+        with self.open() as socket:
+            self.send(socket, report)
+            socket.poll(int(1000 * (timeout + REPLY_TIMEOUT)))

@@ -1,0 +1,216 @@
+"""One node's agent: the loop that feeds its state machine and carries out what that asks."""
+
+import asyncio
+import contextlib
+import os
+import shutil
+import signal
+import socket
+import time
+import uuid
+from typing import Any
+
+import zmq
+from msgspec.structs import replace
+
+from safelaunch_agent.diagnosis.root_cause import root_cause
+from safelaunch_agent.protocol import instructions
+from safelaunch_agent.protocol.events import NodeEvent, Signalled, Swept, Tick
+from safelaunch_agent.protocol.incidents import Cause, Incident, Verdict, stop_request
+from safelaunch_agent.protocol.messages import Placement
+from safelaunch_agent.protocol.node import Node
+from safelaunch_agent.protocol.rank_messages import RankMessage
+from safelaunch_agent.runtime import health_check, linux
+from safelaunch_agent.runtime.attempt import Attempt, Surroundings
+from safelaunch_agent.runtime.channel import Channel
+from safelaunch_agent.runtime.clock import TICK
+from safelaunch_agent.runtime.console import Console
+from safelaunch_agent.runtime.file_timer import FileTimer
+from safelaunch_agent.runtime.guard import Guard
+from safelaunch_agent.runtime.joining import Membership, join
+from safelaunch_agent.runtime.logs import Logs
+from safelaunch_agent.runtime.site import Site, make_private_folder
+from safelaunch_agent.runtime.spec import JobSpec, LaunchError
+from safelaunch_agent.runtime.sweep import sweep
+from safelaunch_agent.runtime.tasks import first_of, in_thread, spawn
+
+FLUSH_AFTER_SIGNAL = 2.0
+
+
+def run_agent(spec: JobSpec) -> int:
+    folder = make_private_folder()
+    try:
+        site = Site(spec, Console(socket.gethostname(), spec.print_events), folder)
+        return asyncio.run(_supervise(site))
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+async def _supervise(site: Site) -> int:
+    """A bug in any task or callback ends the agent; its guard then ends the rest."""
+    loop = asyncio.get_running_loop()
+    crash: asyncio.Future[int] = loop.create_future()
+
+    def on_exception(_: object, context: dict[str, Any]) -> None:
+        if "exception" in context and not crash.done():
+            crash.set_exception(context["exception"])
+
+    loop.set_exception_handler(on_exception)
+    return await first_of(Agent(site).run(), crash)
+
+
+class Agent:
+    def __init__(self, site: Site) -> None:
+        self._site = site
+        self._logs = Logs(site)
+        self._ranks_channel: Channel[RankMessage] = Channel(site.context, zmq.ROUTER, RankMessage)
+        self._rank_variables: dict[str, str] = {}
+        self._first_signal: asyncio.Future[int] = asyncio.Future()
+        self._verdict: asyncio.Future[Verdict] = asyncio.Future()
+        self._node: Node | None = None
+        self._attempt: Attempt | None = None
+        self._sweeping: asyncio.Task[None] | None = None
+        self._guard: Guard
+        self._membership: Membership
+
+    async def run(self) -> int:
+        site = self._site
+        self._catch_signals()
+        with contextlib.ExitStack() as cleanup:
+            lifeline, lifeline_end = os.pipe()
+            self._guard = Guard(site, lifeline_end, self._post)
+            cleanup.callback(lambda: self._guard.close(clean=self._verdict.done()))
+            cleanup.callback(site.context.destroy)
+            try:
+                await self._offer_services(cleanup)
+                verdict = await self._take_part(lifeline, cleanup)
+            except LaunchError as error:
+                verdict = Verdict(Incident(Cause.BAD_INPUT, site.host, str(error), error.exit_code))
+            if not self._verdict.done():
+                self._verdict.set_result(verdict)
+            if verdict.root_cause and site.spec.error_file:
+                self._logs.write_error_file(site.spec.error_file, verdict.root_cause, time.time())
+        await self._announce(verdict)
+        return verdict.exit_code
+
+    def _catch_signals(self) -> None:
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # an inherited "ignore" loses exit codes
+        caught = linux.not_ignored(self._site.spec.stop_signals)
+        for number in caught:
+            asyncio.get_running_loop().add_signal_handler(number, self._post, Signalled(number))
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD, *caught])
+
+    async def _offer_services(self, cleanup: contextlib.ExitStack) -> None:
+        site, spec = self._site, self._site.spec
+        self._ranks_channel.socket.bind(f"ipc://{site.rank_socket}")
+        cleanup.callback(spawn(self._hear_ranks()).cancel)
+        if spec.timer_file is not None:
+            path = spec.timer_file or str(site.folder / "timer")
+            cleanup.callback(FileTimer(path, self._guard.descendants, site.console.say).close)
+            self._rank_variables["TORCHELASTIC_TIMER_FILE"] = path
+        if spec.health_check_port is not None:
+            try:
+                cleanup.callback((await health_check.serve(spec.health_check_port)).close)
+            except OSError as error:
+                site.console.say(f"warning: TORCHELASTIC_HEALTH_CHECK_PORT is not served: {error}")
+
+    async def _take_part(self, lifeline: int, cleanup: contextlib.ExitStack) -> Verdict:
+        site = self._site
+        joining = join(site, uuid.uuid4().hex, lifeline, self._post, cleanup)
+        joined = await first_of(joining, asyncio.shield(self._first_signal))
+        if isinstance(joined, int):
+            return Verdict(stop_request(site.host, joined))
+        self._membership = joined
+        if joined.last_words:
+            self._guard.send(joined.last_words)
+        self._node = Node(
+            joined.info, joined.head_name, site.spec.timeouts, root_cause, site.clock()
+        )
+        if self._first_signal.done():
+            self._post(Signalled(self._first_signal.result()))
+        cleanup.callback(spawn(self._keep_time()).cancel)
+        verdict = await asyncio.shield(self._verdict)
+        if joined.head:  # it leaves last
+            await joined.head.finished.wait()
+        return verdict
+
+    async def _announce(self, verdict: Verdict) -> None:
+        """The verdict is the last line. Only a signal cuts the wait for a slow reader short."""
+        console = self._site.console
+
+        def write_all_that_is_left() -> None:
+            self._logs.wait_until_written()
+            console.event("exit", exit_code=verdict.exit_code)
+            if verdict.root_cause:
+                console.say(verdict.describe())
+            console.wait_until_written()
+
+        async def lose_patience() -> None:
+            await self._first_signal
+            await asyncio.sleep(FLUSH_AFTER_SIGNAL)
+
+        await first_of(in_thread(write_all_that_is_left), lose_patience())
+
+    async def _keep_time(self) -> None:
+        while True:
+            self._handle(Tick())
+            if self._membership.head:
+                self._membership.head.tick()
+            await asyncio.sleep(min(TICK, self._site.spec.timeouts.beat_interval))
+
+    async def _hear_ranks(self) -> None:
+        async for route, message in self._ranks_channel.messages():
+            if self._attempt and message.attempt == self._attempt.placement.attempt:
+                self._attempt.receive(route, message)
+
+    def _post(self, event: NodeEvent) -> None:
+        if isinstance(event, Signalled):
+            if event.number not in self._site.spec.stop_signals:
+                return
+            if not self._first_signal.done():
+                self._first_signal.set_result(event.number)
+        asyncio.get_running_loop().call_soon(self._handle, event)
+
+    def _handle(self, event: NodeEvent) -> None:
+        if self._node is None or self._verdict.done():
+            return
+        for instruction in self._node.handle(event, self._site.clock()):
+            match instruction:
+                case instructions.SendStatus(status):
+                    self._membership.uplink.send(status)
+                case instructions.Say(text):
+                    self._site.console.say(text)
+                case instructions.StartRanks(placement):
+                    self._start_ranks(placement)
+                case instructions.Sweep():
+                    if self._sweeping:
+                        self._sweeping.cancel()
+                    self._sweeping = spawn(self._sweep(instruction))
+                case instructions.Exit(verdict):
+                    self._verdict.set_result(verdict)
+                case _:
+                    assert self._attempt
+                    self._attempt.perform(instruction)
+
+    def _start_ranks(self, placement: Placement) -> None:
+        rendezvous, membership = self._site.spec.rendezvous, self._membership
+        if rendezvous.static:  # each node keeps the name by which it was told to reach the head
+            port = rendezvous.ports[0] or placement.master_port
+            placement = replace(placement, master_addr=rendezvous.host, master_port=port)
+        around = Surroundings(
+            self._site,
+            self._guard,
+            self._logs,
+            self._ranks_channel,
+            self._post,
+            membership.head_id,
+            membership.endpoint,
+            self._rank_variables,
+        )
+        self._attempt = Attempt(around, placement)
+
+    async def _sweep(self, how: instructions.Sweep) -> None:
+        await sweep(self._site, self._guard, how)
+        self._site.console.event("node clear")
+        self._sweeping = None
+        self._handle(Swept())

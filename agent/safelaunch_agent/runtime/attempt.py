@@ -1,0 +1,216 @@
+"""The processes of one attempt on one node: starts them, watches them and signals them."""
+
+import asyncio
+import contextlib
+import os
+import signal
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import psutil
+
+from safelaunch_agent.protocol import events, instructions
+from safelaunch_agent.protocol.incidents import EXIT_BAD_INPUT, Cause, Incident
+from safelaunch_agent.protocol.messages import PROTOCOL_VERSION, Placement
+from safelaunch_agent.protocol.rank_messages import (
+    Arrived,
+    Beat,
+    Evidence,
+    Finalizing,
+    RankConfig,
+    RankMessage,
+)
+from safelaunch_agent.runtime import descendants, environment, procfs
+from safelaunch_agent.runtime.channel import Channel
+from safelaunch_agent.runtime.guard import Guard, SpawnError
+from safelaunch_agent.runtime.guard_messages import Spawn
+from safelaunch_agent.runtime.linger import LingerWatch
+from safelaunch_agent.runtime.logs import Logs
+from safelaunch_agent.runtime.site import Site
+from safelaunch_agent.runtime.spec import LaunchError
+from safelaunch_agent.runtime.tasks import in_thread, spawn
+
+WRAPPED_POLL = 0.05
+
+
+@dataclass
+class RankProcess:
+    local_rank: int
+    rank: int
+    pid: int | None = None
+    watch: LingerWatch | None = None
+    wrapped: set[descendants.Process] = field(default_factory=set)  # Pythons beneath a wrapper
+    route: bytes | None = None
+    barrier_route: bytes | None = None
+    last_beat: float = float("-inf")
+    signal_received: int | None = None
+    exited: bool = False
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What outlasts an attempt."""
+
+    site: Site
+    guard: Guard
+    logs: Logs
+    channel: Channel[RankMessage]
+    post: Callable[[events.NodeEvent], None]
+    job_nonce: str
+    endpoint: tuple[str, int] | None
+    variables: dict[str, str]
+
+
+class Attempt:
+    def __init__(self, around: Surroundings, placement: Placement) -> None:
+        self._around = around
+        self._site, self._post = around.site, around.post
+        self.placement = placement
+        first = placement.first_rank
+        self._ranks = [RankProcess(i, first + i) for i in range(around.site.spec.ranks)]
+        spawn(self._run())
+
+    async def _run(self) -> None:
+        spec = self._site.spec
+        try:
+            await self._start_ranks()
+        except LaunchError as error:
+            incident = Incident(Cause.BAD_INPUT, self._site.host, str(error), error.exit_code)
+            self._post(events.Fault(incident))
+        for rank in self._ranks:
+            if rank.pid is None:
+                self._report_exit(rank, None)
+        while not all(rank.exited for rank in self._ranks):
+            await asyncio.sleep(spec.monitor_interval)
+            self._look_at_silent_ranks()
+
+    async def _start_ranks(self) -> None:
+        spec, around = self._site.spec, self._around
+        if spec.command.script and not os.path.exists(spec.command.script):
+            raise LaunchError(f"{spec.command.script} does not exist here; check the path")
+        variables = [
+            environment.torchrun_variables(spec, self.placement, rank.local_rank) | around.variables
+            for rank in self._ranks
+        ]
+        await around.logs.begin_attempt(self.placement, variables)
+        for rank, own_variables in zip(self._ranks, variables, strict=True):
+            if rank.signal_received is None:
+                await self._start(rank, own_variables)
+
+    async def _start(self, rank: RankProcess, variables: dict[str, str]) -> None:
+        spec, logs = self._site.spec, self._around.logs
+        config = self._configure(rank, shares_console=logs.hides_stdout(rank.local_rank))
+        variables |= environment.bootstrap_variables(config)
+        request = Spawn(
+            [os.fsencode(each) for each in environment.argv(spec.command, rank.local_rank)],
+            {os.fsencode(name): os.fsencode(value) for name, value in variables.items()},
+            spec.cpus[rank.local_rank] if spec.cpus else None,
+            shares_console=config.console_fd is not None,
+        )
+        try:
+            with logs.open_streams(rank.local_rank) as stdio:
+                rank.pid = await self._around.guard.spawn(
+                    request, stdio, lambda returncode: self._on_exit(rank, returncode)
+                )
+        except (OSError, SpawnError) as error:
+            raise LaunchError(f"cannot start rank {rank.rank}: {error}", EXIT_BAD_INPUT) from None
+        self._site.console.event("rank started", rank=rank.rank, pid=rank.pid)
+        with contextlib.suppress(psutil.Error):
+            rank.watch = LingerWatch(descendants.Process(rank.pid), config.stack_file)
+        if rank.signal_received:
+            self._signal(rank, rank.signal_received)
+
+    def _configure(self, rank: RankProcess, shares_console: bool) -> RankConfig:
+        site, placement = self._site, self.placement
+        return RankConfig(
+            version=PROTOCOL_VERSION,
+            announce_fallback=site.spec.command.is_python and rank.local_rank == 0,
+            agent_socket=site.rank_socket,
+            stack_file=str(site.folder / f"stacks-{rank.local_rank}"),
+            job_nonce=f"{self._around.job_nonce}/{placement.attempt}",
+            attempt=placement.attempt,
+            rank=rank.rank,
+            local_rank=rank.local_rank,
+            world_size=placement.world_size,
+            on_head=placement.node_rank == 0,
+            store=(placement.master_addr, placement.master_port),
+            endpoint=self._around.endpoint,
+            beat_interval=site.spec.timeouts.beat_interval,
+            barrier_timeout=site.spec.timeouts.barrier,
+            console_fd=self._around.guard.console_fd if shares_console else None,
+        )
+
+    def receive(self, route: bytes, message: RankMessage) -> None:
+        rank, report = self._ranks[message.local_rank], message.report
+        wrapped = rank.pid is not None and message.pid != rank.pid
+        if wrapped and all(each.pid != message.pid for each in rank.wrapped):
+            rank.wrapped = set(filter(descendants.is_alive, rank.wrapped))
+            with contextlib.suppress(psutil.Error):
+                rank.wrapped.add(descendants.Process(message.pid))
+        self._post(events.RankSaid(rank.local_rank, report, wrapped))
+        if rank.watch and not wrapped and isinstance(report, Evidence | Finalizing):
+            rank.watch.evidence = report if isinstance(report, Evidence) else Evidence()
+        if isinstance(report, Beat | Evidence):
+            rank.route, rank.last_beat = route, self._site.clock()
+        elif isinstance(report, Arrived) and not (rank.exited or rank.barrier_route):
+            rank.barrier_route = route
+            self._site.console.event("rank arrived", rank=rank.rank)
+        else:
+            self._around.channel.send(b"", route)
+
+    def perform(self, instruction: instructions.RankInstruction) -> None:
+        rank = self._ranks[instruction.local_rank]
+        match instruction:
+            case instructions.SignalRank(_, number):
+                self._signal(rank, number)
+            case instructions.Release() if rank.barrier_route:
+                self._site.console.event("rank released", rank=rank.rank)
+                self._around.channel.send(b"", rank.barrier_route)
+                rank.barrier_route = None
+            case instructions.OrderRank(_, order) if rank.route:
+                self._around.channel.send(order.value, rank.route)
+            case instructions.Inspect() if rank.watch:
+                spawn(self._inspect(rank, rank.watch))
+            case instructions.ShowHolders(_, heading) if rank.watch:
+                self._site.console.say(f"{heading}\n{rank.watch.describe()}")
+
+    def _signal(self, rank: RankProcess, number: int) -> None:
+        """To the rank's process group, as in torchrun, less those whose death would do harm."""
+        rank.signal_received = number
+        if rank.pid is None or rank.exited:
+            return
+        group = descendants.in_group(rank.pid)
+        spared = [descendants.is_cleaner]
+        if number != signal.SIGKILL:  # a rank raises when a worker dies, even amid a checkpoint
+            spared.append(descendants.is_loader_worker)
+        chosen = [
+            each for each in group if each.pid == rank.pid or not any(test(each) for test in spared)
+        ]
+        chosen.sort(key=lambda process: process.pid != rank.pid)
+        descendants.send_signal(dict.fromkeys([*chosen, *rank.wrapped]), number)
+
+    async def _inspect(self, rank: RankProcess, watch: LingerWatch) -> None:
+        hold, inert = await in_thread(watch.look)
+        if not rank.exited:
+            self._post(events.LingerSeen(rank.local_rank, hold, inert))
+
+    def _look_at_silent_ranks(self) -> None:
+        timeouts, now = self._site.spec.timeouts, self._site.clock()
+        watches_kernel = timeouts.uninterruptible < float("inf")
+        for rank in self._ranks:
+            silent = now - rank.last_beat > 1.5 * timeouts.beat_interval
+            if rank.pid and not rank.exited and (silent or watches_kernel):
+                states = {procfs.state(pid) for pid in (rank.pid, *(p.pid for p in rank.wrapped))}
+                self._post(events.RankSeen(rank.local_rank, "T" in states, "D" in states))
+
+    def _on_exit(self, rank: RankProcess, returncode: int | None) -> None:
+        if rank.signal_received and any(map(descendants.is_alive, rank.wrapped)):
+            # A shell dies of the signal at once. The script beneath it still gets its full time.
+            asyncio.get_running_loop().call_later(WRAPPED_POLL, self._on_exit, rank, returncode)
+        else:
+            self._report_exit(rank, returncode)
+
+    def _report_exit(self, rank: RankProcess, returncode: int | None) -> None:
+        rank.exited = True
+        self._site.console.event("rank reaped", rank=rank.rank, returncode=returncode)
+        self._post(events.RankExited(rank.local_rank, returncode))

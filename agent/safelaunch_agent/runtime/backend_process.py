@@ -1,0 +1,89 @@
+"""Runs one of torch's rendezvous handlers, only to agree on which node is the head.
+
+It stays for the whole job, since a node that comes late learns the answer from those that know it.
+"""
+
+import os
+import select
+import sys
+import threading
+import warnings
+from typing import Any
+
+import msgspec
+
+from safelaunch_agent.runtime.spec import Rendezvous
+
+WAITING_POLL = 1.0
+UNLIMITED_NODES = 2**20
+BUILT_IN = ("c10d", "etcd", "etcd-v2")
+SHUTDOWN_TIMEOUT = 5.0
+
+
+class Answer(msgspec.Struct):
+    host: str = ""
+    port: int = 0
+    rank: int = 0
+    error: str = ""
+
+
+def main() -> None:
+    rendezvous = msgspec.json.decode(sys.argv[1], type=Rendezvous)
+    own_door, answers = sys.argv[2], os.fdopen(int(sys.argv[3]), "wb", buffering=0)
+    warnings.simplefilter("ignore")
+    closers: list[Any] = []
+    threading.Thread(target=_leave_with_agent, args=(closers,), daemon=True).start()
+    head = None
+    try:
+        handler = _make_handler(rendezvous)
+        while True:
+            info = handler.next_rendezvous()
+            known, head = head, _agree(info, own_door, head)
+            if not known:
+                host, _, port = head.rpartition(":")
+                answers.write(msgspec.json.encode(Answer(host, int(port), info.rank)) + b"\n")
+                closers += [handler.shutdown] if head == own_door else []
+            while not handler.num_nodes_waiting():
+                select.select([], [], [], WAITING_POLL)
+    except Exception as error:
+        if head is None:
+            reason = f"{type(error).__name__}: {error}".partition("\n")[0]
+            answers.write(msgspec.json.encode(Answer(error=reason)) + b"\n")
+    os._exit(0)
+
+
+def _make_handler(rendezvous: Rendezvous) -> Any:
+    from torch.distributed.elastic.rendezvous import RendezvousParameters, registry
+
+    backend = rendezvous.backend
+    assert backend
+    config, sizes = dict(backend.config), (rendezvous.min_nodes, rendezvous.max_nodes)
+    if backend.name in BUILT_IN:
+        # Our head does the counting and the waiting, and it must get to know the spares.
+        config["last_call_timeout"], sizes = "1", (1, UNLIMITED_NODES)
+    parameters = RendezvousParameters(
+        backend.name, backend.endpoint, rendezvous.job_id, *sizes, rendezvous.local_addr, **config
+    )
+    return registry.get_rendezvous_handler(parameters)
+
+
+def _agree(info: Any, own_door: str, known_head: str | None) -> str:
+    """The head that some node already knows, or else the node that torch has ranked first."""
+    store = info.store
+    if known_head:
+        store.set("safelaunch/known", known_head)
+    if info.rank == 0:
+        store.set("safelaunch/first", own_door)
+    if store.add("safelaunch/present", 1) == info.world_size:
+        source = "safelaunch/known" if store.check(["safelaunch/known"]) else "safelaunch/first"
+        store.set("safelaunch/head", store.get(source))
+    return str(store.get("safelaunch/head").decode())
+
+
+def _leave_with_agent(closers: list[Any]) -> None:
+    os.read(0, 1)
+    for close in closers:
+        closing = threading.Thread(target=close, daemon=True)
+        closing.start()
+        closing.join(SHUTDOWN_TIMEOUT)
+    os._exit(0)

@@ -1,0 +1,90 @@
+"""The one port that the user names. It tells a node that knocks where the head listens.
+
+A knock is a TCPStore GET. With the static backend the store takes the port over while ranks run,
+and then answers a late knock from a key, with no help from us. A foreign store answers with
+nothing, which tells us at once that the port belongs to another job.
+"""
+
+import asyncio
+import contextlib
+import socket
+import struct
+
+import msgspec
+
+from safelaunch_agent.protocol.messages import Greeting
+from safelaunch_agent.runtime import network
+from safelaunch_agent.runtime.tasks import spawn
+
+GREETING_KEY = "safelaunch/greeting"
+KNOCK_TIMEOUT = 5.0
+LONGEST_GREETING = 4096
+
+_LENGTH = struct.Struct("=Q")
+_VALIDATE, _MAGIC, _GET = 0, 0x3C85F7CE, 3
+_KEY = f"/{GREETING_KEY}".encode()
+KNOCK = struct.pack("=BIB", _VALIDATE, _MAGIC, _GET) + _LENGTH.pack(len(_KEY)) + _KEY
+
+
+class ForeignStore(Exception):
+    pass
+
+
+class Door:
+    def __init__(self, listener: socket.socket, greeting: Greeting) -> None:
+        self.listener = listener
+        self._greeting = greeting
+
+    def open(self) -> None:
+        self.listener.setblocking(False)
+        asyncio.get_running_loop().add_reader(self.listener, self._accept)
+
+    def make_way(self) -> None:
+        asyncio.get_running_loop().remove_reader(self.listener)
+
+    def _accept(self) -> None:
+        with contextlib.suppress(OSError):
+            spawn(self._greet(self.listener.accept()[0]))
+
+    async def _greet(self, connection: socket.socket) -> None:
+        with connection, contextlib.suppress(OSError, EOFError, asyncio.TimeoutError):
+            address = network.plain(connection.getsockname()[0])
+            reader, writer = await asyncio.open_connection(sock=connection)
+            with contextlib.closing(writer):
+                if await asyncio.wait_for(reader.readexactly(len(KNOCK)), KNOCK_TIMEOUT) == KNOCK:
+                    greeting = msgspec.structs.replace(self._greeting, address=address)
+                    body = msgspec.json.encode(greeting)
+                    writer.write(_LENGTH.pack(len(body)) + body)
+
+
+async def knock(address: str, port: int) -> Greeting:
+    """Raises `ForeignStore`, or an `OSError` that says what came back instead of a greeting."""
+    try:
+        return await asyncio.wait_for(_knock(address, port), KNOCK_TIMEOUT)
+    except asyncio.TimeoutError:
+        raise TimeoutError(f"no answer in {KNOCK_TIMEOUT:g} s") from None
+    except (EOFError, ValueError, msgspec.DecodeError):
+        raise ConnectionError("what listens there is not safelaunch") from None
+
+
+async def _knock(address: str, port: int) -> Greeting:
+    reader, writer = await asyncio.open_connection(address, port)
+    with contextlib.closing(writer):
+        writer.write(KNOCK)
+        (length,) = _LENGTH.unpack(await reader.readexactly(_LENGTH.size))
+        if length == 0:
+            raise ForeignStore
+        if length > LONGEST_GREETING:
+            raise ValueError(length)
+        return msgspec.json.decode(await reader.readexactly(length), type=Greeting)
+
+
+async def try_connecting(address: str, port: int) -> OSError | None:
+    try:
+        _, writer = await asyncio.wait_for(asyncio.open_connection(address, port), KNOCK_TIMEOUT)
+    except asyncio.TimeoutError:
+        return TimeoutError()
+    except OSError as error:
+        return error
+    writer.close()
+    return None

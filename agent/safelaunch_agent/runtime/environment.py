@@ -1,0 +1,53 @@
+"""A rank's command line and variables, as torchrun sets them."""
+
+import os
+from pathlib import Path
+from string import Template
+
+import msgspec
+
+import safelaunch_agent
+from safelaunch_agent.protocol.messages import Placement
+from safelaunch_agent.protocol.rank_messages import CONFIG_VARIABLE, RankConfig
+from safelaunch_agent.runtime.spec import Command, JobSpec
+
+BOOTSTRAP_FOLDER = str(Path(safelaunch_agent.__file__).parent / "rank" / "site")
+
+
+def argv(command: Command, local_rank: int) -> list[str]:
+    expanded = (Template(each).safe_substitute(local_rank=local_rank) for each in command.arguments)
+    return [*command.program, *expanded]
+
+
+def torchrun_variables(spec: JobSpec, placement: Placement, local_rank: int) -> dict[str, str]:
+    variables: dict[str, object] = {
+        **spec.environment,
+        "RANK": placement.first_rank + local_rank,
+        "WORLD_SIZE": placement.world_size,
+        "LOCAL_RANK": local_rank,
+        "LOCAL_WORLD_SIZE": spec.ranks,
+        "GROUP_RANK": placement.node_rank,
+        "GROUP_WORLD_SIZE": placement.nodes,
+        "ROLE_NAME": spec.role,
+        "ROLE_RANK": placement.first_role_rank + local_rank,
+        "ROLE_WORLD_SIZE": placement.role_size,
+        "MASTER_ADDR": placement.master_addr,
+        "MASTER_PORT": placement.master_port,
+        "TORCHELASTIC_RUN_ID": placement.run_id,
+        "TORCHELASTIC_RESTART_COUNT": placement.restarts,
+        "TORCHELASTIC_MAX_RESTARTS": placement.max_restarts,
+        "TORCHELASTIC_USE_AGENT_STORE": True,
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING": os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1"),
+    }
+    if spec.devices:
+        variables |= {"LOCAL_RANK": 0, "CUDA_VISIBLE_DEVICES": spec.devices[local_rank]}
+    return {name: str(value) for name, value in variables.items()}
+
+
+def bootstrap_variables(config: RankConfig) -> dict[str, str]:
+    """The bootstrap undoes both before the script starts."""
+    inherited = os.environ.get("PYTHONPATH")
+    return {
+        CONFIG_VARIABLE: msgspec.json.encode(config).decode(),
+        "PYTHONPATH": f"{BOOTSTRAP_FOLDER}:{inherited}" if inherited else BOOTSTRAP_FOLDER,
+    }

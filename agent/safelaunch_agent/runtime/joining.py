@@ -1,0 +1,96 @@
+"""From an agent's start to its membership in a job, as the head or as another node."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from safelaunch_agent.protocol.events import NodeEvent
+from safelaunch_agent.protocol.messages import Directive, NodeInfo, NodeStatus
+from safelaunch_agent.protocol.phases import Stage
+from safelaunch_agent.runtime import network
+from safelaunch_agent.runtime.backend import BackendAdapter
+from safelaunch_agent.runtime.guard_messages import SetLastWords
+from safelaunch_agent.runtime.head import Head
+from safelaunch_agent.runtime.meeting import HeadHere, HeadThere, Meeting
+from safelaunch_agent.runtime.site import Site
+from safelaunch_agent.runtime.tasks import spawn
+from safelaunch_agent.runtime.uplink import Uplink
+
+
+@dataclass(frozen=True)
+class Membership:
+    info: NodeInfo
+    uplink: Uplink
+    head_id: str
+    endpoint: tuple[str, int] | None
+    head: Head | None = None
+    head_name: str | None = None
+    last_words: SetLastWords | None = None
+
+
+async def join(
+    site: Site,
+    node_id: str,
+    lifeline_fd: int,
+    post: Callable[[NodeEvent], None],
+    cleanup: contextlib.ExitStack,
+) -> Membership:
+    rendezvous = site.spec.rendezvous
+    sort_key = rendezvous.local_addr or site.host
+    if rendezvous.backend:
+        adapter = BackendAdapter(site)
+        cleanup.callback(adapter.close)
+        rendezvous, backend_rank = await adapter.resolve()
+        sort_key = str(backend_rank)
+
+    meeting = Meeting(rendezvous, site.spec.timeouts.join, site.console.say, site.clock)
+    found = await meeting.find_head()
+    address = found.address if isinstance(found, HeadThere) else None
+    info = NodeInfo(
+        node_id,
+        rendezvous.job_id,
+        site.host,
+        rendezvous.min_nodes,
+        rendezvous.max_nodes,
+        site.spec.ranks,
+        site.spec.role,
+        rendezvous.node_rank,
+        sort_key,
+        head_address=address if address and not network.is_loopback(address) else None,
+    )
+
+    if isinstance(found, HeadHere):
+        head = Head(site, info, found.listener, lifeline_fd)
+        cleanup.callback(head.close)
+        uplink = Uplink(site.context, None, post)
+        cleanup.callback(uplink.close)
+        if rendezvous.static and rendezvous.max_nodes > 1:
+            cleanup.callback(spawn(_yield_to_rival(site, meeting, info, head)).cancel)
+        endpoint = (rendezvous.host, network.port_of(found.listener)) if found.listener else None
+        return Membership(info, uplink, node_id, endpoint, head)
+
+    control = found.address, found.greeting.control_port
+    uplink = Uplink(site.context, control, post)
+    cleanup.callback(uplink.close)
+    return Membership(
+        info,
+        uplink,
+        found.greeting.head_id,
+        (rendezvous.host, found.port),
+        head_name=found.greeting.host,
+        last_words=SetLastWords(control, node_id),
+    )
+
+
+async def _yield_to_rival(site: Site, meeting: Meeting, info: NodeInfo, head: Head) -> None:
+    """If the named head is another node rank 0, apply to it, so that both sides hear why not."""
+    if rival := await meeting.find_rival(info.id):
+
+        def pass_refusal_on(event: NodeEvent) -> None:
+            if isinstance(event, Directive) and event.verdict and event.verdict.root_cause:
+                head.give_up(event.verdict.root_cause)
+
+        uplink = Uplink(site.context, (rival.address, rival.greeting.control_port), pass_refusal_on)
+        with contextlib.closing(uplink):
+            uplink.send(NodeStatus(info, stage=Stage.LEAVING))
+            await head.finished.wait()

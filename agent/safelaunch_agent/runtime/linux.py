@@ -1,0 +1,55 @@
+"""Process controls that Python's library lacks."""
+
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+PR_SET_PDEATHSIG = 1
+PR_SET_CHILD_SUBREAPER = 36
+
+# SLURM and terminals send these to whole trees of processes, our helpers included.
+TREE_SIGNALS = (
+    signal.SIGTERM,
+    signal.SIGINT,
+    signal.SIGHUP,
+    signal.SIGQUIT,
+    signal.SIGUSR1,
+    signal.SIGUSR2,
+)
+
+_libc = ctypes.CDLL(None)
+
+
+def adopt_orphans() -> None:
+    _libc.prctl(PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0)
+
+
+def signal_at_parents_death(number: int, parent: int) -> None:
+    _libc.prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(number), 0, 0, 0)
+    if os.getppid() != parent:
+        os.kill(os.getpid(), number)
+
+
+def not_ignored(numbers: Sequence[int]) -> list[int]:
+    """An "ignore" that was inherited, as from nohup, is respected."""
+    return [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
+
+
+def python_command(module: str) -> list[str]:
+    """Runs `module.main()`. With `-m`, a file in the working directory could shadow a module."""
+    code = f"import sys; sys.path[:] = filter(None, sys.path); from {module} import main; main()"
+    return [sys.executable, "-c", code]
+
+
+def start_helper(module: str, arguments: Sequence[object], **options: Any) -> subprocess.Popen[Any]:
+    """The helper inherits a mask of `TREE_SIGNALS`, so none can catch it before it is ready."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, TREE_SIGNALS)
+    try:
+        command = [*python_command(module), *map(str, arguments)]
+        return subprocess.Popen(command, start_new_session=True, **options)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)

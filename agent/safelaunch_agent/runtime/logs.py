@@ -1,0 +1,128 @@
+"""A node's log folders and relays, over all its attempts."""
+
+import contextlib
+import json
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from string import Template
+
+from safelaunch_agent.protocol.incidents import Incident
+from safelaunch_agent.protocol.messages import Placement
+from safelaunch_agent.runtime import torch_queries
+from safelaunch_agent.runtime.log_layout import Layout, default_layout
+from safelaunch_agent.runtime.relay import LogFile, Relay, open_log
+from safelaunch_agent.runtime.site import Site
+from safelaunch_agent.runtime.spec import LaunchError
+from safelaunch_agent.runtime.tasks import in_thread
+
+DEFAULT_PREFIX = "[${role_name}${local_rank}]:"
+
+
+class Logs:
+    def __init__(self, site: Site) -> None:
+        self._site = site
+        self._spec = site.spec.logs
+        self._run_folder: Path | None = None
+        self._layout = Layout([], ("", ""), [])
+        self._first_rank = 0
+        self._relays: list[Relay] = []
+
+    async def begin_attempt(self, placement: Placement, variables: list[dict[str, str]]) -> None:
+        """Adds to each rank's `variables`, as torch's `LogsSpecs` do."""
+        try:
+            self._layout = await in_thread(self._lay_out, placement, variables)
+        except OSError as error:
+            raise LaunchError(f"cannot make the log folder: {error}; check --log-dir") from None
+        self._first_rank = placement.first_rank
+        self._relays = [relay for relay in self._relays if relay.is_alive()]
+        for own, added in zip(variables, self._layout.variables, strict=True):
+            own |= added
+
+    def _lay_out(self, placement: Placement, variables: list[dict[str, str]]) -> Layout:
+        spec = self._spec
+        if spec.plugin:
+            return torch_queries.plugin_layout(spec, variables)
+        if spec.directory == os.devnull:
+            return default_layout(spec, None)
+        if self._run_folder is None:
+            root = self._choose_root()
+            os.makedirs(root, exist_ok=True)
+            prefix = placement.run_id.replace("/", "_")
+            self._run_folder = Path(tempfile.mkdtemp(prefix=f"{prefix}_", dir=root))
+        return default_layout(spec, self._run_folder / f"attempt_{placement.attempt}")
+
+    def _choose_root(self) -> str:
+        """Unasked, a folder outlasts the job only if it holds output that is nowhere else."""
+        spec = self._spec
+        if spec.directory:
+            return spec.directory
+        streams = enumerate(zip(spec.redirects, spec.tee, strict=True))
+        only_in_files = any(
+            redirect & ~tee or (tee and spec.shown_ranks and rank not in spec.shown_ranks)
+            for rank, (redirect, tee) in streams
+        )
+        if only_in_files or spec.stdout_filters or spec.stderr_filters:
+            root = tempfile.mkdtemp(prefix="torchelastic_")
+            self._site.console.say(f"the logs of {self._site.host} are in {root}")
+            return root
+        return str(self._site.folder / "logs")
+
+    def hides_stdout(self, local_rank: int) -> bool:
+        stdout = self._layout.streams[local_rank][0]
+        return stdout.path is not None and not stdout.tee
+
+    @contextlib.contextmanager
+    def open_streams(self, local_rank: int) -> Iterator[list[int]]:
+        with contextlib.ExitStack() as opened:
+            descriptors = []
+            for index in (0, 1):
+                descriptors.append(self._open(local_rank, index))
+                opened.callback(os.close, descriptors[-1])
+            yield descriptors
+
+    def _open(self, local_rank: int, index: int) -> int:
+        stream, console = self._layout.streams[local_rank][index], self._site.console
+        if stream.path is None:
+            return os.dup(1 + index)
+        if not stream.tee:
+            return open_log(stream.path)
+        filters = (self._spec.stdout_filters, self._spec.stderr_filters)[index]
+        prefix = Template(self._spec.prefix_template or DEFAULT_PREFIX).safe_substitute(
+            role_name=self._site.spec.role,
+            rank=self._first_rank + local_rank,
+            local_rank=local_rank,
+            hostname=self._site.host,
+        )
+        relay = Relay(
+            LogFile(stream.path, console.say),
+            (console.stdout, console.stderr)[index],
+            os.fsencode(prefix),
+            [os.fsencode(each) for each in filters],
+            LogFile(self._layout.filtered[index], console.say) if filters else None,
+        )
+        relay.start()
+        self._relays.append(relay)
+        return relay.inlet
+
+    def wait_until_written(self) -> None:
+        for relay in self._relays:
+            relay.finish()
+
+    def write_error_file(self, path: str, cause: Incident, timestamp: float) -> None:
+        """What the culprit's `@record` wrote, if it ran here; otherwise what we know."""
+        details = {"py_callstack": "", "timestamp": str(int(timestamp))}
+        error = {"message": {"message": str(cause), "extraInfo": details}}
+        local_rank = -1 if cause.rank is None else cause.rank - self._first_rank
+        if 0 <= local_rank < len(self._layout.variables):
+            recorded = self._layout.variables[local_rank].get("TORCHELASTIC_ERROR_FILE", "")
+            with contextlib.suppress(OSError, ValueError):
+                content = json.loads(Path(recorded).read_bytes())
+                error = content if isinstance(content, dict) and "message" in content else error
+        if isinstance(error["message"], dict):
+            error["message"]["errorCode"] = cause.exit_code  # type: ignore[assignment]
+        try:
+            Path(path).write_text(json.dumps(error))
+        except OSError as failure:
+            self._site.console.say(f"warning: cannot write TORCHELASTIC_ERROR_FILE: {failure}")

@@ -1,0 +1,84 @@
+"""Everything that an agent needs to know, already checked and resolved."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from safelaunch_agent.protocol.incidents import EXIT_BAD_INPUT
+from safelaunch_agent.protocol.timeouts import Timeouts
+
+
+class LaunchError(Exception):
+    """The job cannot start. The text is one line that names the cause and the mend."""
+
+    def __init__(self, text: str, exit_code: int = EXIT_BAD_INPUT) -> None:
+        super().__init__(text)
+        self.exit_code = exit_code
+
+
+@dataclass(frozen=True)
+class Backend:
+    """One of torch's rendezvous handlers, to be asked where the head is."""
+
+    name: str
+    endpoint: str
+    config: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Rendezvous:
+    min_nodes: int
+    max_nodes: int
+    job_id: str  # nodes join only a head that has the same
+    run_id: str
+    host: str = "127.0.0.1"
+    ports: tuple[int, ...] = (0,)  # the head takes the first that is free
+    is_head: bool | None = None  # None: whichever agent on `host` takes the port first
+    node_rank: int | None = None
+    static: bool = False  # the store gets the named port, and the ranks the named host
+    loopback_only: bool = False
+    local_addr: str | None = None
+    listener_fd: int | None = None  # the head's port, if a parent has already bound it
+    backend: Backend | None = None
+
+
+@dataclass(frozen=True)
+class Command:
+    program: tuple[str, ...]
+    arguments: tuple[str, ...]  # these may hold macros
+    is_python: bool
+    script: str | None  # a file that must exist
+
+
+@dataclass(frozen=True)
+class LogSpec:
+    """`redirects` and `tee` hold a mask for each local rank: 1 is stdout, 2 stderr."""
+
+    directory: str | None
+    redirects: tuple[int, ...]
+    tee: tuple[int, ...]
+    shown_ranks: frozenset[int] | None = None
+    prefix_template: str | None = None
+    stdout_filters: tuple[str, ...] = ()
+    stderr_filters: tuple[str, ...] = ()
+    plugin: str | None = None
+
+
+@dataclass(frozen=True)
+class JobSpec:
+    command: Command
+    ranks: int
+    rendezvous: Rendezvous
+    logs: LogSpec
+    timeouts: Timeouts
+    stop_signals: tuple[int, ...]
+    role: str = "default"
+    max_restarts: int = 0
+    monitor_interval: float = 0.1
+    keep_descendants: bool = False
+    environment: Mapping[str, str] = field(default_factory=dict)  # for every rank
+    devices: tuple[str, ...] | None = None  # one for each local rank, under --virtual-local-rank
+    cpus: tuple[frozenset[int], ...] | None = None  # for each local rank
+    print_events: bool = False
+    error_file: str | None = None
+    timer_file: str | None = None  # an empty one leaves the path to the agent
+    health_check_port: int | None = None

@@ -1,0 +1,51 @@
+"""Bytes moved by each TCP socket, as `ss -ti` reads them. `/proc/PID/io` misses send and recv."""
+
+import contextlib
+import socket
+import struct
+from collections.abc import Iterator
+
+NETLINK_SOCK_DIAG = 4
+SOCK_DIAG_BY_FAMILY = 20
+DUMP_REQUEST = 0x301
+INET_DIAG_INFO = 2
+ALL_STATES = 0xFFFFFFFF
+
+MESSAGE_HEADER = struct.Struct("=IHHII")
+ATTRIBUTE_HEADER = struct.Struct("=HH")
+REQUEST = struct.Struct("=BBBxI48x")  # inet_diag_req_v2
+REPLY_INODE = struct.Struct("=68xI")  # inet_diag_msg
+BYTE_COUNTS = struct.Struct("=120xQQ")  # tcp_info: bytes_acked, bytes_received
+
+
+def bytes_by_inode() -> dict[int, int]:
+    totals = {}
+    for family in (socket.AF_INET, socket.AF_INET6):
+        with contextlib.suppress(OSError):
+            for reply in _dump(family):
+                (inode,) = REPLY_INODE.unpack_from(reply)
+                for kind, value in _records(reply[REPLY_INODE.size :], ATTRIBUTE_HEADER):
+                    if kind == INET_DIAG_INFO and len(value) >= BYTE_COUNTS.size:
+                        totals[inode] = sum(BYTE_COUNTS.unpack_from(value))
+    return totals
+
+
+def _dump(family: int) -> Iterator[bytes]:
+    request = REQUEST.pack(family, socket.IPPROTO_TCP, 1 << (INET_DIAG_INFO - 1), ALL_STATES)
+    length = MESSAGE_HEADER.size + len(request)
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, NETLINK_SOCK_DIAG) as kernel:
+        kernel.send(MESSAGE_HEADER.pack(length, SOCK_DIAG_BY_FAMILY, DUMP_REQUEST, 0, 0) + request)
+        while True:
+            for kind, reply in _records(kernel.recv(65536), MESSAGE_HEADER):
+                if kind != SOCK_DIAG_BY_FAMILY:  # the end, or an error
+                    return
+                yield reply
+
+
+def _records(data: bytes, header: struct.Struct) -> Iterator[tuple[int, bytes]]:
+    """Messages and attributes alike begin with their length and kind, and are padded to four."""
+    offset = 0
+    while offset + header.size <= len(data):
+        length, kind = header.unpack_from(data, offset)[:2]
+        yield kind, data[offset + header.size : offset + length]
+        offset += (max(length, header.size) + 3) & ~3

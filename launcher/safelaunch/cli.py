@@ -1,0 +1,50 @@
+"""The `safelaunch` command."""
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from safelaunch_agent.runtime.console import say_now
+from safelaunch_agent.runtime.spec import LaunchError
+
+
+def main(legacy: bool = False) -> NoReturn:
+    _fill_closed_standard_streams()
+    try:
+        exit_code = _run(sys.argv[1:], legacy)
+    except LaunchError as error:
+        say_now(f"error: {error}")
+        exit_code = error.exit_code
+    except KeyboardInterrupt:
+        say_now("stopped: interrupted before the job began")
+        exit_code = 128 + signal.SIGINT
+    sys.exit(exit_code)
+
+
+def _run(arguments: Sequence[str], legacy: bool) -> int:
+    # Each import waits until it is needed: every millisecond here is paid on every GPU.
+    from safelaunch import __version__, completion, parser
+
+    options = parser.parse(arguments, legacy)
+    if options is None:
+        return 0
+    if options.version:
+        print(f"safelaunch {__version__}")
+        return 0
+    if options.print_completion:
+        flags = parser.list_flags(parser.build_command())
+        print(completion.script_for(options.print_completion, (flag.name for flag in flags)))
+        return 0
+
+    from safelaunch.start import start
+
+    return start(options, arguments, legacy)
+
+
+def _fill_closed_standard_streams() -> None:
+    """Otherwise the first socket that we open would become a rank's stdin or stdout."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)

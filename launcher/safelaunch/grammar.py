@@ -1,0 +1,81 @@
+"""torchrun's command-line grammar, which is argparse's, turned into the plain form typer reads."""
+
+import difflib
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from safelaunch_agent.runtime.spec import LaunchError
+
+NEGATIVE_NUMBER = re.compile(r"-\d+|-\d*\.\d+")
+
+
+@dataclass(frozen=True)
+class Flag:
+    name: str
+    takes_value: bool
+    short: str | None = None
+    has_priority: bool = False  # a prefix is tried on these first, so that new flags break none
+
+    @property
+    def spellings(self) -> tuple[str, str]:
+        return self.name, "--" + self.name[2:].replace("-", "_")
+
+
+def normalise(arguments: Sequence[str], flags: Sequence[Flag]) -> list[str]:
+    """Gives `--full-name=value ... -- script its arguments`."""
+    rest, plain = list(arguments), []
+    while rest and rest[0] != "--" and _is_option(rest[0], flags):
+        token = rest.pop(0)
+        given = [_read_long(token, flags)] if token[1] == "-" else _read_shorts(token, flags)
+        for flag, value in given:
+            if flag.takes_value and value is None:
+                if not rest or _is_option(rest[0], flags):
+                    raise LaunchError(f"{flag.name} needs a value; see --help")
+                value = rest.pop(0)
+            if not flag.takes_value and value is not None:
+                raise LaunchError(f"{flag.name} takes no value; leave out '={value}'")
+            plain.append(flag.name if value is None else f"{flag.name}={value}")
+    if "--" in rest[:2]:  # just before the script, or else just after it
+        rest.remove("--")
+    return [*plain, "--", *rest]
+
+
+def _is_option(token: str, flags: Sequence[Flag]) -> bool:
+    if len(token) < 2 or token[0] != "-" or NEGATIVE_NUMBER.fullmatch(token):
+        return False
+    known = _fitting(token.partition("=")[0], flags) or any(f.short == token[:2] for f in flags)
+    return " " not in token or bool(known)
+
+
+def _fitting(prefix: str, flags: Iterable[Flag]) -> list[Flag]:
+    return [flag for flag in flags if any(each.startswith(prefix) for each in flag.spellings)]
+
+
+def _read_long(token: str, flags: Sequence[Flag]) -> tuple[Flag, str | None]:
+    name, equals, value = token.partition("=")
+    fits = (
+        [flag for flag in flags if name in flag.spellings]
+        or _fitting(name, (flag for flag in flags if flag.has_priority))
+        or _fitting(name, flags)
+    )
+    if len(fits) > 1:
+        raise LaunchError(
+            f"{name} could be {' or '.join(flag.name for flag in fits)}; spell it out"
+        )
+    if not fits:
+        close = difflib.get_close_matches(name, [flag.name for flag in flags], n=1)
+        mend = f"did you mean {close[0]}?" if close else "the script's own go after the script"
+        raise LaunchError(f"there is no option {name}; {mend}")
+    return fits[0], value if equals else None
+
+
+def _read_shorts(token: str, flags: Sequence[Flag]) -> list[tuple[Flag, str | None]]:
+    """`-t3`, `-t=3` and `-mr3`."""
+    flag = next((flag for flag in flags if flag.short == token[:2]), None)
+    if flag is None:
+        raise LaunchError(f"there is no option {token[:2]}; the script's own go after the script")
+    tail = token[2:]
+    if flag.takes_value or not tail:
+        return [(flag, tail.removeprefix("=") if tail else None)]
+    return [(flag, None), *_read_shorts("-" + tail.removeprefix("="), flags)]

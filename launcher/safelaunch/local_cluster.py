@@ -1,0 +1,100 @@
+"""`--local-cluster`: every node's agent on this machine, each in a process of its own."""
+
+import contextlib
+import os
+import signal
+import time
+import traceback
+import uuid
+from dataclasses import replace
+
+from safelaunch import settings
+from safelaunch.options import Options
+from safelaunch.rendezvous import Size, parse_endpoint
+from safelaunch_agent.protocol.incidents import EXIT_FAILURE
+from safelaunch_agent.protocol.timeouts import Timeouts
+from safelaunch_agent.protocol.wording import exit_code
+from safelaunch_agent.runtime import linux, network
+from safelaunch_agent.runtime.agent import run_agent
+from safelaunch_agent.runtime.console import say_now
+from safelaunch_agent.runtime.spec import Command, JobSpec, LaunchError, Rendezvous
+
+LOOPBACK = "127.0.0.1"
+
+
+def run(options: Options, size: Size, command: Command, timeouts: Timeouts) -> int:
+    if options.rdzv_endpoint or options.master_addr or options.node_rank is not None:
+        raise LaunchError("--local-cluster places the nodes itself; drop the address and node rank")
+    _, port = parse_endpoint(f"{LOOPBACK}:{options.master_port or 0}", None)
+    rendezvous = Rendezvous(
+        size.least,
+        size.most,
+        job_id=uuid.uuid4().hex,
+        run_id=options.rdzv_id or uuid.uuid4().hex,
+        static=port != 0,
+        loopback_only=True,
+    )
+    spec = settings.job_spec(options, command, rendezvous, timeouts)
+    try:
+        listener = network.listen(port, LOOPBACK)
+    except OSError:
+        raise LaunchError(
+            f"port {port} is already in use; drop --master-port", EXIT_FAILURE
+        ) from None
+
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    passed_on = linux.not_ignored(spec.stop_signals)
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD, *passed_on])
+    rendezvous = replace(rendezvous, ports=(network.port_of(listener),))
+    agents = []
+    for index in range(size.most):
+        place = replace(
+            rendezvous,
+            is_head=index == 0,
+            node_rank=index if size.least == size.most else None,
+            listener_fd=listener.fileno() if index == 0 and (port or size.most > 1) else None,
+        )
+        agents.append(_fork_agent(replace(spec, rendezvous=place)))
+        listener.close()
+    return _await_agents(agents, passed_on, timeouts.last_straggler)
+
+
+def _fork_agent(spec: JobSpec) -> int:
+    parent = os.getpid()
+    if pid := os.fork():
+        return pid
+    status = EXIT_FAILURE
+    try:
+        os.setsid()  # so that Ctrl-C arrives once, through us
+        linux.signal_at_parents_death(signal.SIGTERM, parent)
+        status = run_agent(spec)
+    except LaunchError as error:
+        say_now(f"error: {error}")
+        status = error.exit_code
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(status)
+
+
+def _await_agents(agents: list[int], passed_on: list[int], patience: float) -> int:
+    """The head's exit code. It leaves last, so an agent that stays after it must be frozen."""
+    head, running, status = agents[0], set(agents), EXIT_FAILURE
+    deadline = None
+    while running:
+        wanted = [signal.SIGCHLD, *passed_on]
+        if deadline is None:
+            number: int = signal.sigwait(wanted)
+        else:
+            caught = signal.sigtimedwait(wanted, max(deadline - time.monotonic(), 0.1))
+            number = caught.si_signo if caught else signal.SIGKILL
+        for pid in sorted(running):
+            if number != signal.SIGCHLD:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, number)
+            elif (reaped := os.waitpid(pid, os.WNOHANG))[0]:
+                running.remove(pid)
+                if pid == head:
+                    status = exit_code(os.waitstatus_to_exitcode(reaped[1]))
+                    deadline = time.monotonic() + patience
+    return status

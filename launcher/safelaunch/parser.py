@@ -1,0 +1,62 @@
+"""From the command line and the environment to `Options`."""
+
+import os
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import typer
+
+from safelaunch.grammar import Flag, normalise
+from safelaunch.options import Options
+from safelaunch_agent.runtime.spec import LaunchError
+
+# torchrun 2.13 has these beside the ones that it also reads as PET_ variables.
+TORCHRUN_ONLY_ON_COMMAND_LINE = {"--logs-specs", "--numa-binding", "--use-env"}
+NEWER_IN_TORCHRUN = {"--log-line-prefix-template"}
+
+
+def build_command() -> Any:
+    app = typer.Typer(add_completion=False)
+    app.command()(Options)
+    return typer.main.get_command(app)
+
+
+def list_flags(command: Any, legacy: bool = False) -> list[Flag]:
+    flags = [Flag("--help", takes_value=False, short="-h", has_priority=True)]
+    for parameter in command.params:
+        name, *short = parameter.opts
+        if name.startswith("--") and (legacy or name != "--use-env"):
+            from_torchrun = name in TORCHRUN_ONLY_ON_COMMAND_LINE or "PET_" in str(parameter.envvar)
+            priority = from_torchrun and name not in NEWER_IN_TORCHRUN
+            flags.append(Flag(name, not parameter.is_flag, next(iter(short), None), priority))
+    return flags
+
+
+def parse(arguments: Sequence[str], legacy: bool = False) -> Options | None:
+    """None if all that was asked for is the help, which has then been printed."""
+    command = build_command()
+    plain = [*_switches_set_by_number(command), *normalise(arguments, list_flags(command, legacy))]
+    try:
+        options = command.main(plain, prog_name="safelaunch", standalone_mode=False)
+    except typer.BadParameter as error:
+        name, variables = error.param.opts[0], _variables(error.param)  # type: ignore[union-attr]
+        typed = any(each.startswith(f"{name}=") for each in plain[: plain.index("--")])
+        source = name if typed else next((each for each in variables if os.getenv(each)), name)
+        raise LaunchError(f"{source}: {error.message.rstrip('.')}; see --help") from None
+    return options if isinstance(options, Options) else None
+
+
+def _variables(parameter: Any) -> list[str]:
+    names = parameter.envvar or []
+    return [names] if isinstance(names, str) else list(names)
+
+
+def _switches_set_by_number(command: Any) -> list[str]:
+    """torchrun takes any integer but zero for on, where typer would take only 1."""
+    return [
+        parameter.opts[0]
+        for parameter in command.params
+        for variable in _variables(parameter)
+        if parameter.is_flag and re.fullmatch(r"-?0*[1-9]\d*", os.getenv(variable, ""))
+    ]

@@ -1,0 +1,143 @@
+"""Checks the options and resolves them into a `JobSpec`."""
+
+import math
+import os
+import shutil
+import signal
+import sys
+
+from safelaunch import devices, log_settings
+from safelaunch.options import Options
+from safelaunch.rendezvous import RendezvousConf
+from safelaunch_agent.protocol.timeouts import Timeouts
+from safelaunch_agent.runtime.console import say_now
+from safelaunch_agent.runtime.spec import Command, JobSpec, LaunchError, Rendezvous
+
+START_METHODS = ("spawn", "fork", "forkserver")
+EVENT_HANDLERS = ("null", "console", "dynamic_rendezvous")
+RUN_PATH = "from safelaunch_agent.rank.run_path import main; main()"
+
+
+def command(options: Options, legacy: bool) -> Command:
+    if not options.command:
+        raise LaunchError("no script was given; try: safelaunch --nproc-per-node 2 train.py")
+    _choose("--start-method", options.start_method, START_METHODS)
+    script, *arguments = options.command
+    if legacy and not options.use_env:
+        if options.no_python:
+            raise LaunchError("--no-python cannot be given --local-rank; add --use-env")
+        arguments.insert(0, "--local-rank=${local_rank}")
+
+    file = None if "$" in script else script  # a macro makes it a different file for each rank
+    if options.run_path:
+        program = (sys.executable, "-c", RUN_PATH, options.start_method)
+        return Command(program, (script, *arguments), is_python=True, script=file)
+    if options.no_python:
+        if options.module:
+            raise LaunchError("--module and --no-python exclude each other; drop one")
+        return Command((script,), tuple(arguments), is_python=False, script=None)
+    python = os.environ.get("PYTHON_EXEC", sys.executable)
+    if options.module:
+        return Command((python, "-u", "-m"), (script, *arguments), is_python=True, script=None)
+    # Another interpreter may be a wrapper that enters a container, with files of its own.
+    file = file if python == sys.executable else None
+    return Command((python, "-u"), (script, *arguments), is_python=True, script=file)
+
+
+def check_program(command: Command) -> None:
+    if command.script and not os.path.exists(command.script):
+        raise LaunchError(
+            f"the script {command.script} does not exist in {os.getcwd()}; "
+            "check the path, or add -m for a module"
+        )
+    if not shutil.which(command.program[0]):
+        source = "PYTHON_EXEC" if command.is_python else "PATH and the file's permissions"
+        raise LaunchError(f"{command.program[0]} is not an executable program; check {source}")
+
+
+def timeouts(options: Options) -> Timeouts:
+    conf = RendezvousConf.parse(options.rdzv_conf)
+    heartbeat = options.heartbeat_timeout
+    if heartbeat is None:
+        heartbeat = max(Timeouts.heartbeat, conf.keep_alive_limit())
+    shutdown = Timeouts.shutdown if options.shutdown_timeout is None else options.shutdown_timeout
+    if options.barrier_timeout == math.inf:
+        raise LaunchError("--barrier-timeout must be finite, since a waiting rank holds its GPU")
+    in_kernel = "TORCHELASTIC_UNINTERRUPTIBLE_STATE_TIMEOUT"
+    return Timeouts(
+        heartbeat=_seconds("--heartbeat-timeout", heartbeat) or math.inf,
+        barrier=_seconds("--barrier-timeout", options.barrier_timeout),
+        exit=_seconds("--exit-timeout", options.exit_timeout) or math.inf,
+        shutdown=_seconds("--shutdown-timeout", shutdown),
+        join=conf.join_timeout(options.rdzv_backend),
+        last_call=conf.seconds("last_call_timeout", Timeouts.last_call),
+        uninterruptible=_seconds(in_kernel, _number_variable(in_kernel) or 0) or math.inf,
+    )
+
+
+def job_spec(
+    options: Options, command: Command, rendezvous: Rendezvous, timeouts: Timeouts
+) -> JobSpec:
+    if options.max_restarts < 0:
+        raise LaunchError(f"--max-restarts is {options.max_restarts}; give 0 or more")
+    if not 0 < options.monitor_interval < math.inf:
+        raise LaunchError(f"--monitor-interval is {options.monitor_interval:g}; give more than 0")
+    _choose("--event-log-handler", options.event_log_handler, EVENT_HANDLERS)
+    ranks = devices.count_ranks(options.nproc_per_node)
+    environment = {"TORCHELASTIC_SIGNALS_TO_HANDLE": options.signals_to_handle}
+    if ranks > 1 and "OMP_NUM_THREADS" not in os.environ:
+        environment["OMP_NUM_THREADS"] = "1"
+    has_timer = os.environ.get("TORCHELASTIC_ENABLE_FILE_TIMER") == "1"
+    health_port = _number_variable("TORCHELASTIC_HEALTH_CHECK_PORT", most=65535)
+    return JobSpec(
+        command,
+        ranks,
+        rendezvous,
+        log_settings.log_spec(options, ranks),
+        timeouts,
+        stop_signals(options),
+        role=options.role,
+        max_restarts=options.max_restarts,
+        monitor_interval=options.monitor_interval,
+        keep_descendants=options.keep_descendants,
+        environment=environment,
+        devices=devices.one_gpu_each(ranks) if options.virtual_local_rank else None,
+        cpus=devices.cpus_near_gpus(options.numa_binding, ranks) if options.numa_binding else None,
+        print_events=options.event_log_handler == "console",
+        error_file=os.environ.get("TORCHELASTIC_ERROR_FILE"),
+        timer_file=os.environ.get("TORCHELASTIC_TIMER_FILE", "") if has_timer else None,
+        health_check_port=None if health_port is None else int(health_port),
+    )
+
+
+def stop_signals(options: Options) -> tuple[int, ...]:
+    numbers = []
+    for name in filter(None, map(str.strip, options.signals_to_handle.split(","))):
+        if name in signal.Signals.__members__ and name not in ("SIGKILL", "SIGSTOP"):
+            numbers.append(int(signal.Signals[name]))
+        else:
+            say_now(f"warning: --signals-to-handle: {name} is no signal that can be handled")
+    return tuple(numbers)
+
+
+def _choose(flag: str, value: str, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise LaunchError(f"{flag} cannot be {value!r}; choose one of {', '.join(choices)}")
+
+
+def _seconds(source: str, value: float) -> float:
+    if not value >= 0:
+        raise LaunchError(f"{source} is {value:g}; give a number of seconds, 0 or more")
+    return value
+
+
+def _number_variable(name: str, most: float = math.inf) -> float | None:
+    text = os.environ.get(name)
+    if not text:
+        return None
+    try:
+        if 0 <= float(text) <= most:
+            return float(text)
+    except ValueError:
+        pass
+    raise LaunchError(f"{name} is {text!r}; give a number from 0 to {most:g}, or unset it")
