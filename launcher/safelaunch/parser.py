@@ -41,9 +41,11 @@ def parse(arguments: Sequence[str], legacy: bool = False) -> Options | None:
         options = command.main(plain, prog_name="safelaunch", standalone_mode=False)
     except typer.BadParameter as error:
         name, variables = error.param.opts[0], _variables(error.param)  # type: ignore[union-attr]
-        typed = any(each.startswith(f"{name}=") for each in plain[: plain.index("--")])
+        given = (each.partition("=") for each in plain[: plain.index("--")])
+        typed = [value for flag, _, value in given if flag == name]
         source = name if typed else next((each for each in variables if os.getenv(each)), name)
-        raise LaunchError(f"{source}: {error.message.rstrip('.')}; see --help") from None
+        value = typed[-1] if typed else os.getenv(source)
+        raise LaunchError(f"{source} is {value!r}: {error.message.rstrip('.')}") from None
     return options if isinstance(options, Options) else None
 
 

@@ -63,7 +63,7 @@ class Holders:
         parts = []
         for thread in self.holding_threads:
             doing = "in destroy_process_group()" if thread.view.in_destroy else thread.wait.value
-            parts += [f"thread {thread.view.name!r}, {doing}", indent(thread.view.stack, "  ")]
+            parts += [f"thread {thread.view.name!r}, {doing}", thread.view.stack]
         for child in self.holding_children:
             parts += [f"child {child.pid} ({child.command}), {child.wait.value}"]
             parts += [indent(child.stack, "  ")]

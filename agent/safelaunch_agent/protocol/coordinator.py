@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from safelaunch_agent.protocol import demands
-from safelaunch_agent.protocol.events import CoordinatorEvent, Fault, StoreExited, Tick
+from safelaunch_agent.protocol.events import CoordinatorEvent, Fault, HungUp, StoreExited, Tick
 from safelaunch_agent.protocol.exit_clock import ExitClock
 from safelaunch_agent.protocol.incidents import (
     EXIT_BAD_INPUT,
@@ -87,6 +87,9 @@ class Coordinator:
                 self._on_status(event)
             case LastWords():
                 self._on_last_words(event)
+            case HungUp(node_id):
+                if member := self._roster.members.get(node_id):
+                    member.hung_up, member.heard = not member.killed, now
             case StoreExited(how):
                 self._store_open = False
                 if self.phase is Phase.RUNNING:
@@ -111,12 +114,14 @@ class Coordinator:
         member = self._roster.members.get(status.node.id) or self._admit(status)
         if member is None or member.killed or status.serial < member.status.serial:
             return
-        member.status, member.heard = status, self._now
+        member.status, member.heard, member.hung_up = status, self._now, False
         if member.progress and self.phase is not Phase.GATHERING:
             for incident in status.incidents:
                 self._incidents[status.node.id, incident.rank, incident.cause] = incident
         if status.stop_signal is not None:
             self._on_stop_request(member, status.stop_signal)
+        if status.stage is Stage.LEAVING and status.node.id in self._roster.members:
+            self._expel(member, self._verdict or Verdict(self._note_loss(member, "has left")))
 
     def _admit(self, status: NodeStatus) -> Member | None:
         node = status.node
@@ -151,18 +156,22 @@ class Coordinator:
 
     def _on_last_words(self, words: LastWords) -> None:
         if member := self._roster.members.get(words.node_id):
-            member.killed, member.heard = True, self._now
+            member.killed, member.heard, member.hung_up = True, self._now, False
             loss = self._note_loss(member, "the agent was killed")
             if words.clear or self._stage(member) >= Stage.CLEAR:
                 self._expel(member, Verdict(loss))
 
     def _drop_silent_nodes(self) -> None:
         impatient = self._stop_signal is not None or self.phase is Phase.FINISHED
-        limit = self._job.timeouts.silence_limit(impatient)
         for member in list(self._roster.members.values()):
-            if self._now - member.heard > limit and member.status.stage is not Stage.LEAVING:
-                loss = self._note_loss(member, f"the node was silent for {limit:g} s")
-                self._expel(member, Verdict(loss))
+            limit = self._job.timeouts.silence_limit(impatient or member.hung_up)
+            if self._now - member.heard > limit:
+                what = (
+                    "the agent is gone"
+                    if member.hung_up
+                    else f"the node was silent for {limit:g} s"
+                )
+                self._expel(member, Verdict(self._note_loss(member, what)))
 
     def _note_loss(self, member: Member, what: str) -> Incident:
         """A node whose ranks have all ended takes no work with it."""
@@ -201,9 +210,7 @@ class Coordinator:
             self._gather()
         elif self.phase is not Phase.FINISHED:
             self._watch_the_ending()
-        if self._verdict and all(
-            member.status.stage is Stage.LEAVING for member in self._roster.members.values()
-        ):
+        if self._verdict and not self._roster.members:
             self._out.append(Exit(self._verdict))
 
     def _gather(self) -> None:

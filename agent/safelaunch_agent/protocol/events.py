@@ -18,6 +18,13 @@ class StoreExited:
 
 
 @dataclass(frozen=True)
+class HungUp:
+    """A node's connection was closed. A live agent is back within a moment."""
+
+    node_id: str
+
+
+@dataclass(frozen=True)
 class Signalled:
     number: int
     relayed: bool = False  # it may be a copy of one that the agent got directly
@@ -71,4 +78,4 @@ class Swept:
 
 RankEvent = RankSaid | RankExited | RankSeen | LingerSeen
 NodeEvent = Tick | Directive | Signalled | HeadGone | Fault | Swept | RankEvent
-CoordinatorEvent = Tick | NodeStatus | LastWords | StoreExited | Fault
+CoordinatorEvent = Tick | NodeStatus | LastWords | HungUp | StoreExited | Fault

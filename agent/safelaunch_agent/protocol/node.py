@@ -124,6 +124,8 @@ class Node:
         if self._directive.phase is not Phase.SWEEPING:
             known.append(Incident(Cause.NODE_LOST, self._head or self._info.host, what))
         self._verdict = Verdict(self._blame(known))
+        # The head may still hear us, and must not take ranks that we stopped for finished ones.
+        self._faults += filter(None, [self._verdict.root_cause])
 
     def _drive(self, ranks: LocalRanks, now: float) -> None:
         directive = self._directive

@@ -15,6 +15,7 @@ class Member:
     status: NodeStatus
     heard: float
     placement: Placement | None = None
+    hung_up: bool = False
     killed: bool = False  # its guard is cleaning up in the agent's place
 
     @property

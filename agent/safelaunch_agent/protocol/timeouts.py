@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-# Once someone has asked the job to stop, or it is over, a silent peer is not worth a full timeout.
+# For a peer that has hung up; and for any once the job is over, or has been asked to stop.
 IMPATIENT_SILENCE = 5.0
 
 

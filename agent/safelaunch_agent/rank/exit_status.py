@@ -6,9 +6,11 @@ attribute is wrapped: a read with no Python frame beneath it is the interpreter'
 """
 
 import ctypes
+import functools
 import gc
 import sys
 import traceback
+from typing import NoReturn
 
 from safelaunch_agent.diagnosis.root_cause import means_lost_peer
 from safelaunch_agent.protocol.rank_messages import Returned, ScriptError
@@ -32,6 +34,14 @@ def watch() -> None:
     (attributes,) = gc.get_referents(vars(SystemExit))
     attributes["code"] = property(read, slot.__set__, slot.__delete__, slot.__doc__)
     ctypes.pythonapi.PyType_Modified(ctypes.py_object(SystemExit))
+
+    if sys.version_info < (3, 12):
+        # The built-in one makes no exception object unless somebody catches it.
+        @functools.wraps(sys.exit)
+        def exit(code: object = None, /) -> NoReturn:
+            raise SystemExit(*(code if isinstance(code, tuple) else [] if code is None else [code]))
+
+        sys.exit = exit
 
 
 def outcome() -> Returned:

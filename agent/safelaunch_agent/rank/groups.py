@@ -19,6 +19,7 @@ from safelaunch_agent.rank.stores import Stores
 class Groups:
     def __init__(self, config: RankConfig) -> None:
         self._config = config
+        self._c10d: Any = None  # `sys.modules` is empty by the time that destructors call us
         self._stores = Stores(config)
         self._has_jobs_size = self._spans_job = False
         self.generation = 1  # of the job-wide group; it numbers the barriers
@@ -31,8 +32,7 @@ class Groups:
 
     def install(self, around_destroy: Callable[[], AbstractContextManager[None]]) -> None:
         def destroy(original: Callable[..., None], group: Any = None) -> None:
-            dist = sys.modules[torch_private.C10D]
-            if group is not None and group is not dist.GroupMember.WORLD:
+            if group is not None and group is not self._c10d.GroupMember.WORLD:
                 with self.lock:
                     return original(group)
             with around_destroy() if self.spans_job() else contextlib.nullcontext():
@@ -40,7 +40,8 @@ class Groups:
                     self.own_rank = None
                 return original(group)
 
-        def hook_c10d(_: ModuleType) -> None:
+        def hook_c10d(c10d: ModuleType) -> None:
+            self._c10d = c10d
             torch_private.wrap_destroy(destroy)
             torch_private.wrap_default_group_change(self._change_default_group)
             torch_private.wrap_init_rendezvous(self._stores.rendezvous)
@@ -67,7 +68,7 @@ class Groups:
             self.own_rank = None
         _silence_late_errors()
         with contextlib.suppress(Exception), torch_private.registry_preserved():
-            sys.modules[torch_private.C10D].destroy_process_group()
+            self._c10d.destroy_process_group()
 
     def _change_default_group(self, update: Callable[[Any], None], group: Any) -> None:
         update(group)
@@ -81,7 +82,7 @@ class Groups:
             self._stores.group_created()
             self.ever_initialised = True
             self.own_rank, self.created_ns = group.rank(), time.time_ns()
-            simulated = sys.modules[torch_private.C10D].get_backend(group) == "fake"
+            simulated = self._c10d.get_backend(group) == "fake"
             self._has_jobs_size = group.size() == self._config.world_size > 1 and not simulated
             self.spans_job()  # now, while the store is sure to be there
 

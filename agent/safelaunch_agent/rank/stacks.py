@@ -11,6 +11,7 @@ from types import FrameType
 from safelaunch_agent.protocol.rank_messages import STACK_SIGNAL_OFFSET, ThreadView
 
 DEEPEST_STACK = 20
+THREAD_ENTRY = ("_bootstrap", "_bootstrap_inner")
 
 
 def dump_on_signal(path: str) -> None:
@@ -67,5 +68,6 @@ def _format(stack: list[FrameType]) -> str:
         for frame in stack
         if not str(frame.f_globals.get("__name__")).startswith("safelaunch_agent.")
     ]
+    visible = [each for each in visible if each[0].f_code.co_name not in THREAD_ENTRY]
     summary = traceback.StackSummary.extract(reversed(visible[:DEEPEST_STACK]))
     return "".join(summary.format()).encode(errors="backslashreplace").decode()

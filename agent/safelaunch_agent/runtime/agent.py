@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-import shutil
 import signal
 import socket
 import time
@@ -29,7 +28,8 @@ from safelaunch_agent.runtime.file_timer import FileTimer
 from safelaunch_agent.runtime.guard import Guard
 from safelaunch_agent.runtime.joining import Membership, join
 from safelaunch_agent.runtime.logs import Logs
-from safelaunch_agent.runtime.site import Site, make_private_folder
+from safelaunch_agent.runtime.private_folder import private_folder
+from safelaunch_agent.runtime.site import Site
 from safelaunch_agent.runtime.spec import JobSpec, LaunchError
 from safelaunch_agent.runtime.sweep import sweep
 from safelaunch_agent.runtime.tasks import first_of, in_thread, spawn
@@ -38,12 +38,9 @@ FLUSH_AFTER_SIGNAL = 2.0
 
 
 def run_agent(spec: JobSpec) -> int:
-    folder = make_private_folder()
-    try:
+    with private_folder() as folder:
         site = Site(spec, Console(socket.gethostname(), spec.print_events), folder)
         return asyncio.run(_supervise(site))
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 async def _supervise(site: Site) -> int:
@@ -161,7 +158,7 @@ class Agent:
     async def _hear_ranks(self) -> None:
         async for route, message in self._ranks_channel.messages():
             if self._attempt and message.attempt == self._attempt.placement.attempt:
-                self._attempt.receive(route, message)
+                self._attempt.receive(route.bytes, message)
 
     def _post(self, event: NodeEvent) -> None:
         if isinstance(event, Signalled):

@@ -40,6 +40,7 @@ class RankProcess:
     pid: int | None = None
     watch: LingerWatch | None = None
     wrapped: set[descendants.Process] = field(default_factory=set)  # Pythons beneath a wrapper
+    stopping: list[descendants.Process] = field(default_factory=list)  # likewise, and signalled
     route: bytes | None = None
     barrier_route: bytes | None = None
     last_beat: float = float("-inf")
@@ -187,7 +188,9 @@ class Attempt:
             each for each in group if each.pid == rank.pid or not any(test(each) for test in spared)
         ]
         chosen.sort(key=lambda process: process.pid != rank.pid)
-        descendants.send_signal(dict.fromkeys([*chosen, *rank.wrapped]), number)
+        chosen = list(dict.fromkeys([*chosen, *rank.wrapped]))
+        rank.stopping = list(rank.wrapped) if self._site.spec.command.is_python else chosen
+        descendants.send_signal(chosen, number)
 
     async def _inspect(self, rank: RankProcess, watch: LingerWatch) -> None:
         hold, inert = await in_thread(watch.look)
@@ -204,7 +207,7 @@ class Attempt:
                 self._post(events.RankSeen(rank.local_rank, "T" in states, "D" in states))
 
     def _on_exit(self, rank: RankProcess, returncode: int | None) -> None:
-        if rank.signal_received and any(map(descendants.is_alive, rank.wrapped)):
+        if any(map(descendants.is_alive, rank.stopping)):
             # A shell dies of the signal at once. The script beneath it still gets its full time.
             asyncio.get_running_loop().call_later(WRAPPED_POLL, self._on_exit, rank, returncode)
         else:

@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 import msgspec
 import zmq
 import zmq.asyncio
+from zmq.utils.monitor import parse_monitor_message
 
 from safelaunch_agent.protocol.wording import host_and_port
 from safelaunch_agent.runtime.network import BACKLOG
@@ -37,6 +38,7 @@ class Channel(Generic[Received]):
     def __init__(self, context: zmq.asyncio.Context, kind: int, received: Any) -> None:
         self.socket = context.socket(kind)
         configure(self.socket)
+        self._monitor: zmq.asyncio.Socket | None = None
         self._decoder: msgspec.msgpack.Decoder[Received] = msgspec.msgpack.Decoder(received)
 
     def send(self, message: object, route: bytes | None = None) -> None:
@@ -46,19 +48,32 @@ class Channel(Generic[Received]):
             with contextlib.suppress(zmq.Again):
                 sent.result()  # type: ignore[attr-defined]
 
-    async def messages(self) -> AsyncIterator[tuple[bytes, Received]]:
-        """Yields each with its route back, and skips whatever is not a message."""
+    async def messages(self) -> AsyncIterator[tuple[zmq.Frame, Received]]:
+        """Yields each with its first frame, the route back. Skips whatever is not a message."""
         received = 0
         while True:
-            frames = await self.socket.recv_multipart()
+            frames = await self.socket.recv_multipart(copy=False)
             received += 1
             if received % 256 == 0:  # a receive that is ready at once does not yield to the loop
                 await asyncio.sleep(0)
             try:
-                message = self._decoder.decode(frames[-1])
+                message = self._decoder.decode(frames[-1].buffer)
             except (msgspec.DecodeError, ValueError, RecursionError):
                 continue
             yield frames[0], message
 
+    def watch(self, events: int) -> AsyncIterator[int]:
+        """Yields the value of each such event, which for a disconnect is the descriptor."""
+        monitor = self._monitor = self.socket.get_monitor_socket(events)
+
+        async def values() -> AsyncIterator[int]:
+            while True:
+                yield parse_monitor_message(await monitor.recv_multipart())["value"]
+
+        return values()
+
     def close(self, flush: bool = False) -> None:
+        if self._monitor:
+            self.socket.disable_monitor()
+            self._monitor.close(linger=0)
         self.socket.close(linger=FAREWELL_MS if flush else 0)

@@ -16,14 +16,19 @@ from safelaunch_agent.protocol.messages import Greeting
 from safelaunch_agent.runtime import network
 from safelaunch_agent.runtime.tasks import spawn
 
-GREETING_KEY = "safelaunch/greeting"
+GREETING_KEY = b"/safelaunch/greeting"
 KNOCK_TIMEOUT = 5.0
 LONGEST_GREETING = 4096
 
 _LENGTH = struct.Struct("=Q")
-_VALIDATE, _MAGIC, _GET = 0, 0x3C85F7CE, 3
-_KEY = f"/{GREETING_KEY}".encode()
-KNOCK = struct.pack("=BIB", _VALIDATE, _MAGIC, _GET) + _LENGTH.pack(len(_KEY)) + _KEY
+_VALIDATE, _SET, _GET = struct.pack("=BI", 0, 0x3C85F7CE), b"\x01", b"\x03"
+
+
+def _sized(data: bytes) -> bytes:
+    return _LENGTH.pack(len(data)) + data
+
+
+KNOCK = _VALIDATE + _GET + _sized(GREETING_KEY)
 
 
 class ForeignStore(Exception):
@@ -39,8 +44,17 @@ class Door:
         self.listener.setblocking(False)
         asyncio.get_running_loop().add_reader(self.listener, self._accept)
 
-    def make_way(self) -> None:
+    def make_way_for_store(self) -> None:
+        """Leaves the greeting in the backlog, as the first request that the store will read."""
         asyncio.get_running_loop().remove_reader(self.listener)
+        request = _VALIDATE + _SET + _sized(GREETING_KEY)
+        address = network.own_address(self.listener)
+        with contextlib.suppress(OSError), socket.create_connection(address, timeout=1) as store:
+            store.sendall(request + _sized(msgspec.json.encode(self._greeting)))
+
+    def close(self) -> None:
+        asyncio.get_running_loop().remove_reader(self.listener)
+        self.listener.close()
 
     def _accept(self) -> None:
         with contextlib.suppress(OSError):
@@ -53,13 +67,14 @@ class Door:
             with contextlib.closing(writer):
                 if await asyncio.wait_for(reader.readexactly(len(KNOCK)), KNOCK_TIMEOUT) == KNOCK:
                     greeting = msgspec.structs.replace(self._greeting, address=address)
-                    body = msgspec.json.encode(greeting)
-                    writer.write(_LENGTH.pack(len(body)) + body)
+                    writer.write(_sized(msgspec.json.encode(greeting)))
 
 
 async def knock(address: str, port: int) -> Greeting:
     """Raises `ForeignStore`, or an `OSError` that says what came back instead of a greeting."""
     try:
+        with contextlib.suppress(ForeignStore):  # our own, if we overtook the greeting
+            return await asyncio.wait_for(_knock(address, port), KNOCK_TIMEOUT)
         return await asyncio.wait_for(_knock(address, port), KNOCK_TIMEOUT)
     except asyncio.TimeoutError:
         raise TimeoutError(f"no answer in {KNOCK_TIMEOUT:g} s") from None

@@ -1,16 +1,17 @@
 """Runs the coordinator, and gives it its hands: the control socket, the door and the store."""
 
 import asyncio
+import contextlib
 import socket
 import subprocess
+from collections.abc import AsyncIterator
 
-import msgspec
 import zmq
 import zmq.asyncio
 
 from safelaunch_agent.diagnosis.root_cause import root_cause
 from safelaunch_agent.protocol.coordinator import Coordinator, Job
-from safelaunch_agent.protocol.events import CoordinatorEvent, Fault, StoreExited, Tick
+from safelaunch_agent.protocol.events import CoordinatorEvent, Fault, HungUp, StoreExited, Tick
 from safelaunch_agent.protocol.incidents import Incident
 from safelaunch_agent.protocol.instructions import (
     CloseStore,
@@ -31,7 +32,7 @@ from safelaunch_agent.protocol.timeouts import IMPATIENT_SILENCE
 from safelaunch_agent.protocol.wording import describe_end, host_and_port
 from safelaunch_agent.runtime import linux, network
 from safelaunch_agent.runtime.channel import Channel, tcp_address
-from safelaunch_agent.runtime.door import GREETING_KEY, Door
+from safelaunch_agent.runtime.door import Door
 from safelaunch_agent.runtime.site import Site
 from safelaunch_agent.runtime.tasks import in_thread, spawn
 from safelaunch_agent.runtime.uplink import IN_PROCESS
@@ -52,8 +53,8 @@ class Head:
         )
         self._channel.socket.bind(IN_PROCESS)
         self._routes: dict[str, bytes] = {}
+        self._connections: dict[object, str] = {}
         self._door: Door | None = None
-        self._greeting = ""
         if listener and rendezvous.max_nodes > 1:
             self._open_door(listener, info, only_on)
 
@@ -73,7 +74,8 @@ class Head:
         )
         self._coordinator = Coordinator(job, root_cause, site.clock())
         self._tick_is_due = False
-        self._receiver = spawn(self._receive())
+        disconnects = self._channel.watch(zmq.EVENT_DISCONNECTED)
+        self._tasks = [spawn(self._receive()), spawn(self._notice_hang_ups(disconnects))]
 
     def _open_door(self, listener: socket.socket, info: NodeInfo, only_on: str | None) -> None:
         control = self._channel.socket
@@ -82,7 +84,6 @@ class Head:
         control.bind(tcp_address(only_on or "*", 0))
         control_port = int(control.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
         greeting = Greeting(PROTOCOL_VERSION, info.job_id, info.id, info.host, control_port)
-        self._greeting = msgspec.json.encode(greeting).decode()
         self._door = Door(listener, greeting)
         self._door.open()
 
@@ -94,15 +95,25 @@ class Head:
         self._record(Fault(reason))
 
     def close(self) -> None:
-        self._receiver.cancel()
+        for task in self._tasks:
+            task.cancel()
         self._release_ports()
         self._channel.close(flush=True)
 
     async def _receive(self) -> None:
         async for route, message in self._channel.messages():
             if isinstance(message, NodeStatus):
-                self._routes[message.node.id] = route
+                if message.node.id not in self._routes:
+                    self._site.console.event("node joined", node=message.node.host)
+                self._routes[message.node.id] = route.bytes
+                with contextlib.suppress(zmq.ZMQError):  # the head's own node has no descriptor
+                    self._connections[route.get(zmq.SRCFD)] = message.node.id
             self._record(message)
+
+    async def _notice_hang_ups(self, descriptors: AsyncIterator[int]) -> None:
+        async for descriptor in descriptors:
+            if node_id := self._connections.pop(descriptor, None):
+                self._record(HungUp(node_id))
 
     def _record(self, event: CoordinatorEvent) -> None:
         self._handle(event)
@@ -130,13 +141,12 @@ class Head:
     def _open_store(self) -> None:
         """The ranks start at the same moment, and wait in the backlog while it imports torch."""
         if self._door and self._shares_port:
-            self._door.make_way()
+            self._door.make_way_for_store()
         descriptors = (self._store_listener.fileno(), self._lifeline_fd)
         patience = self._site.spec.timeouts.shutdown + IMPATIENT_SILENCE
-        greeting = self._greeting if self._shares_port else ""
         self._store = linux.start_helper(
             "safelaunch_agent.runtime.store_process",
-            [*descriptors, patience, GREETING_KEY, greeting],
+            [*descriptors, patience],
             pass_fds=descriptors,
             stdin=subprocess.DEVNULL,
         )
@@ -155,7 +165,6 @@ class Head:
 
     def _release_ports(self) -> None:
         if self._door:
-            self._door.make_way()
-            self._door.listener.close()
+            self._door.close()
             self._door = None
         self._store_listener.close()

@@ -65,7 +65,7 @@ async def join(
         uplink = Uplink(site.context, None, post)
         cleanup.callback(uplink.close)
         if rendezvous.static and rendezvous.max_nodes > 1:
-            cleanup.callback(spawn(_yield_to_rival(site, meeting, info, head)).cancel)
+            cleanup.callback(spawn(_yield_to_rival(site, meeting, info, head, cleanup)).cancel)
         endpoint = (rendezvous.host, network.port_of(found.listener)) if found.listener else None
         return Membership(info, uplink, node_id, endpoint, head)
 
@@ -82,15 +82,17 @@ async def join(
     )
 
 
-async def _yield_to_rival(site: Site, meeting: Meeting, info: NodeInfo, head: Head) -> None:
+async def _yield_to_rival(
+    site: Site, meeting: Meeting, info: NodeInfo, head: Head, cleanup: contextlib.ExitStack
+) -> None:
     """If the named head is another node rank 0, apply to it, so that both sides hear why not."""
     if rival := await meeting.find_rival(info.id):
 
         def pass_refusal_on(event: NodeEvent) -> None:
             if isinstance(event, Directive) and event.verdict and event.verdict.root_cause:
+                uplink.send(NodeStatus(info, serial=1, stage=Stage.LEAVING))
                 head.give_up(event.verdict.root_cause)
 
         uplink = Uplink(site.context, (rival.address, rival.greeting.control_port), pass_refusal_on)
-        with contextlib.closing(uplink):
-            uplink.send(NodeStatus(info, stage=Stage.LEAVING))
-            await head.finished.wait()
+        cleanup.callback(uplink.close)
+        uplink.send(NodeStatus(info))

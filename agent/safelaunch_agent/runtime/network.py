@@ -50,6 +50,12 @@ def is_busy(error: OSError) -> bool:
     return error.errno == errno.EADDRINUSE
 
 
+def own_address(listener: socket.socket) -> tuple[str, int]:
+    """Where a process on this machine reaches the listener."""
+    address, port = listener.getsockname()[:2]
+    return "127.0.0.1" if address in ("::", "0.0.0.0") else address, port
+
+
 def port_of(listener: socket.socket) -> int:
     return int(listener.getsockname()[1])
 

@@ -10,13 +10,14 @@ import warnings
 import psutil
 
 from safelaunch_agent.runtime.linux import TREE_SIGNALS
+from safelaunch_agent.runtime.network import own_address
 
 CLIENT_POLL = 0.1
 
 
 def main() -> None:
     listener_fd, lifeline_fd = int(sys.argv[1]), int(sys.argv[2])
-    patience, key, greeting = float(sys.argv[3]), sys.argv[4], sys.argv[5]
+    patience = float(sys.argv[3])
     for number in TREE_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     warnings.simplefilter("ignore")  # the ranks import torch too, and show them
@@ -24,19 +25,16 @@ def main() -> None:
     from torch.distributed import TCPStore
 
     with socket.socket(fileno=os.dup(listener_fd)) as listener:
-        address, port = listener.getsockname()[:2]
-    host = "127.0.0.1" if address in ("::", "0.0.0.0") else address
-    store = TCPStore(
+        host, port = own_address(listener)
+    _store = TCPStore(
         host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener_fd
     )
-    if greeting:
-        store.set(key, greeting)
 
     # An agent that lives ends us with SIGKILL. This returns once it and its guard are both dead,
     # which means that this node's ranks are gone. Those of the other nodes may not be.
     os.read(lifeline_fd, 1)
     deadline = time.monotonic() + patience
-    while _count_clients(port) > 1 and time.monotonic() < deadline:  # one is `store` itself
+    while _count_clients(port) > 1 and time.monotonic() < deadline:  # one is `_store` itself
         time.sleep(CLIENT_POLL)
     os._exit(0)
 

@@ -1,6 +1,6 @@
 """A node's connection to the head."""
 
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 
 import zmq
 import zmq.asyncio
@@ -25,11 +25,9 @@ class Uplink:
         self._post = post
         self._channel: Channel[Directive] = Channel(context, zmq.DEALER, Directive)
         self._tasks = [spawn(self._receive())]
-        self._monitor = None
         if head:
-            trouble = zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED
-            self._monitor = self._channel.socket.get_monitor_socket(trouble)
-            self._tasks.append(spawn(self._notice_death(self._monitor, *head)))
+            trouble = self._channel.watch(zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED)
+            self._tasks.append(spawn(self._notice_death(trouble, *head)))
         self._channel.socket.connect(tcp_address(*head) if head else IN_PROCESS)
 
     def send(self, status: NodeStatus) -> None:
@@ -38,18 +36,14 @@ class Uplink:
     def close(self) -> None:
         for task in self._tasks:
             task.cancel()
-        if self._monitor:
-            self._channel.socket.disable_monitor()
-            self._monitor.close(linger=0)
         self._channel.close(flush=True)
 
     async def _receive(self) -> None:
         async for _, directive in self._channel.messages():
             self._post(directive)
 
-    async def _notice_death(self, monitor: zmq.asyncio.Socket, address: str, port: int) -> None:
+    async def _notice_death(self, trouble: AsyncIterator[int], address: str, port: int) -> None:
         """A broken connection proves nothing, but a refused one does."""
-        while True:
-            await monitor.recv_multipart()
+        async for _ in trouble:
             if isinstance(await door.try_connecting(address, port), ConnectionRefusedError):
                 self._post(HeadGone())

@@ -1,0 +1,16 @@
+"""One rank (first argument) works on for some seconds (second) and then needs the store."""
+
+import sys
+import time
+
+import torch.distributed as dist
+
+dist.init_process_group("gloo")
+store = dist.distributed_c10d._get_default_store()
+dist.barrier()
+if dist.get_rank() == int(sys.argv[1]):
+    print("MARK lagging", flush=True)
+    time.sleep(float(sys.argv[2]))
+    store.set("saved", "yes")
+    print("store answered", store.get("saved").decode(), flush=True)
+dist.destroy_process_group()

@@ -1,0 +1,118 @@
+"""Nothing of the job outlives it, and nothing else is touched. `lab` checks for leftovers too."""
+
+import os
+import signal
+import sys
+import uuid
+from pathlib import Path
+
+import psutil
+import pytest
+
+from harness import CASES, SAFELAUNCH, is_running
+
+DAEMON = """
+    import os, signal, sys, time
+    ready, report = os.pipe()
+    if not os.fork():
+        os.setsid()
+        if not os.fork():
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            os.write(report, str(os.getpid()).encode())
+            os.closerange(0, 64)
+            os.execve("/bin/sleep", ["sleep", "600"], {})
+        os._exit(0)
+    print("daemon", os.read(ready, 20).decode(), "parent", os.getppid())
+    time.sleep(float(sys.argv[1]))
+"""
+
+
+def daemons(job):
+    return [run.expect(r"daemon (\d+)")[0] for run in job]
+
+
+def test_killed_with_children(lab):
+    name = f"safelaunch_test_{uuid.uuid4().hex}"
+    job = lab.nodes(CASES / "killed_with_children.py", name)
+    assert job.finish() == [137, 137]
+    assert job.verdict.endswith("rank 1 on HOST: was killed by SIGKILL")
+    assert list(Path("/dev/shm").glob(f"{name}*")) == []
+
+
+def test_torchs_shared_memory_manager_gets_to_clean_up(lab):
+    script = lab.script("""
+        import time, torch, torch.multiprocessing
+        torch.multiprocessing.set_sharing_strategy("file_system")
+        tensor = torch.ones(4).share_memory_()
+        print("segment", tensor.untyped_storage()._share_filename_cpu_()[1].decode())
+        time.sleep(600)
+    """)
+    run = lab.launch(script)
+    segment = Path("/dev/shm" + run.expect(r"segment (\S+)")[0])
+    assert segment.exists()
+    run.signal(signal.SIGTERM)
+    assert run.finish() == 143
+    assert not segment.exists()
+
+
+def test_a_daemon_that_hides_and_ignores_term_ends_with_the_job(lab):
+    job = lab.nodes(lab.script(DAEMON), 0)
+    assert job.finish() == [0, 0]
+    assert not any(map(is_running, daemons(job)))
+    assert "ending what the ranks left idle" in job[0].output
+
+
+@pytest.mark.parametrize("node", [0, 1], ids=["head", "other node"])
+def test_nothing_outlives_a_killed_agent(lab, node):
+    job = lab.nodes("--heartbeat-timeout=600", lab.script(DAEMON), 600)
+    hidden = daemons(job)
+    job[node].signal(signal.SIGKILL)
+    assert sorted(job.finish()) == [-signal.SIGKILL, 1]
+    assert not any(map(is_running, hidden))
+    assert "agent" in job[1 - node].notices[-1]
+
+
+def test_nothing_outlives_a_killed_guard(lab):
+    job = lab.nodes(lab.script(DAEMON), 600)
+    hidden = daemons(job)
+    os.kill(int(job[1].expect(r"parent (\d+)")[0]), signal.SIGKILL)
+    assert job.finish() == [1, 1]
+    assert not any(map(is_running, hidden))
+    assert job.verdict.endswith("the guard was killed")
+
+
+@pytest.mark.parametrize(("status", "uploaded"), [(0, True), (3, False)])
+def test_a_working_orphan_may_finish_only_after_success(lab, status, uploaded):
+    upload = lab.script(
+        """
+        import time
+        with open("parts", "wb", buffering=0) as parts:
+            for _ in range(30):
+                parts.write(bytes(4096))
+                time.sleep(0.2)
+        print("uploaded")
+        """,
+        "upload.py",
+    )
+    script = lab.script(f"import os; os.system('{sys.executable} {upload} &'); exit({status})")
+    run = lab.launch(script)
+    assert run.finish() == status
+    assert ("uploaded" in run.lines) == uploaded
+
+
+def test_keep_descendants(lab):
+    run = lab.launch("--keep-descendants", lab.script(DAEMON), 0)
+    assert run.finish() == 0
+    daemon = psutil.Process(int(daemons([run])[0]))
+    assert is_running(daemon.pid)
+    daemon.kill()
+
+
+def test_a_child_that_the_agent_inherited_is_not_the_jobs(lab):
+    script = lab.script(DAEMON)
+    shell = f"env -i sleep 600 >&- 2>&- & echo stranger $!; exec {SAFELAUNCH} {script} 0"
+    run = lab.command("sh", "-c", shell)
+    assert run.finish() == 0
+    stranger = psutil.Process(int(run.expect(r"stranger (\d+)")[0]))
+    assert is_running(stranger.pid)
+    stranger.kill()

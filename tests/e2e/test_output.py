@@ -1,0 +1,163 @@
+"""What ranks print reaches its reader whole and at once, and no reader can harm the job."""
+
+import json
+import os
+import pty
+import re
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from harness import CASES, free_port
+
+FLOOD = """
+    import os, sys
+    for _ in range(2000):
+        print("x" * 999)
+    open("flooded" + os.environ["RANK"], "w").close()
+"""
+
+
+def test_chatty_ranks(lab):
+    run = lab.launch("--nproc-per-node=4", CASES / "chatty_ranks.py")
+    assert run.finish() == 0
+    assert sum(bool(re.fullmatch(r"rank \d step \d+", line)) for line in run.lines) == 800
+    assert run.raw.endswith(b"\rprogress 4/5\rprogress 5/5\n")
+
+
+@pytest.mark.parametrize("tee", ["0", "3"])
+def test_prints_of_several_lines_and_pieces_stay_whole(lab, tee):
+    script = lab.script("""
+        for step in range(3000):
+            print("one\\ntwo", step, "end", flush=step % 2)
+    """)
+    run = lab.launch("--nproc-per-node=3", f"--tee={tee}", script)
+    assert run.finish() == 0
+    assert len(run.lines) == 18000
+    assert all(re.fullmatch(r"(\[default\d\]:)?(one|two \d+ end)", line) for line in run.lines)
+
+
+@pytest.mark.parametrize("tee", ["0", "3"])
+def test_unfinished_lines_show_at_once_and_bytes_pass_unchanged(lab, tee):
+    gate = lab.gate()
+    script = lab.script(f"""
+        import os, sys
+        if os.environ["RANK"] == "0":
+            sys.stdout.write("working...")
+            open("{gate}").read()
+            sys.stdout.buffer.write(b"\\xff\\x00\\x1b[0m")
+    """)
+    run = lab.launch("--nproc-per-node=2", f"--tee={tee}", script)
+    run.expect(r"working\.\.\.")
+    gate.write_text("")
+    assert run.finish() == 0
+    assert run.raw.removeprefix(b"[default0]:") == b"working...\xff\x00\x1b[0m"
+
+
+def test_a_terminal_stays_a_terminal(lab):
+    controller, terminal = pty.openpty()
+    script = lab.script(
+        "import sys; print(sys.stdin.isatty(), sys.stdout.isatty(), file=sys.stderr)"
+    )
+    run = lab.launch("--nproc-per-node=2", script, stdin=terminal, stdout=terminal)
+    assert run.finish() == 0
+    assert run.lines == ["True True"] * 2
+    os.close(controller)
+    os.close(terminal)
+
+
+@pytest.mark.parametrize("options", [[], ["--local-ranks-filter=0", "--tee=3", "--log-dir=logs"]])
+def test_a_debugger_prompts_on_any_rank(lab, options):
+    script = CASES / "debugger_prompt.py"
+    run = lab.launch("--nproc-per-node=2", *options, script, 1, stdin=subprocess.PIPE)
+    with run.process.stdin as keyboard:
+        for prompts, command in enumerate([b"p 'answer', 6 * 7\n", b"continue\n"], 1):
+            run.expect(r"\(Pdb\)", prompts)
+            keyboard.write(command)
+            keyboard.flush()
+    assert run.finish() == 0
+    assert "('answer', 42)" in run.output and "resumed" in run.output
+
+
+def test_a_reader_that_stalls_holds_up_no_heartbeat_and_loses_nothing(lab):
+    source, sink = os.pipe()
+    script = lab.script("import time; time.sleep(5)")
+    flood = lab.script(FLOOD, "flood.py")
+    meeting = "--nnodes=2", f"--master-port={free_port()}", "--heartbeat-timeout=2"
+    stalled = lab.launch(*meeting, "--tee=1", flood, stdout=sink)
+    other = lab.launch(*meeting, "--node-rank=1", "--event-log-handler=console", script)
+    os.close(sink)
+    other.expect("rank reaped")
+    assert not (lab.folder / "flooded0").exists()  # it is held back, not buffered
+    with open(source, "rb") as reader:
+        assert len(reader.readlines()) == 2000
+    assert (stalled.finish(), other.finish()) == (0, 0)
+
+
+def test_a_signal_ends_the_wait_for_a_reader(lab):
+    source, sink = os.pipe()
+    run = lab.launch("--tee=1", lab.script(FLOOD), stdout=sink)
+    os.close(sink)
+    with open(source, "rb", buffering=0) as reader:
+        assert reader.read(1)
+        run.signal(signal.SIGTERM)
+        assert run.finish() == 143
+
+
+def test_a_closed_pipe_costs_neither_the_job_nor_the_log(lab):
+    source, sink = os.pipe()
+    os.close(source)
+    run = lab.launch("--tee=1", "--log-dir=logs", lab.script(FLOOD), stdout=sink)
+    os.close(sink)
+    assert run.finish() == 0
+    (log,) = lab.folder.glob("logs/*/attempt_0/0/stdout.log")
+    assert log.stat().st_size == 2000 * 1000
+
+
+PLUGIN = """
+    from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
+
+    class FullDisk(DefaultLogsSpecs):
+        def reify(self, envs):
+            destinations = super().reify(envs)
+            destinations.stdouts[0] = destinations.tee_stdouts[0] = "/dev/full"
+            envs[0]["FROM_PLUGIN"] = "yes"
+            return destinations
+"""
+
+
+def test_a_logs_plugin_that_logs_to_a_full_disk(lab):
+    env = lab.plugin("torchrun.logs_specs", "full", PLUGIN, "FullDisk")
+    script = lab.script("import os; print(os.environ['FROM_PLUGIN']); print('again')")
+    run = lab.launch("--logs-specs=full", "--log-dir=logs", "--tee=1", script, env=env)
+    assert run.finish() == 0
+    assert [line for line in run.lines if "[" in line] == ["[default0]:yes", "[default0]:again"]
+    assert run.notices == ["safelaunch: warning: /dev/full is incomplete: No space left on device"]
+
+
+def test_output_that_exists_only_in_files_is_kept_and_pointed_to(lab):
+    run = lab.launch("--redirects=3", "--no-python", "echo", "hidden")
+    assert run.finish() == 0
+    folder = Path(run.expect(r"are in (\S+)")[0])
+    assert [each.read_text() for each in folder.glob("*/attempt_0/0/stdout.log")] == ["hidden\n"]
+    shutil.rmtree(folder)
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        ("record(lambda: 1 / 0)()", "ZeroDivisionError: division by zero"),
+        ("open(os.environ['TORCHELASTIC_ERROR_FILE'], 'w').write('{'); exit(1)", "with code 1"),
+    ],
+    ids=["@record", "half written"],
+)
+def test_error_files(lab, source, words):
+    imports = "import os; from torch.distributed.elastic.multiprocessing.errors import record"
+    env = {"TORCHELASTIC_ERROR_FILE": "agent.json"}
+    assert lab.launch("--log-dir=logs", lab.script(f"{imports}; {source}"), env=env).finish() == 1
+    assert len(list(lab.folder.glob("logs/*/attempt_0/0/error.json"))) == 1
+    message = json.loads((lab.folder / "agent.json").read_text())["message"]
+    assert message["message"].endswith(words) and message["errorCode"] == 1

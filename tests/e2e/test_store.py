@@ -1,0 +1,96 @@
+"""Whatever address a script initialises on, somebody hosts it."""
+
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+from harness import CASES, Nodes, assert_quiet, free_port
+
+REDUCE = """
+import os, torch, torch.distributed as dist
+rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+{init}
+total = torch.ones(1)
+dist.all_reduce(total)
+print("total", int(total))
+"""
+
+
+def test_own_tcp_address_with_file_system_sharing(lab):
+    job = lab.nodes("--event-log-handler=console", CASES / "own_tcp_address.py", free_port())
+    assert job.finish() == [0, 0]
+    assert job.output.count("sum 2016") == 2
+    assert len(job.times("rank arrived")) == 2
+    assert_quiet(job)
+
+
+@pytest.mark.parametrize(
+    "init",
+    [
+        'os.environ["MASTER_PORT"] = "{port}"; dist.init_process_group("gloo")',
+        'dist.init_process_group("gloo", "file://{folder}/store", rank=rank, world_size=size)',
+        'own = dist.TCPStore("127.0.0.1", {port}, size, rank == 0); '
+        'dist.init_process_group("gloo", "tcp://127.0.0.1:{port}", rank=rank, world_size=size)',
+    ],
+    ids=["own MASTER_PORT", "file", "own server"],
+)
+def test_other_ways_to_init(lab, init):
+    init = init.format(port=free_port(), folder=lab.folder)
+    job = lab.nodes(lab.script(REDUCE.format(init=init)))
+    assert job.finish() == [0, 0]
+    assert job.output.count("total 2") == 2
+    assert not (lab.folder / "store").exists()
+
+
+def test_a_script_may_use_the_c10d_endpoint_as_its_store(lab):
+    port = free_port()
+    init = f'dist.init_process_group("gloo", "tcp://127.0.0.1:{port}", rank=rank, world_size=size)'
+    arguments = "--nnodes=2", "--rdzv-backend=c10d", f"--rdzv-endpoint=localhost:{port}"
+    script = lab.script(REDUCE.format(init=init))
+    job = Nodes(lab.launch(*arguments, script) for _ in range(2))
+    assert job.finish() == [0, 0]
+    assert job.output.count("total 2") == 2
+
+
+def test_the_store_survives_signals_to_every_descendant_but_its_death_is_reported(lab):
+    gate = lab.gate()
+    script = lab.torch_script(f"""
+        if rank == 0:
+            open("{gate}").read()
+            print("answer", dist.distributed_c10d._get_default_store().add("key", 3))
+        time.sleep(600)
+    """)
+    job = lab.nodes("--event-log-handler=console", script)
+    store = int(job[0].expect(r'store opened.*"pid": (\d+)')[0])
+    for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2"):
+        os.kill(store, signal.Signals[name])
+    gate.write_text("")
+    job[0].expect("answer 3")
+    assert "libtorch" not in Path(f"/proc/{job[0].process.pid}/maps").read_text()
+    os.kill(store, signal.SIGKILL)
+    assert job.finish() == [1, 1]
+    assert job.verdict.endswith("HOST: the store's process was killed by SIGKILL")
+
+
+def test_the_store_outlives_other_nodes_ranks_when_the_head_is_killed(lab):
+    script = lab.torch_script("""
+        import signal
+
+        def save(*_):
+            time.sleep(1)
+            print("answer", dist.distributed_c10d._get_default_store().add("key", 3))
+            sys.exit()
+
+        if rank == 1:
+            signal.signal(signal.SIGTERM, save)
+        print("ready")
+        time.sleep(600)
+    """)
+    job = lab.nodes("--heartbeat-timeout=600", script)
+    job[1].expect("ready")
+    job[0].signal(signal.SIGKILL)
+    assert job.finish() == [-signal.SIGKILL, 1]
+    assert "answer 3" in job[1].output
+    assert job[1].lines[-1].endswith("the head's agent is gone")

@@ -1,0 +1,209 @@
+"""Starts real commands, follows their output, and checks that they leave nothing behind."""
+
+import contextlib
+import itertools
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+import textwrap
+import threading
+import uuid
+from pathlib import Path
+
+import psutil
+import pytest
+
+ROOT = Path(__file__).parent.parent
+CASES = ROOT / "tests" / "cases"
+SAFELAUNCH = str(Path(sys.executable).with_name("safelaunch"))
+
+# Only there to turn a hang into a failure. Whatever must not be waited out is set to 600 s.
+PATIENCE = float(os.environ.get("TEST_PATIENCE", 120))
+
+TORCH_PREAMBLE = """
+import atexit, os, sys, threading, time
+import torch, torch.distributed as dist
+dist.init_process_group("gloo")
+rank = dist.get_rank()
+"""
+
+_worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:])
+_ports = itertools.count(10000 + 500 * _worker)  # below the ephemeral ones, which anyone may take
+
+
+def free_port():
+    for port in _ports:
+        with contextlib.suppress(OSError), socket.create_server(("", port)):
+            return port
+    raise AssertionError
+
+
+def skip_outside_ci(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+class Run:
+    """One command. stdout and stderr are read into `output` together, unless one is given."""
+
+    def __init__(self, command, **options):
+        streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE}
+        streams["stderr"] = subprocess.PIPE if "stdout" in options else subprocess.STDOUT
+        self.process = subprocess.Popen([str(each) for each in command], **streams | options)
+        self.raw = b""
+        self._closed = False
+        self._changed = threading.Condition()
+        threading.Thread(target=self._read, daemon=True).start()
+
+    def _read(self):
+        with self.process.stdout or self.process.stderr as stream:
+            while not self._closed:
+                data = stream.read1()
+                with self._changed:
+                    self.raw += data
+                    self._closed = not data
+                    self._changed.notify_all()
+
+    @property
+    def output(self):
+        return self.raw.decode(errors="replace")
+
+    @property
+    def lines(self):
+        return self.output.splitlines()
+
+    @property
+    def notices(self):
+        own = (line for line in self.lines if line.startswith("safelaunch: "))
+        return [line for line in own if not line.startswith("safelaunch: event ")]
+
+    @property
+    def events(self):
+        return [json.loads(each) for each in re.findall(r"safelaunch: event (.*)", self.output)]
+
+    def expect(self, pattern, count=1):
+        def found():
+            return re.findall(pattern, self.output)
+
+        with self._changed:
+            self._changed.wait_for(lambda: len(found()) >= count or self._closed, PATIENCE)
+        assert len(found()) >= count, f"no {pattern!r} in:\n{self.output}"
+        return found()
+
+    def signal(self, number):
+        self.process.send_signal(number)
+
+    def finish(self):
+        """The exit code, once no process is left that could write any more."""
+        with self._changed:
+            assert self._changed.wait_for(lambda: self._closed, PATIENCE), f"hung:\n{self.output}"
+        return self.process.wait(PATIENCE)
+
+
+class Nodes(list):
+    """The agents of one job."""
+
+    def finish(self):
+        return [run.finish() for run in self]
+
+    @property
+    def output(self):
+        return "".join(run.output for run in self)
+
+    @property
+    def notices(self):
+        return [notice for run in self for notice in run.notices]
+
+    @property
+    def verdict(self):
+        """The last line, which must be the same on every node, with the host's name as HOST."""
+        (line,) = {run.notices[-1] for run in self}
+        return re.sub(rf"\b{re.escape(socket.gethostname())}\b", "HOST", line)
+
+    def times(self, event):
+        return [each["time"] for run in self for each in run.events if each["event"] == event]
+
+
+class Lab:
+    """One test's folder, environment and processes."""
+
+    def __init__(self, folder, temp):
+        self.folder = folder
+        self.temp = temp
+        self.runs = []
+        self._mark = uuid.uuid4().hex
+        ours = ("SLURM_", "PET_", "SAFELAUNCH_", "TORCHELASTIC_", "OMP_", "PYTHON")
+        self.env = {key: value for key, value in os.environ.items() if not key.startswith(ours)}
+        self.env |= {"TMPDIR": str(temp), "TEST_MARK": self._mark}
+        self.env["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "inductor")
+
+    def script(self, source, name="script.py"):
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(source).lstrip("\n"))
+        return path
+
+    def torch_script(self, body):
+        return self.script(TORCH_PREAMBLE + textwrap.dedent(body))
+
+    def plugin(self, group, name, source, attribute):
+        """Installs an entry point in a folder, and returns the variables that make it visible."""
+        module = self.script(source, "plugins/plugin.py")
+        self.script("Name: plugin\nVersion: 1\n", "plugins/plugin-1.dist-info/METADATA")
+        entry = f"[{group}]\n{name} = plugin:{attribute}\n"
+        self.script(entry, "plugins/plugin-1.dist-info/entry_points.txt")
+        return {"PYTHONPATH": str(module.parent)}
+
+    def gate(self, name="gate"):
+        """A named pipe: a script that reads it waits until the test calls `write_text`."""
+        os.mkfifo(self.folder / name)
+        return self.folder / name
+
+    def command(self, *command, env=None, **options):
+        run = Run(command, env=self.env | (env or {}), cwd=self.folder, **options)
+        self.runs.append(run)
+        return run
+
+    def launch(self, *arguments, **options):
+        return self.command(SAFELAUNCH, *arguments, **options)
+
+    def nodes(self, *arguments, count=2, **options):
+        meeting = f"--nnodes={count}", f"--master-port={free_port()}"
+        return Nodes(
+            self.launch(*meeting, f"--node-rank={rank}", *arguments, **options)
+            for rank in range(count)
+        )
+
+    def processes(self):
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.environ().get("TEST_MARK") == self._mark:
+                    found.append(process)
+        return found
+
+    def leftovers(self):
+        """Ends the processes that it finds, all of which this test started."""
+        left = []
+        for process in self.processes():
+            with contextlib.suppress(psutil.Error):
+                left.append(" ".join(process.cmdline()))
+                process.kill()
+        # Python's multiprocessing leaves such a folder behind in any process that is killed.
+        return left + [str(each) for each in self.temp.iterdir() if each.name[:5] != "pymp-"]
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(int(pid)).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def assert_quiet(job):
+    """A clean ending says nothing."""
+    assert job.notices == []
+    for noise in ("Traceback", "Broken pipe", "terminate called", "not called", "Exception"):
+        assert noise not in job.output
