@@ -15,6 +15,7 @@ from safelaunch_agent.runtime.spec import Command, JobSpec, LaunchError, Rendezv
 
 START_METHODS = ("spawn", "fork", "forkserver")
 EVENT_HANDLERS = ("null", "console", "dynamic_rendezvous")
+NO_SHARED_STORE = "TORCH_DISABLE_SHARE_RDZV_TCP_STORE"
 RUN_PATH = "from safelaunch_agent.rank.run_path import main; main()"
 
 
@@ -87,6 +88,8 @@ def job_spec(
     environment = {"TORCHELASTIC_SIGNALS_TO_HANDLE": options.signals_to_handle}
     if ranks > 1 and "OMP_NUM_THREADS" not in os.environ:
         environment["OMP_NUM_THREADS"] = "1"
+    if os.environ.get(NO_SHARED_STORE) == "1" and not rendezvous.static:
+        say_now(f"{NO_SHARED_STORE} is not needed: the agent gives each attempt an empty store")
     has_timer = os.environ.get("TORCHELASTIC_ENABLE_FILE_TIMER") == "1"
     health_port = _number_variable("TORCHELASTIC_HEALTH_CHECK_PORT", most=65535)
     return JobSpec(

@@ -24,9 +24,7 @@ C10D = "--nnodes=2 --rdzv-backend=c10d --rdzv-endpoint=localhost:PORT --rdzv-id=
 
 CASES = {
     "macros, prefixes and --": (
-        [
-            "--nproc-per 2 --max-r=3 --log-dir=logs s.py -- --r0 ${local_rank} $$x $local_rank$y -- -h"
-        ],
+        ["--nproc-per 2 --max-r=3 --log-dir=logs s.py -- ${local_rank} $$x $local_rank$y -- -h"],
         {},
     ),
     "static, unequal nodes and roles": (

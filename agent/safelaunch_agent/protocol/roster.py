@@ -72,7 +72,7 @@ class Roster:
     def remove(self, member: Member) -> None:
         del self.members[member.node.id]
         node_rank = member.node.node_rank
-        if node_rank is not None and self._by_node_rank[node_rank] is member:
+        if node_rank is not None and self._by_node_rank.get(node_rank) is member:
             del self._by_node_rank[node_rank]
 
     def describe_missing(self) -> str:

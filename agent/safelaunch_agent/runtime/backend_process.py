@@ -4,17 +4,19 @@ It stays for the whole job, since a node that comes late learns the answer from 
 """
 
 import os
-import select
 import sys
 import threading
+import time
 import warnings
 from typing import Any
 
 import msgspec
 
+from safelaunch_agent.runtime.console import say_now
 from safelaunch_agent.runtime.spec import Rendezvous
 
 WAITING_POLL = 1.0
+LAST_CALL = "3"  # a waiting node looks once a second, through a cache that lasts another
 UNLIMITED_NODES = 2**20
 BUILT_IN = ("c10d", "etcd", "etcd-v2")
 SHUTDOWN_TIMEOUT = 5.0
@@ -31,6 +33,8 @@ def main() -> None:
     rendezvous = msgspec.json.decode(sys.argv[1], type=Rendezvous)
     own_door, answers = sys.argv[2], os.fdopen(int(sys.argv[3]), "wb", buffering=0)
     warnings.simplefilter("ignore")
+    # Or the handler starts a store for workers, and a node that comes late waits for its address.
+    os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     closers: list[Any] = []
     threading.Thread(target=_leave_with_agent, args=(closers,), daemon=True).start()
     head = None
@@ -44,11 +48,13 @@ def main() -> None:
                 answers.write(msgspec.json.encode(Answer(host, int(port), info.rank)) + b"\n")
                 closers += [handler.shutdown] if head == own_door else []
             while not handler.num_nodes_waiting():
-                select.select([], [], [], WAITING_POLL)
+                time.sleep(WAITING_POLL)
     except Exception as error:
+        reason = f"{type(error).__name__}: {error}".partition("\n")[0]
         if head is None:
-            reason = f"{type(error).__name__}: {error}".partition("\n")[0]
             answers.write(msgspec.json.encode(Answer(error=reason)) + b"\n")
+        elif head == own_door:
+            say_now(f"warning: no more nodes can join, as the rendezvous backend failed: {reason}")
     os._exit(0)
 
 
@@ -60,7 +66,7 @@ def _make_handler(rendezvous: Rendezvous) -> Any:
     config, sizes = dict(backend.config), (rendezvous.min_nodes, rendezvous.max_nodes)
     if backend.name in BUILT_IN:
         # Our head does the counting and the waiting, and it must get to know the spares.
-        config["last_call_timeout"], sizes = "1", (1, UNLIMITED_NODES)
+        config["last_call_timeout"], sizes = LAST_CALL, (1, UNLIMITED_NODES)
     parameters = RendezvousParameters(
         backend.name, backend.endpoint, rendezvous.job_id, *sizes, rendezvous.local_addr, **config
     )

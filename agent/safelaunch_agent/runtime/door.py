@@ -14,7 +14,7 @@ import msgspec
 
 from safelaunch_agent.protocol.messages import Greeting
 from safelaunch_agent.runtime import network
-from safelaunch_agent.runtime.tasks import spawn
+from safelaunch_agent.runtime.tasks import spawn, within
 
 GREETING_KEY = b"/safelaunch/greeting"
 KNOCK_TIMEOUT = 5.0
@@ -61,11 +61,11 @@ class Door:
             spawn(self._greet(self.listener.accept()[0]))
 
     async def _greet(self, connection: socket.socket) -> None:
-        with connection, contextlib.suppress(OSError, EOFError, asyncio.TimeoutError):
+        with connection, contextlib.suppress(OSError, EOFError):
             address = network.plain(connection.getsockname()[0])
             reader, writer = await asyncio.open_connection(sock=connection)
             with contextlib.closing(writer):
-                if await asyncio.wait_for(reader.readexactly(len(KNOCK)), KNOCK_TIMEOUT) == KNOCK:
+                if await within(KNOCK_TIMEOUT, reader.readexactly(len(KNOCK))) == KNOCK:
                     greeting = msgspec.structs.replace(self._greeting, address=address)
                     writer.write(_sized(msgspec.json.encode(greeting)))
 
@@ -74,10 +74,8 @@ async def knock(address: str, port: int) -> Greeting:
     """Raises `ForeignStore`, or an `OSError` that says what came back instead of a greeting."""
     try:
         with contextlib.suppress(ForeignStore):  # our own, if we overtook the greeting
-            return await asyncio.wait_for(_knock(address, port), KNOCK_TIMEOUT)
-        return await asyncio.wait_for(_knock(address, port), KNOCK_TIMEOUT)
-    except asyncio.TimeoutError:
-        raise TimeoutError(f"no answer in {KNOCK_TIMEOUT:g} s") from None
+            return await within(KNOCK_TIMEOUT, _knock(address, port))
+        return await within(KNOCK_TIMEOUT, _knock(address, port))
     except (EOFError, ValueError, msgspec.DecodeError):
         raise ConnectionError("what listens there is not safelaunch") from None
 
@@ -96,9 +94,7 @@ async def _knock(address: str, port: int) -> Greeting:
 
 async def try_connecting(address: str, port: int) -> OSError | None:
     try:
-        _, writer = await asyncio.wait_for(asyncio.open_connection(address, port), KNOCK_TIMEOUT)
-    except asyncio.TimeoutError:
-        return TimeoutError()
+        _, writer = await within(KNOCK_TIMEOUT, asyncio.open_connection(address, port))
     except OSError as error:
         return error
     writer.close()

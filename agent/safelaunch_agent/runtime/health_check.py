@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 
 from safelaunch_agent.runtime import network
+from safelaunch_agent.runtime.tasks import within
 
 REQUEST_TIMEOUT = 1.0
 ANSWER = b"HTTP/1.1 200 OK\r\nContent-Length: 3\r\nConnection: close\r\n\r\nok\n"
@@ -15,6 +16,6 @@ async def serve(port: int) -> asyncio.Server:
 
 async def _answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
     with contextlib.closing(writer), contextlib.suppress(OSError):
-        with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(reader.read(65536), REQUEST_TIMEOUT)
+        with contextlib.suppress(TimeoutError):
+            await within(REQUEST_TIMEOUT, reader.read(65536))
         writer.write(ANSWER)

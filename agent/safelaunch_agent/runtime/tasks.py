@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -54,10 +54,20 @@ async def first_of(one: Awaitable[T], other: Awaitable[U]) -> T | U:
         return result
     finally:
         for rival in rivals:
-            rival.cancel()
+            if not rival.cancel() and not rival.cancelled():
+                rival.exception()  # or asyncio would report that nobody looked at it
 
 
 async def wait_at_most(event: asyncio.Event, seconds: float) -> bool:
-    with contextlib.suppress(asyncio.TimeoutError):
-        await asyncio.wait_for(event.wait(), seconds)
+    await first_of(event.wait(), asyncio.sleep(seconds))
     return event.is_set()
+
+
+async def within(seconds: float, work: Awaitable[T]) -> T:
+    """`asyncio.wait_for` was rejected: before Python 3.12 it can swallow a cancellation."""
+
+    async def expire() -> NoReturn:
+        await asyncio.sleep(seconds)
+        raise TimeoutError(f"no answer in {seconds:g} s")
+
+    return await first_of(work, expire())
