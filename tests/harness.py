@@ -122,6 +122,12 @@ class Nodes(list):
         (line,) = {run.notices[-1] for run in self}
         return re.sub(rf"\b{re.escape(socket.gethostname())}\b", "HOST", line)
 
+    @property
+    def diagnosis(self):
+        """The verdict with the lines beneath it, which must also be the same on every node."""
+        (text,) = {run.output.rpartition("safelaunch: ")[2] for run in self}
+        return text
+
     def times(self, event):
         return [each["time"] for run in self for each in run.events if each["event"] == event]
 
@@ -207,3 +213,10 @@ def assert_quiet(job):
     assert job.notices == []
     for noise in ("Traceback", "Broken pipe", "terminate called", "not called", "Exception"):
         assert noise not in job.output
+
+
+def line_of(script, marker):
+    """The place of the line that holds `marker`, as a report gives it."""
+    lines = Path(script).read_text().splitlines()
+    (number,) = [number for number, line in enumerate(lines, 1) if marker in line]
+    return f"{Path(script).name}:{number} "

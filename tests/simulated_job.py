@@ -3,6 +3,7 @@
 import signal
 from collections import deque
 
+from safelaunch_agent.diagnosis.hang_watch import HangWatch
 from safelaunch_agent.diagnosis.root_cause import root_cause
 from safelaunch_agent.protocol import events
 from safelaunch_agent.protocol import instructions as do
@@ -74,7 +75,7 @@ class SimulatedJob:
         self.store_open, self.running = False, True
         head = self._info("node0")
         job = Job(head, self.timeouts, "run", "node0:29400", 5000, max_restarts=max_restarts)
-        self.machine = Coordinator(job, root_cause, self.now)
+        self.machine = Coordinator(job, root_cause, HangWatch, self.now)
         for _ in range(size if present is None else present):
             self.join()
 

@@ -1,3 +1,39 @@
-"""A drop-in replacement for torchrun whose jobs always end cleanly."""
+"""A drop-in replacement for torchrun whose jobs always end cleanly.
 
+No script needs to import this. What it offers does nothing under torchrun or plain Python.
+"""
+
+import contextlib
+import math
+import operator
+from collections.abc import Iterator
+from typing import SupportsIndex
+
+from safelaunch_agent.rank import progress as _progress
+
+__all__ = ["heartbeat", "section"]
 __version__ = "0.1.0"
+
+
+def heartbeat(step: SupportsIndex | None = None) -> None:
+    """Tell `--hang-timeout` of progress that no collective shows. Reports name the last `step`."""
+    if step is not None:
+        _progress.step = operator.index(step)
+    _progress.beats += 1
+
+
+@contextlib.contextmanager
+def section(name: str, timeout: float | None = None) -> Iterator[None]:
+    """A phase that reports name, and that ends the job if it takes over `timeout` seconds.
+
+    Inside, `timeout` takes the place of `--hang-timeout`. With 0, neither applies.
+    """
+    if timeout is not None and not timeout >= 0:
+        raise ValueError(f"timeout is {timeout}; give a number of seconds, 0 or more")
+    number = _progress.enter_section(
+        str(name), None if timeout is None else float(timeout or math.inf)
+    )
+    try:
+        yield
+    finally:
+        _progress.leave_section(number)

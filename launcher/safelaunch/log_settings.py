@@ -2,6 +2,7 @@
 
 import os
 import re
+from pathlib import Path
 
 from safelaunch.options import Options
 from safelaunch_agent.runtime.spec import LaunchError, LogSpec
@@ -22,6 +23,19 @@ def log_spec(options: Options, ranks: int) -> LogSpec:
         stderr_filters=substrings(options.duplicate_stderr_filters),
         plugin=_plugin(options.logs_specs),
     )
+
+
+def writable_file(flag: str, path: str | None) -> str | None:
+    """Checked now, since at the end of the job it would be too late to choose another."""
+    if not path:
+        return None
+    file = Path(path).absolute()
+    if file.is_dir():
+        raise LaunchError(f"{flag} {path} is a folder; name a file")
+    nearest = next(each for each in (file, *file.parents) if os.path.exists(each))
+    if not os.access(nearest, os.W_OK) or not (nearest == file or nearest.is_dir()):
+        raise LaunchError(f"{flag} {path} cannot be written, because of {nearest}; choose another")
+    return str(file)
 
 
 def stream_masks(flag: str, text: str, ranks: int) -> tuple[int, ...]:

@@ -9,6 +9,7 @@ NODES = "Nodes and ranks"
 MEETING = "How the nodes meet"
 PROGRAM = "What to run"
 ENDING = "Failure and the ending"
+HANGS = "Hangs and reports"
 OUTPUT = "Output"
 HELP = "Help"
 
@@ -172,6 +173,22 @@ class Options:
     monitor_interval: Annotated[
         float, torchruns("monitor-interval", ENDING, "How often to look at a silent rank.", "S")
     ] = 0.1
+
+    hang_timeout: Annotated[
+        float,
+        ours(
+            "hang-timeout", HANGS, "End the job after this long without progress. 0 is never.", "S"
+        ),
+    ] = 0
+    hang_warning: Annotated[
+        float,
+        ours(
+            "hang-warning", HANGS, "Name the rank that others wait this long for. 0 is never.", "S"
+        ),
+    ] = 60
+    report: Annotated[
+        str | None, ours("report", HANGS, "Write how the job ended as JSON.", "PATH")
+    ] = None
 
     log_dir: Annotated[str | None, torchruns("log-dir", OUTPUT, "Where log files go.", "DIR")] = (
         None

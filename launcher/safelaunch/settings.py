@@ -72,6 +72,8 @@ def timeouts(options: Options) -> Timeouts:
         shutdown=_seconds("--shutdown-timeout", shutdown),
         join=conf.join_timeout(options.rdzv_backend),
         last_call=conf.seconds("last_call_timeout", Timeouts.last_call),
+        hang=_seconds("--hang-timeout", options.hang_timeout) or math.inf,
+        hang_warning=_seconds("--hang-warning", options.hang_warning) or math.inf,
         uninterruptible=_seconds(in_kernel, _number_variable(in_kernel) or 0) or math.inf,
     )
 
@@ -108,6 +110,7 @@ def job_spec(
         cpus=devices.cpus_near_gpus(options.numa_binding, ranks) if options.numa_binding else None,
         print_events=options.event_log_handler == "console",
         error_file=os.environ.get("TORCHELASTIC_ERROR_FILE"),
+        report=log_settings.writable_file("--report", options.report),
         timer_file=os.environ.get("TORCHELASTIC_TIMER_FILE", "") if has_timer else None,
         health_check_port=None if health_port is None else int(health_port),
     )

@@ -111,7 +111,8 @@ def test_a_second_interrupt_kills_at_once(lab):
         import signal, time
         signal.signal(signal.SIGINT, lambda *_: print("not now"))
         print("ready")
-        time.sleep(600)
+        while True:
+            time.sleep(0.1)
     """)
     job = lab.nodes(*LONG, script)
     for expected in ("ready", "not now"):
@@ -132,7 +133,8 @@ def test_a_script_beneath_a_shell_gets_its_time_to_save(lab):
 
         signal.signal(signal.SIGTERM, save)
         print("ready", flush=True)
-        time.sleep(600)
+        while True:  # Python runs no handler for a signal that comes as it goes to sleep
+            time.sleep(0.1)
     """)
     run = lab.launch(*LONG, "--no-python", "sh", "-c", f"{sys.executable} {script}; echo after")
     run.expect("ready")

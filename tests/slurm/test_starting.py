@@ -81,7 +81,8 @@ def test_a_signal_to_the_launcher_stops_every_node_in_order(slurm, number):
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: (print("saved"), sys.exit()))
         print("ready")
-        time.sleep(600)
+        while True:
+            time.sleep(0.1)
     """)
     shell = f"echo launcher $$; exec safelaunch --nnodes 2 {script}"
     run = slurm.login("salloc", "-N2", "sh", "-c", shell)
@@ -114,8 +115,8 @@ def test_both_sides_of_a_cut_link_stop_and_name_the_other(slurm):
         assert job.finish() == [1, 1]
     finally:
         slurm.control("heal", "node02")
-    assert job[0].lines[-1].endswith("node02: the node was silent for 3 s")
-    assert job[1].lines[-1].endswith("node01: the head was silent for 3 s")
+    assert job[0].notices[-1].endswith("node02: the node was silent for 3 s")
+    assert job[1].notices[-1].endswith("node01: the head was silent for 3 s")
 
 
 def test_node_rank_zero_on_two_hosts(slurm):

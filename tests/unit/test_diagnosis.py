@@ -2,11 +2,12 @@ import pytest
 
 from safelaunch_agent.diagnosis.holders import Child, Holders, Thread, Wait
 from safelaunch_agent.diagnosis.orphans import OrphanPatience
-from safelaunch_agent.diagnosis.root_cause import means_lost_peer, root_cause
+from safelaunch_agent.diagnosis.root_cause import kind_of_error, root_cause
 from safelaunch_agent.diagnosis.work import Usage, did_work
 from safelaunch_agent.protocol.incidents import Cause, Incident
 from safelaunch_agent.protocol.messages import Hold
 from safelaunch_agent.protocol.rank_messages import ThreadView
+from safelaunch_agent.protocol.stacks import ThreadStack
 from safelaunch_agent.protocol.wording import numbered
 
 
@@ -30,15 +31,24 @@ def test_root_cause(incidents, blamed, code):
 
 
 @pytest.mark.parametrize(
-    ("text", "lost"),
+    ("text", "kind"),
     [
-        ("RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer [::1]:9", True),
-        ("torch.distributed.DistBackendError: NCCL error\nncclRemoteError: A call failed", True),
-        ("ConnectionResetError: [Errno 104] Connection reset by peer", False),
+        (
+            "RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer [::1]:9",
+            "lost peer",
+        ),
+        (
+            "torch.distributed.DistBackendError: NCCL error\nncclRemoteError: A call failed",
+            "lost peer",
+        ),
+        ("RuntimeError: [gloo/transport/tcp/x.cc:78] Timed out waiting 4ms for recv", "timed out"),
+        ("torch.distributed.DistStoreError: wait timeout after 3000ms, keys: /x", "timed out"),
+        ("TimeoutError: Timed out waiting for the loader", "rank failed"),
+        ("ConnectionResetError: [Errno 104] Connection reset by peer", "rank failed"),
     ],
 )
-def test_only_torchs_connection_errors_are_consequences(text, lost):
-    assert means_lost_peer(text) == lost
+def test_only_torchs_connection_errors_are_consequences(text, kind):
+    assert kind_of_error(text).value == kind
 
 
 @pytest.mark.parametrize(
@@ -58,7 +68,9 @@ def test_work(change, working):
 
 
 def thread(wait, holds=True, in_destroy=False):
-    return Thread(ThreadView(1, "name", holds, in_destroy, wait is Wait.LOCK, ""), wait)
+    return Thread(
+        ThreadView(1, ThreadStack("name", ()), holds, in_destroy, wait is Wait.LOCK), wait
+    )
 
 
 POLLING_CHILD = Child(2, "worker", Wait.TIMED)

@@ -12,7 +12,7 @@ from safelaunch_agent.protocol.instructions import (
     SignalRank,
     Sweep,
 )
-from safelaunch_agent.protocol.messages import Demand, Hold
+from safelaunch_agent.protocol.messages import Hold
 from safelaunch_agent.protocol.rank_messages import (
     Arrived,
     Destroyed,
@@ -21,6 +21,7 @@ from safelaunch_agent.protocol.rank_messages import (
     Order,
     Returned,
 )
+from safelaunch_agent.protocol.standings import Wait, WaitKind
 from simulated_job import SimulatedJob
 
 NEVER = float("inf")
@@ -107,7 +108,11 @@ def test_a_peer_wants_collective_five_from_a_finished_rank(progress, stuck, outc
     head, other = job.nodes
     finish(other)
     other.say(Evidence(True, 1, {"group": progress} if progress else {}))
-    head.say(Evidence(demands=(Demand(0, "all_reduce", "group", 5, stuck=stuck),)))
+    head.say(
+        Evidence(
+            waits=(Wait(WaitKind.COLLECTIVE, "all_reduce", "group", last_sequence=5),), parked=stuck
+        )
+    )
     job.wait(1)
     assert bool(other.was_told(Release)) == (outcome != "waits")
     assert job.exit_codes == ([1, 1] if outcome == "fails" else [None, None])
@@ -118,7 +123,7 @@ def test_a_released_rank_is_no_failure_unless_a_peer_fails():
     head, other = job.nodes
     finish(other)
     other.say(Evidence(True, 1))
-    head.say(Evidence(demands=(Demand(0, "wait()"),)))
+    head.say(Evidence(waits=(Wait(WaitKind.UNKNOWN, "wait()"),)))
     assert other.was_told(Release)
     other.exit()
     head.exit()

@@ -3,12 +3,13 @@
 import signal
 
 from safelaunch_agent.protocol.events import HeadGone, HungUp, RankSeen, Signalled
+from safelaunch_agent.protocol.incidents import Cause
 from safelaunch_agent.protocol.instructions import Release, SignalRank
 from safelaunch_agent.protocol.messages import LastWords
 from safelaunch_agent.protocol.rank_messages import Arrived, Returned, ScriptError
 from simulated_job import SimulatedJob
 
-LOST_PEER = ScriptError("RuntimeError: Connection closed by peer", lost_peer=True)
+LOST_PEER = ScriptError("RuntimeError: Connection closed by peer", Cause.LOST_PEER)
 
 
 def signals(node):

@@ -3,6 +3,7 @@
 import signal
 
 from safelaunch_agent.protocol.events import Signalled
+from safelaunch_agent.protocol.incidents import Cause
 from safelaunch_agent.protocol.rank_messages import Returned, ScriptError
 from simulated_job import SimulatedJob
 
@@ -87,7 +88,7 @@ def test_a_spare_steps_in_and_the_survivors_keep_their_order():
     job = SimulatedJob(size=3)
     job.join("a-spare")
     job.nodes[1].running = False
-    job.nodes[2].say(Returned(1, ScriptError("closed by peer", lost_peer=True)))
+    job.nodes[2].say(Returned(1, ScriptError("closed by peer", Cause.LOST_PEER)))
     job.nodes[2].exit(1)
     lose(job, job.nodes[1])
     assert order(job) == ["node0", "node2", "a-spare"]

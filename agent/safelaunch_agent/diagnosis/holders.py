@@ -3,10 +3,10 @@
 import enum
 from collections.abc import Sequence
 from dataclasses import dataclass
-from textwrap import indent
 
 from safelaunch_agent.protocol.messages import Hold
 from safelaunch_agent.protocol.rank_messages import ThreadView
+from safelaunch_agent.protocol.stacks import Frame, describe_frames
 
 
 class Wait(enum.Enum):
@@ -28,7 +28,7 @@ class Child:
     pid: int
     command: str
     wait: Wait
-    stack: str = ""
+    frames: tuple[Frame, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -63,8 +63,9 @@ class Holders:
         parts = []
         for thread in self.holding_threads:
             doing = "in destroy_process_group()" if thread.view.in_destroy else thread.wait.value
-            parts += [f"thread {thread.view.name!r}, {doing}", thread.view.stack]
+            parts += [f"  thread {thread.view.stack.name!r}, {doing}"]
+            parts += describe_frames(thread.view.stack.frames, " " * 4)
         for child in self.holding_children:
-            parts += [f"child {child.pid} ({child.command}), {child.wait.value}"]
-            parts += [indent(child.stack, "  ")]
-        return indent("\n".join(part.rstrip() for part in parts if part), "  ")
+            parts += [f"  child {child.pid} ({child.command}), {child.wait.value}"]
+            parts += describe_frames(child.frames, " " * 4)
+        return "\n".join(parts)

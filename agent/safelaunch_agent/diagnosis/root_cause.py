@@ -8,17 +8,27 @@ from msgspec.structs import replace
 from safelaunch_agent.protocol.incidents import Cause, Incident
 
 # These follow from something else, so any other cause goes first, and then they in this order.
-CONSEQUENCES = [Cause.LEFT_EARLY, Cause.FAILED_WHILE_STOPPING, Cause.LOST_PEER]
+CONSEQUENCES = [Cause.TIMED_OUT, Cause.LEFT_EARLY, Cause.FAILED_WHILE_STOPPING, Cause.LOST_PEER]
 
 LOST_PEER_ERRORS = re.compile(
     r"gloo/transport.*(Connection closed by|Connection reset by|Read error|Broken pipe|writev)"
+    r"|Application timeout caused pair closure"
     r"|DistNetworkError|ncclRemoteError|remote process exited",
+    re.DOTALL,
+)
+TIMEOUT_ERRORS = re.compile(
+    r"gloo/transport.*Timed out waiting|collective operation timeout|monitoredBarrier"
+    r"|DistStoreError.*(wait timeout|Timed out|Socket Timeout)"
+    r"|Wait timeout|^RuntimeError: Socket Timeout",
     re.DOTALL,
 )
 
 
-def means_lost_peer(error_text: str) -> bool:
-    return LOST_PEER_ERRORS.search(error_text) is not None
+def kind_of_error(text: str) -> Cause:
+    """Only torch's own errors about its peers are consequences."""
+    if TIMEOUT_ERRORS.search(text):
+        return Cause.TIMED_OUT
+    return Cause.LOST_PEER if LOST_PEER_ERRORS.search(text) else Cause.RANK_FAILED
 
 
 def root_cause(incidents: Sequence[Incident]) -> Incident | None:

@@ -18,15 +18,19 @@ class Usage:
     bytes_written: int = 0
     tcp_bytes: frozenset[tuple[int, int]] = frozenset()  # socket's inode, its traffic so far
     waits_for_disk: bool = False
+    sending: bool = False  # a socket holds bytes that its peer has not acknowledged
 
 
 def did_work(before: Usage, after: Usage) -> bool:
+    return after.waits_for_disk or got_anything_done(before, after)
+
+
+def got_anything_done(before: Usage, after: Usage) -> bool:
     seconds = after.time - before.time
     earlier_traffic = dict(before.tcp_bytes)
     traffic = sum(total - earlier_traffic.get(inode, 0) for inode, total in after.tcp_bytes)
     return (
-        after.waits_for_disk
-        or after.cpu_seconds - before.cpu_seconds > CPU_SHARE * seconds
+        after.cpu_seconds - before.cpu_seconds > CPU_SHARE * seconds
         or after.bytes_read - before.bytes_read > BYTES_READ_PER_SECOND * seconds
         or after.bytes_written - before.bytes_written > BYTES_SENT_PER_SECOND * seconds
         or traffic > BYTES_SENT_PER_SECOND * seconds

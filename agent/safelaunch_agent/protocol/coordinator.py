@@ -1,12 +1,15 @@
 """The head's state machine: it turns the nodes' statuses into one directive and one verdict."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from safelaunch_agent.protocol import demands
+from safelaunch_agent.protocol.detective import Detective, Testimony
 from safelaunch_agent.protocol.events import CoordinatorEvent, Fault, HungUp, StoreExited, Tick
 from safelaunch_agent.protocol.exit_clock import ExitClock
+from safelaunch_agent.protocol.history import History
 from safelaunch_agent.protocol.incidents import (
     EXIT_BAD_INPUT,
     Blame,
@@ -23,6 +26,7 @@ from safelaunch_agent.protocol.instructions import (
     ReleasePorts,
     Say,
     SendDirective,
+    WriteReport,
 )
 from safelaunch_agent.protocol.messages import (
     Directive,
@@ -35,11 +39,13 @@ from safelaunch_agent.protocol.messages import (
 from safelaunch_agent.protocol.phases import TRANSITIONS, Phase, Stage
 from safelaunch_agent.protocol.reminder import Reminder
 from safelaunch_agent.protocol.roster import Member, Roster
+from safelaunch_agent.protocol.stacks import describe_stacks
 from safelaunch_agent.protocol.timeouts import Timeouts
 from safelaunch_agent.protocol.wording import numbered, some_of
 
 MEMBERSHIP_CHANGES = {Cause.NODE_JOINED, Cause.NODE_LEFT, Cause.NODE_LOST}
 NO_USE_RESTARTING = {Cause.BAD_INPUT, Cause.SIGNAL, Cause.NODE_BROKEN}
+STACKS_SHOWN = 6
 
 
 @dataclass(frozen=True)
@@ -56,9 +62,16 @@ class Job:
 class Coordinator:
     """Messages are only recorded. A `Tick` decides, so one pass serves a burst of them."""
 
-    def __init__(self, job: Job, blame: Blame, now: float) -> None:
+    def __init__(
+        self, job: Job, blame: Blame, new_detective: Callable[[Timeouts], Detective], now: float
+    ) -> None:
         self._job = job
         self._blame = blame
+        self._new_detective = new_detective
+        self._detective = new_detective(job.timeouts)
+        self._next_review = now
+        self._witnesses: list[Member] = []  # those placed in the attempt, lost ones included
+        self.history = History()
         self._now = now
         self._out: list[CoordinatorInstruction] = []
         self._roster = Roster(job.head)
@@ -106,7 +119,10 @@ class Coordinator:
 
     def _is_mere_heartbeat(self, event: CoordinatorEvent) -> bool:
         member = isinstance(event, NodeStatus) and self._roster.members.get(event.node.id)
-        return bool(member and member.status == event)
+        if not (member and isinstance(event, NodeStatus)):
+            return False
+        old = member.status  # standings keep until the next review
+        return old == replace(event, serial=old.serial, clock=old.clock, standings=old.standings)
 
     # Membership
 
@@ -114,7 +130,7 @@ class Coordinator:
         member = self._roster.members.get(status.node.id) or self._admit(status)
         if member is None or member.killed or status.serial < member.status.serial:
             return
-        member.status, member.heard, member.hung_up = status, self._now, False
+        member.hear(status, self._now)
         if member.progress and self.phase is not Phase.GATHERING:
             for incident in status.incidents:
                 self._incidents[status.node.id, incident.rank, incident.cause] = incident
@@ -197,9 +213,11 @@ class Coordinator:
     def _advance(self) -> None:
         if self.phase is Phase.RUNNING:
             self._consider_growing()
+            self._look_for_hangs()
         if self.phase in (Phase.RUNNING, Phase.SWEEPING) and self._root_cause():
             self._enter(Phase.STOPPING)
         if self.phase is Phase.RUNNING and self._slowest_stage() >= Stage.REAPED:
+            self._say(self._detective.conclude())
             self._enter(Phase.SWEEPING)
         if self.phase in (Phase.STOPPING, Phase.SWEEPING) and self._slowest_stage() >= Stage.CLEAR:
             self._enter(Phase.CLOSING)
@@ -247,6 +265,9 @@ class Coordinator:
                 self._attempt, self._restarts, job.max_restarts, job.run_id, address, job.store_port
             )
         )
+        self._detective = self._new_detective(job.timeouts)
+        self._witnesses = self._roster.placed
+        self.history.begin(self._attempt)
         self._store_open = True
         self._out.append(OpenStore())
         self._enter(Phase.RUNNING)
@@ -262,8 +283,30 @@ class Coordinator:
         elif self._last_call_is_over():
             self._note(spares[0].node, Cause.NODE_JOINED, "joined the job")
 
+    def _look_for_hangs(self) -> None:
+        if self._root_cause() or (self._now < self._next_review and not self._detective.survey):
+            return
+        self._next_review = self._now + self._job.timeouts.beat_interval / 2.5
+        finding = self._detective.review(self.testimonies(), self._now)
+        if isinstance(finding, Incident):
+            self._incidents[self._job.head.id, finding.rank, finding.cause] = finding
+        else:
+            self._say(finding)
+
+    def _close_the_case(self) -> Incident | None:
+        cause, nodes = self._root_cause(), self.testimonies()
+        if cause:
+            cause = self._detective.explain(cause, list(self._incidents.values()), nodes, self._now)
+        self.history.close(cause, nodes)
+        stacks = self.history.attempts[-1].stacks
+        if cause and cause.cause is Cause.HANG and stacks:
+            self._out.append(
+                Say(f"the ranks' last stacks:\n{describe_stacks(stacks, STACKS_SHOWN)}")
+            )
+        return cause
+
     def _restart_or_finish(self) -> None:
-        cause, budget = self._root_cause(), self._job.max_restarts
+        cause, budget = self._close_the_case(), self._job.max_restarts
         final = [each for each in self._incidents.values() if each.cause in NO_USE_RESTARTING]
         if cause is None:
             self._finish(None)
@@ -273,12 +316,12 @@ class Coordinator:
             self._regather(f"restarting with other nodes after {cause}")
         elif self._restarts < budget:
             self._restarts += 1
-            self._regather(f"restart {self._restarts} of {budget} after {cause}")
+            self._regather(f"restart {self._restarts} of {budget} after {cause.in_full()}")
         else:
             self._finish(cause)
 
     def _regather(self, notice: str) -> None:
-        self._out.append(Say(notice))
+        self._say(Say(notice))
         self._incidents.clear()
         self._enter(Phase.GATHERING)
 
@@ -287,10 +330,12 @@ class Coordinator:
         # Before any node can leave: its next command may be a new job on the same port.
         self._out.append(ReleasePorts())
         self._enter(Phase.FINISHED)
+        self._out.append(WriteReport(self._verdict))
 
     def _enter(self, phase: Phase) -> None:
         assert phase in TRANSITIONS[self.phase], f"{self.phase} -> {phase}"
         self.phase = phase
+        self.history.note(phase.value, self._now)
         self._reminder = Reminder(self._now)
 
     # The ending
@@ -321,6 +366,14 @@ class Coordinator:
     def _note(self, node: NodeInfo, cause: Cause, what: str) -> Incident:
         return self._incidents.setdefault((node.id, None, cause), Incident(cause, node.host, what))
 
+    def _say(self, notice: Say | None) -> None:
+        if notice:
+            self._out.append(notice)
+            self.history.note(notice.text.partition("\n")[0], self._now)
+
+    def testimonies(self) -> list[Testimony]:
+        return [member.testimony() for member in self._witnesses]
+
     def _root_cause(self) -> Incident | None:
         return self._blame(list(self._incidents.values()))
 
@@ -348,6 +401,8 @@ class Coordinator:
             dismissals=self._exit_clock.dismissals,
             stop_signal=self._stop_signal,
             kill_now=self._kill_now,
+            inquiring=self.phase is Phase.RUNNING and self._detective.inquiring,
+            survey=self._detective.survey,
             verdict=self._verdict,
         )
         beat_due = self._now - self._sent_at >= self._job.timeouts.beat_interval

@@ -4,8 +4,19 @@ from collections.abc import Iterable
 
 from safelaunch_agent.protocol.messages import Demand
 from safelaunch_agent.protocol.rank_messages import Evidence
+from safelaunch_agent.protocol.standings import WaitKind
 
 MOST_DEMANDS = 256
+
+
+def of_rank(rank: int, evidence: Evidence) -> list[Demand]:
+    recorded = [wait for wait in evidence.waits if wait.kind is WaitKind.COLLECTIVE]
+    stuck = evidence.at_barrier or evidence.parked
+    return [
+        Demand(rank, wait.operation, wait.group, wait.last_sequence, wait.peer, stuck)
+        for wait in recorded or evidence.waits
+        if wait.kind is not WaitKind.INIT
+    ]
 
 
 def merge(demands: Iterable[Demand]) -> tuple[Demand, ...]:

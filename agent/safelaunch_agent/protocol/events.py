@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from safelaunch_agent.protocol.incidents import Incident
 from safelaunch_agent.protocol.messages import Directive, Hold, LastWords, NodeStatus
 from safelaunch_agent.protocol.rank_messages import Report
+from safelaunch_agent.protocol.stacks import Frame, ThreadStack
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,8 @@ class RankSaid:
 class RankExited:
     local_rank: int
     returncode: int | None  # negative for a signal; None if it never started or nobody saw its end
+    crash: tuple[Frame, ...] = ()  # where a fatal signal struck
+    memory_kill: str | None = None  # the cgroup's figures, if it has had a process killed
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,21 @@ class RankSeen:
     local_rank: int
     stopped: bool
     uninterruptible: bool = False
+    traced: bool = False  # a debugger holds it
+
+
+@dataclass(frozen=True)
+class WorkSeen:
+    local_rank: int
+    working: bool
+    in_kernel: bool = False
+    sending: bool = False
+
+
+@dataclass(frozen=True)
+class StacksTaken:
+    local_rank: int
+    threads: tuple[ThreadStack, ...]
 
 
 @dataclass(frozen=True)
@@ -76,6 +94,6 @@ class Swept:
     pass
 
 
-RankEvent = RankSaid | RankExited | RankSeen | LingerSeen
+RankEvent = RankSaid | RankExited | RankSeen | WorkSeen | StacksTaken | LingerSeen
 NodeEvent = Tick | Directive | Signalled | HeadGone | Fault | Swept | RankEvent
 CoordinatorEvent = Tick | NodeStatus | LastWords | HungUp | StoreExited | Fault

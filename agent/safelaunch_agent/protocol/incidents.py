@@ -5,10 +5,12 @@ from collections.abc import Callable, Sequence
 
 from msgspec import Struct
 
-from safelaunch_agent.protocol.wording import signal_name
+from safelaunch_agent.protocol.stacks import Frame, describe_frames
+from safelaunch_agent.protocol.wording import numbered, signal_name
 
 EXIT_FAILURE = 1
 EXIT_BAD_INPUT = 2
+FRAMES_SHOWN = 6
 
 
 class Cause(enum.Enum):
@@ -20,7 +22,10 @@ class Cause(enum.Enum):
     NODE_LOST = "node lost"
     STORE_DIED = "store died"
     RANK_FAILED = "rank failed"
+    OUT_OF_MEMORY = "out of memory"
+    HANG = "hang"
     NODE_BROKEN = "node broken"  # it cannot run ranks again
+    TIMED_OUT = "timed out"  # torch gave up a wait for other ranks
     LEFT_EARLY = "left early"  # a rank closed its connections; no failure unless a peer then fails
     FAILED_WHILE_STOPPING = "failed while stopping"
     LOST_PEER = "lost peer"  # a rank failed because another had gone
@@ -32,10 +37,23 @@ class Incident(Struct, frozen=True):
     what: str
     exit_code: int = EXIT_FAILURE
     rank: int | None = None
+    suspects: tuple[int, ...] = ()  # where the evidence singles out no rank
+    frames: tuple[Frame, ...] = ()  # the user's
+    details: tuple[str, ...] = ()
+    affected: str = ""
+    advice: str = ""
 
     def __str__(self) -> str:
-        where = self.host if self.rank is None else f"rank {self.rank} on {self.host}"
+        ranks = self.suspects if self.rank is None else [self.rank]
+        where = f"{numbered('rank', ranks)} on {self.host}" if ranks else self.host
         return f"{where}: {self.what}"
+
+    def in_full(self) -> str:
+        lines = [str(self), *describe_frames(self.frames[-FRAMES_SHOWN:], "    ")]
+        lines += [f"  {detail}" for detail in self.details]
+        lines += [f"  affected: {self.affected}"] if self.affected else []
+        lines += [f"  try: {self.advice}"] if self.advice else []
+        return "\n".join(lines)
 
 
 def stop_request(host: str, number: int) -> Incident:
@@ -55,7 +73,7 @@ class Verdict(Struct, frozen=True):
         if self.root_cause is None:
             return "the job succeeded"
         labels = {Cause.BAD_INPUT: "error", Cause.SIGNAL: "stopped"}
-        return f"{labels.get(self.root_cause.cause, 'root cause')}: {self.root_cause}"
+        return f"{labels.get(self.root_cause.cause, 'root cause')}: {self.root_cause.in_full()}"
 
 
 # Picks the root cause among incidents, which are given in the order in which they became known.

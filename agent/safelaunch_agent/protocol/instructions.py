@@ -39,6 +39,11 @@ class ReleasePorts:
 
 
 @dataclass(frozen=True)
+class WriteReport:
+    verdict: Verdict
+
+
+@dataclass(frozen=True)
 class SendStatus:
     status: NodeStatus
 
@@ -73,6 +78,22 @@ class Inspect:
 
 
 @dataclass(frozen=True)
+class MeasureWork:
+    """Answer with a `WorkSeen` for each rank that was also measured the last time."""
+
+    local_ranks: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class TakeStacks:
+    """Answer with `StacksTaken`."""
+
+    local_rank: int
+    fatal: bool = False  # a stopped rank may be continued for it
+    native: bool = False
+
+
+@dataclass(frozen=True)
 class ShowHolders:
     """Print `heading`, then the threads and children that hold the rank, with their stacks."""
 
@@ -88,6 +109,10 @@ class Sweep:
     kill_now: bool = False
 
 
-RankInstruction = SignalRank | Release | OrderRank | Inspect | ShowHolders
+RankInstruction = (
+    SignalRank | Release | OrderRank | Inspect | MeasureWork | TakeStacks | ShowHolders
+)
 NodeInstruction = Say | Exit | SendStatus | StartRanks | Sweep | RankInstruction
-CoordinatorInstruction = Say | Exit | SendDirective | OpenStore | CloseStore | ReleasePorts
+CoordinatorInstruction = (
+    Say | Exit | SendDirective | OpenStore | CloseStore | ReleasePorts | WriteReport
+)

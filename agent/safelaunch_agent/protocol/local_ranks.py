@@ -4,11 +4,19 @@ import signal
 from collections.abc import Callable
 
 from safelaunch_agent.protocol import demands
-from safelaunch_agent.protocol.events import LingerSeen, RankEvent, RankExited, RankSaid, RankSeen
+from safelaunch_agent.protocol.events import (
+    LingerSeen,
+    RankEvent,
+    RankExited,
+    RankSaid,
+    RankSeen,
+    StacksTaken,
+    WorkSeen,
+)
 from safelaunch_agent.protocol.exit_clock import POLLING_FACTOR
 from safelaunch_agent.protocol.incidents import Cause, Incident
+from safelaunch_agent.protocol.inquiry import Inquiry
 from safelaunch_agent.protocol.instructions import (
-    Inspect,
     NodeInstruction,
     OrderRank,
     Release,
@@ -16,22 +24,34 @@ from safelaunch_agent.protocol.instructions import (
     ShowHolders,
     SignalRank,
 )
-from safelaunch_agent.protocol.messages import EVERY_BARRIER, Demand, Directive, Hold, NodeInfo
+from safelaunch_agent.protocol.messages import (
+    EVERY_BARRIER,
+    Demand,
+    Directive,
+    Hold,
+    NodeInfo,
+    RankEnd,
+)
 from safelaunch_agent.protocol.phases import Stage
+from safelaunch_agent.protocol.pulse import Pulse
 from safelaunch_agent.protocol.rank_messages import (
     Arrived,
     Beat,
     Destroyed,
     Evidence,
     Finalizing,
+    Initialising,
+    InSections,
     Order,
     Returned,
+    ScriptError,
 )
 from safelaunch_agent.protocol.rank_state import RankState
+from safelaunch_agent.protocol.stacks import describe_stacks
 from safelaunch_agent.protocol.timeouts import Timeouts
 from safelaunch_agent.protocol.wording import numbered
 
-PROBE_INTERVAL = 1.0
+STACKS_SHOWN = 3
 UNKILLABLE_AFTER = 10.0
 SUSPECT_FOR = 60.0
 
@@ -43,15 +63,21 @@ class LocalRanks:
         first_rank: int,
         timeouts: Timeouts,
         emit: Callable[[NodeInstruction], None],
+        now: float,
     ) -> None:
         self._host = node.host
         self._timeouts = timeouts
         self._emit = emit
-        self._ranks = [RankState(i, first_rank + i, node.host) for i in range(node.ranks)]
+        self._ranks = [
+            RankState(i, first_rank + i, node.host, Pulse(now), {"started": now})
+            for i in range(node.ranks)
+        ]
+        self.inquiry = Inquiry(self._ranks, timeouts, emit)
         self._incidents: dict[int, Incident] = {}  # in the order in which the ranks failed
-        self._next_probe: float | None = None
         self._dismissals = 0
+        self._stop_signal: int | None = None
         self._kill_at: float | None = None
+        self._doomed = False  # the last look before SIGKILL has been asked for
         self._killed_at: float | None = None
 
     # What the node reports
@@ -77,7 +103,9 @@ class LocalRanks:
 
     @property
     def demands(self) -> tuple[Demand, ...]:
-        return demands.merge(demand for rank in self._alive for demand in rank.evidence.demands)
+        return demands.merge(
+            demand for rank in self._alive for demand in demands.of_rank(rank.rank, rank.evidence)
+        )
 
     @property
     def hold(self) -> Hold:
@@ -86,6 +114,10 @@ class LocalRanks:
     @property
     def incidents(self) -> tuple[Incident, ...]:
         return tuple(self._incidents.values())
+
+    @property
+    def ends(self) -> tuple[RankEnd, ...]:
+        return () if self._alive else tuple(rank.end() for rank in self._ranks)
 
     @property
     def _alive(self) -> list[RankState]:
@@ -101,8 +133,13 @@ class LocalRanks:
             case RankSaid():
                 self._on_report(rank, event, now)
             case RankExited():
-                rank.alive, rank.returncode = False, event.returncode
+                self._on_exit(rank, event, now)
+            case WorkSeen():
+                rank.pulse.see(event, now)
+            case StacksTaken():
+                self.inquiry.receive(rank.local_rank, event.threads)
             case RankSeen():
+                rank.traced = event.traced
                 rank.stopped_since = _since(rank.stopped_since, event.stopped, now)
                 rank.uninterruptible_since = _since(
                     rank.uninterruptible_since, event.uninterruptible, now
@@ -111,14 +148,34 @@ class LocalRanks:
                 rank.hold, rank.inert = event.hold, event.inert
         self._note_incident(rank)
 
+    def _on_exit(self, rank: RankState, exit: RankExited, now: float) -> None:
+        rank.alive, rank.exit, rank.moments["exited"] = False, exit, now
+        skipped_barrier = rank.pulse.beat.initialised or rank.pulse.inits
+        if skipped_barrier and not rank.barrier and self._stop_signal is None:
+            rank.left_early = (
+                rank.left_early or "exited with code 0 while its peers still needed it"
+            )
+
     def _on_report(self, rank: RankState, said: RankSaid, now: float) -> None:
         match report := said.report:
             case Beat():
-                rank.stopped_since = None
+                rank.stopped_since, rank.traced = None, False
+                if rank.pulse.hear(report, now):
+                    rank.evidence = Evidence()
+                if report.initialised:
+                    rank.moments.setdefault("initialised", now)
             case Evidence():
                 rank.evidence = report
+            case Initialising():
+                rank.pulse.inits += 1
+                rank.pulse.advance(now)
+                rank.broken_wait, rank.evidence = None, Evidence()
+                rank.moments.setdefault("initialising", now)
+            case InSections(sections):
+                rank.pulse.set_sections(sections, now)
             case Returned():
-                rank.error = report.error
+                rank.error, rank.moments["returned"] = report.error, now
+                self._note_broken_wait(rank, report.error)
                 # Beneath a wrapper, more commands may follow this one.
                 if not said.wrapped:
                     rank.status, rank.hold = report.status, Hold.WORKING
@@ -126,28 +183,40 @@ class LocalRanks:
                 rank.barrier, rank.waiting_since = max(rank.barrier, report.barrier), now
                 rank.exiting = report.exiting and not said.wrapped
                 rank.destroying = not report.exiting and not said.wrapped
+                rank.moments["arrived"] = now
+                self._note_broken_wait(rank, report.unwinding)
                 if report.unwinding:
-                    if not report.unwinding.lost_peer:
+                    if report.unwinding.kind is Cause.RANK_FAILED:
                         what = f"closed its process group during {report.unwinding.text}"
                         rank.left_early, rank.left_at = what, now
-                    self._release(rank)
+                    self._release(rank, now)
             case Destroyed():
                 rank.destroying, rank.waiting_since, rank.evidence = False, None, Evidence()
+                rank.moments["destroyed"] = now
             case Finalizing():
                 rank.finalizing = not said.wrapped
+                rank.moments.setdefault("destroyed", now)
+
+    def _note_broken_wait(self, rank: RankState, error: ScriptError | None) -> None:
+        if error and error.evidence and error.evidence.waits:
+            rank.broken_wait = rank.broken_wait or error
 
     def stop(self, number: int, now: float) -> None:
-        """Signal the ranks once, and start the countdown to SIGKILL."""
-        if self._kill_at is not None:
+        """Take the stacks, signal the ranks once, and start the countdown to SIGKILL."""
+        if self._stop_signal is None:
+            self._stop_signal = number
+            self.inquiry.take_last_stacks(now)
+        if self._kill_at is not None or self.inquiry.busy:
             return
+        self.inquiry.seal(now)
         self._kill_at = now + self._timeouts.shutdown
         for rank in self._alive:
             # These are on their way out. A signal would cut their handlers short and hide the code.
             leaving = rank.exiting or rank.status or rank.left_early
             if rank.convicted or not leaving:
-                self._signal(rank, number)
+                self._signal(rank, self._stop_signal)
             if rank.waiting:
-                self._release(rank)
+                self._release(rank, now)
 
     def kill(self, now: float) -> None:
         if self._killed_at is None:
@@ -156,37 +225,22 @@ class LocalRanks:
                 self._signal(rank, signal.SIGKILL)
 
     def advance(self, directive: Directive, now: float) -> None:
-        self._probe(directive.finishing, now)
+        self.inquiry.advance(directive, directive.finishing or self.finishing, now)
         self._open_barrier(directive, now)
         self._dismiss_lingerers(directive)
         for rank in self._alive:
             self._check_liveness(rank, now)
-            if self._kill_at is None:
+            if self._stop_signal is None:
                 self._check_debts(rank, directive.demands, now)
         if self._kill_at is not None:
             self._enforce_stop(self._kill_at, now)
         for rank in self._ranks:
             # Its peers would have failed by now, so it is no suspect for whatever comes later.
-            if self._kill_at is None and now - rank.left_at > SUSPECT_FOR:
+            if self._stop_signal is None and rank.alive and now - rank.left_at > SUSPECT_FOR:
                 rank.left_early = None
             self._note_incident(rank)
 
     # The barrier
-
-    def _probe(self, job_is_finishing: bool, now: float) -> None:
-        """Evidence costs the ranks time, so it is asked for only when an ending drags on."""
-        if not (job_is_finishing or self.finishing):
-            self._next_probe = None
-            for rank in self._alive:
-                rank.evidence = Evidence()
-        elif self._next_probe is None:
-            self._next_probe = now + PROBE_INTERVAL / 2
-        elif now >= self._next_probe:
-            self._next_probe = now + PROBE_INTERVAL
-            for rank in self._alive:
-                self._emit(OrderRank(rank.local_rank, Order.PROBE))
-                if rank.lingering:
-                    self._emit(Inspect(rank.local_rank))
 
     def _open_barrier(self, directive: Directive, now: float) -> None:
         timeout, gave_up = self._timeouts.barrier, []
@@ -194,10 +248,11 @@ class LocalRanks:
             if rank.waiting_since is None:
                 continue
             if rank.barrier <= directive.barrier or self._kill_at is not None:
-                self._release(rank)
+                self._release(rank, now)
             elif now - rank.waiting_since >= timeout:
-                self._release(rank)
+                self._release(rank, now)
                 gave_up.append(rank.rank)
+                rank.left_early, rank.left_at = "finished while its peers still needed it", now
         if gave_up and timeout:
             who = f"{numbered('rank', gave_up)} on {self._host}"
             self._emit(Say(f"{who} left the barrier after {timeout:g} s; the store stays open"))
@@ -212,7 +267,7 @@ class LocalRanks:
             never_met = demands.is_never_met(demand, evidence)
             if at_barrier and demands.ends_when_rank_leaves(demand, evidence):
                 rank.left_early, rank.left_at = what, now
-                self._release(rank)
+                self._release(rank, now)
             elif at_barrier and never_met:
                 rank.convict(what)
             elif rank.lingering and rank.inert and never_met:
@@ -222,7 +277,8 @@ class LocalRanks:
                 continue
             return
 
-    def _release(self, rank: RankState) -> None:
+    def _release(self, rank: RankState, now: float) -> None:
+        rank.moments["released"] = now
         rank.waiting_since, rank.hold = None, Hold.WORKING
         self._emit(Release(rank.local_rank))
 
@@ -280,10 +336,17 @@ class LocalRanks:
             return
         who = f"{numbered('rank', (rank.rank for rank in left))} on {self._host}"
         if self._killed_at is None:
+            if not self._doomed and self._timeouts.shutdown:
+                self._doomed = True
+                self.inquiry.take_stacks(now, fatal=True)
+            if self.inquiry.busy:
+                return
             for rank in left:
                 if rank.lingering and rank.hold is not Hold.WORKING:
                     self._show_holders(rank, "does not exit")
-            self._emit(Say(f"killing {who}, still alive after {self._timeouts.shutdown:g} s"))
+            notice = f"killing {who}, still alive after {self._timeouts.shutdown:g} s"
+            stacks = describe_stacks(self.inquiry.stacks(only_alive=True), STACKS_SHOWN)
+            self._emit(Say(f"{notice}\n{stacks}".rstrip()))
             self.kill(now)
         elif now - self._killed_at >= UNKILLABLE_AFTER:
             self._emit(Say(f"warning: {who} survived SIGKILL; the node may need a reboot"))

@@ -6,6 +6,8 @@ from msgspec import Struct
 
 from safelaunch_agent.protocol.incidents import Incident, Verdict
 from safelaunch_agent.protocol.phases import Phase, Stage
+from safelaunch_agent.protocol.stacks import Stacks
+from safelaunch_agent.protocol.standings import Standing
 
 PROTOCOL_VERSION = 1
 EVERY_BARRIER = 2**31  # a rank that has exited keeps nobody waiting, at any barrier
@@ -72,9 +74,24 @@ class Demand(Struct, frozen=True):
     stuck: bool = False  # the rank does nothing else in the meantime
 
 
-class NodeStatus(Struct, frozen=True, tag=True):
+class RankEnd(Struct, frozen=True):
+    rank: int
+    returncode: int | None
+    how: str
+    moments: dict[str, float]  # when it reached each step of its life, on the node's clock
+
+
+class Survey(Struct, frozen=True):
+    """A request for every rank's stacks."""
+
+    number: int
+    fatal: bool = False  # the ranks are about to be ended, so the look may disturb them
+
+
+class NodeStatus(Struct, frozen=True, tag=True, omit_defaults=True):
     node: NodeInfo
     serial: int = 0
+    clock: float = 0.0  # only ever compared with moments from the same node
     attempt: int = -1
     stage: Stage = Stage.CLEAR
     barrier: int = 0  # the last barrier that all of the node's ranks have reached
@@ -85,6 +102,10 @@ class NodeStatus(Struct, frozen=True, tag=True):
     incidents: tuple[Incident, ...] = ()
     stop_signal: int | None = None
     kill_now: bool = False
+    standings: tuple[Standing, ...] = ()
+    surveyed: int = 0  # the survey that `stacks` answers
+    stacks: tuple[Stacks, ...] = ()
+    ends: tuple[RankEnd, ...] = ()  # once all the ranks have ended
 
 
 class LastWords(Struct, frozen=True, tag=True):
@@ -94,7 +115,7 @@ class LastWords(Struct, frozen=True, tag=True):
     clear: bool
 
 
-class Directive(Struct, frozen=True):
+class Directive(Struct, frozen=True, omit_defaults=True):
     phase: Phase
     serial: int = 0
     attempt: int = -1
@@ -106,4 +127,6 @@ class Directive(Struct, frozen=True):
     dismissals: int = 0  # how often they have idled past their limit
     stop_signal: int | None = None  # None while nobody has asked for the job to stop
     kill_now: bool = False
+    inquiring: bool = False  # some rank has waited for long, so all are to say where they stand
+    survey: Survey | None = None
     verdict: Verdict | None = None

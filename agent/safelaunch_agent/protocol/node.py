@@ -4,7 +4,9 @@ import signal
 
 from msgspec.structs import replace
 
+from safelaunch_agent.protocol.detective import Testimony
 from safelaunch_agent.protocol.events import Fault, HeadGone, NodeEvent, Signalled, Swept, Tick
+from safelaunch_agent.protocol.history import History
 from safelaunch_agent.protocol.incidents import Blame, Cause, Incident, Verdict, stop_request
 from safelaunch_agent.protocol.instructions import (
     Exit,
@@ -36,6 +38,8 @@ class Node:
         self._reminder = Reminder(now)
         self._attempt = -1
         self._ranks: LocalRanks | None = None  # None once the attempt has been swept
+        self._swept: LocalRanks | None = None  # then they are here, for the head's post-mortem
+        self.history = History()
         self._faults: list[Incident] = []
         self._past_incidents: tuple[Incident, ...] = ()
         self._sweep: Sweep | None = None
@@ -59,7 +63,12 @@ class Node:
             case Fault(incident):
                 self._faults.append(incident)
             case Swept():
-                self._past_incidents, self._ranks = self._incidents(), None
+                self._past_incidents, self._swept, self._ranks = (
+                    self._incidents(),
+                    self._ranks,
+                    None,
+                )
+                self._keep_history(now)
                 self._faults = []
             case Tick():
                 self._watch_head(now)
@@ -90,9 +99,13 @@ class Node:
         if placement and placement.attempt > self._attempt:
             assert self._ranks is None, "two attempts would overlap"
             self._attempt, self._past_incidents, self._sweep = placement.attempt, (), None
+            self._swept = None
             if directive.phase is Phase.RUNNING:
                 first_rank = placement.first_rank
-                self._ranks = LocalRanks(self._info, first_rank, self._timeouts, self._out.append)
+                self._ranks = LocalRanks(
+                    self._info, first_rank, self._timeouts, self._out.append, now
+                )
+                self.history.begin(placement.attempt)
                 self._out.append(StartRanks(placement))
 
     def _watch_head(self, now: float) -> None:
@@ -148,10 +161,16 @@ class Node:
                 self._sweep = sweep
                 self._out.append(sweep)
 
+    def _keep_history(self, now: float) -> None:
+        if self._swept:
+            status = replace(self._status(), clock=now)
+            own = Testimony(self._info.host, range(0), status, now)
+            self.history.close(self._blame(self._past_incidents), [own])
+
     def _incidents(self) -> tuple[Incident, ...]:
         return (*self._faults, *self._ranks.incidents) if self._ranks else self._past_incidents
 
-    def _report(self, now: float) -> None:
+    def _status(self) -> NodeStatus:
         status = NodeStatus(
             self._info,
             attempt=self._attempt,
@@ -170,7 +189,20 @@ class Node:
                 demands=ranks.demands,
                 hold=ranks.hold,
             )
+        if ranks := self._ranks or self._swept:
+            inquiry = ranks.inquiry
+            status = replace(
+                status,
+                standings=inquiry.standings,
+                surveyed=inquiry.surveyed,
+                stacks=inquiry.stacks(),
+                ends=ranks.ends,
+            )
+        return status
+
+    def _report(self, now: float) -> None:
+        status = self._status()
         if status != self._sent or now - self._sent_at >= self._timeouts.beat_interval:
             self._serial += status != self._sent
             self._sent, self._sent_at = status, now
-            self._out.append(SendStatus(replace(status, serial=self._serial)))
+            self._out.append(SendStatus(replace(status, serial=self._serial, clock=now)))

@@ -4,7 +4,9 @@ import enum
 
 from msgspec import Struct
 
-from safelaunch_agent.protocol.messages import Demand
+from safelaunch_agent.protocol.incidents import Cause
+from safelaunch_agent.protocol.stacks import Frame, ThreadStack
+from safelaunch_agent.protocol.standings import Section, Wait
 
 CONFIG_VARIABLE = "_SAFELAUNCH_RANK"
 STACK_SIGNAL_OFFSET = 7  # from SIGRTMIN
@@ -17,6 +19,7 @@ class RankConfig(Struct, frozen=True):
     announce_fallback: bool
     agent_socket: str
     stack_file: str
+    crash_file: str
     job_nonce: str
     attempt: int
     rank: int
@@ -30,11 +33,6 @@ class RankConfig(Struct, frozen=True):
     console_fd: int | None  # the agent's stdout, for a rank whose own leads elsewhere
 
 
-class ScriptError(Struct, frozen=True):
-    text: str
-    lost_peer: bool = False
-
-
 class GroupProgress(Struct, frozen=True):
     enqueued: int
     pending: bool
@@ -43,26 +41,58 @@ class GroupProgress(Struct, frozen=True):
 
 class ThreadView(Struct, frozen=True):
     id: int
-    name: str
-    holds_exit: bool
-    in_destroy: bool
-    in_python_lock: bool
-    stack: str
+    stack: ThreadStack
+    holds_exit: bool = False
+    in_destroy: bool = False
+    in_python_lock: bool = False
 
 
 class Beat(Struct, frozen=True, tag=True):
-    pass
+    """Only what costs next to nothing to find out."""
+
+    progress: int = 0  # it changes when a collective completes, or the script reports progress
+    waiting: bool = False
+    initialised: bool = False
+    calls_heartbeat: bool = False
+    step: int | None = None
+    own_threads: tuple[int, ...] = ()  # the bootstrap's, the one that beats first
 
 
 class Evidence(Struct, frozen=True, tag=True):
-    """The answer to `Order.PROBE`."""
+    """The answer to `Order.PROBE` and to `Order.SURVEY`."""
 
     at_barrier: bool = False  # if so, `groups` is final
     group_rank: int | None = None
     groups: dict[str, GroupProgress] = {}
-    demands: tuple[Demand, ...] = ()
+    waits: tuple[Wait, ...] = ()
+    parked: bool = False  # the main thread has not moved since the last look
+    in_wait: bool = False
+    blocked: bool = False
+    in_debugger: bool = False
     threads: tuple[ThreadView, ...] = ()
-    own_threads: tuple[int, ...] = ()  # the bootstrap's, whose work is not the script's
+    surveyed: bool = False
+
+
+class ScriptError(Struct, frozen=True):
+    text: str
+    kind: Cause = Cause.RANK_FAILED
+    frames: tuple[Frame, ...] = ()
+    details: tuple[str, ...] = ()
+    evidence: Evidence | None = None  # the wait that it broke off
+
+
+class Hello(Struct, frozen=True, tag=True):
+    """Heard before the script's first line, so that the agent knows a Python beneath a wrapper."""
+
+
+class Initialising(Struct, frozen=True, tag=True):
+    """The script has called `init_process_group()`."""
+
+
+class InSections(Struct, frozen=True, tag=True):
+    """The sections that are open, each by a number of its own."""
+
+    sections: dict[int, Section]
 
 
 class Returned(Struct, frozen=True, tag=True):
@@ -88,7 +118,17 @@ class Finalizing(Struct, frozen=True, tag=True):
     """Only the interpreter's shutdown is left, in which the bootstrap hears no more orders."""
 
 
-Report = Beat | Evidence | Returned | Arrived | Destroyed | Finalizing
+Report = (
+    Hello
+    | Beat
+    | Evidence
+    | Initialising
+    | InSections
+    | Returned
+    | Arrived
+    | Destroyed
+    | Finalizing
+)
 
 
 class RankMessage(Struct, frozen=True):
@@ -100,5 +140,6 @@ class RankMessage(Struct, frozen=True):
 
 class Order(bytes, enum.Enum):
     PROBE = b"probe"
+    SURVEY = b"survey"  # a probe that spares no cost, with every thread's stack
     STOP_WAITING = b"stop waiting"  # give up on what holds the exit, and finalise normally
     EXIT_NOW = b"exit now"  # flush, and leave without finalising

@@ -3,10 +3,16 @@
 import signal
 from dataclasses import dataclass, field
 
+from safelaunch_agent.protocol.events import RankExited
 from safelaunch_agent.protocol.incidents import Cause, Incident
-from safelaunch_agent.protocol.messages import Hold
+from safelaunch_agent.protocol.messages import Hold, RankEnd
+from safelaunch_agent.protocol.pulse import Pulse
 from safelaunch_agent.protocol.rank_messages import Evidence, ScriptError
+from safelaunch_agent.protocol.stacks import Frame, users_frames
+from safelaunch_agent.protocol.standings import Activity, Standing
 from safelaunch_agent.protocol.wording import describe_end, exit_code
+
+SILENT_BEATS = 3
 
 
 @dataclass
@@ -14,10 +20,13 @@ class RankState:
     local_rank: int
     rank: int
     host: str
+    pulse: Pulse
+    moments: dict[str, float] = field(default_factory=dict)
     alive: bool = True
-    returncode: int | None = None
+    exit: RankExited = field(default_factory=lambda: RankExited(0, None))
     status: int | None = None  # the script's own, once it has returned
     error: ScriptError | None = None
+    broken_wait: ScriptError | None = None  # one of torch's, which the script may yet survive
 
     barrier: int = 0
     waiting_since: float | None = None
@@ -35,6 +44,7 @@ class RankState:
 
     stopped_since: float | None = None
     uninterruptible_since: float | None = None
+    traced: bool = False
     signals_sent: set[int] = field(default_factory=set)
     convicted: Incident | None = None  # a failure that the agent found, not the rank
 
@@ -58,16 +68,95 @@ class RankState:
             if self.left_early:
                 return Incident(Cause.LEFT_EARLY, self.host, self.left_early, rank=self.rank)
             return None
-        if self.error and self.error.lost_peer:
-            cause = Cause.LOST_PEER
-        elif self.signals_sent - {signal.SIGKILL}:
+        error = self.error or ScriptError(describe_end(returncode), frames=self.exit.crash)
+        cause, what, details = error.kind, error.text, error.details
+        if self.exit.memory_kill and exit_code(returncode) == 128 + signal.SIGKILL:
+            cause, what = Cause.OUT_OF_MEMORY, f"ran out of memory ({self.exit.memory_kill})"
+        elif self.exit.memory_kill and cause is Cause.RANK_FAILED:
+            details += (
+                f"the kernel has killed a process for want of memory ({self.exit.memory_kill})",
+            )
+        if cause is Cause.RANK_FAILED and self.signals_sent - {signal.SIGKILL}:
             cause = Cause.FAILED_WHILE_STOPPING
-        else:
-            cause = Cause.RANK_FAILED
-        what = self.error.text if self.error else describe_end(returncode)
-        return Incident(cause, self.host, what, exit_code(returncode), self.rank)
+        return Incident(
+            cause,
+            self.host,
+            what,
+            exit_code(returncode),
+            self.rank,
+            frames=users_frames(error.frames),
+            details=details,
+        )
 
     def _own_returncode(self) -> int | None:
         """The process's code, unless we had a hand in it: then the script's."""
-        ended_by_us = self.dismissals or -(self.returncode or 0) in self.signals_sent
-        return self.status if ended_by_us or not self.returncode else self.returncode
+        returncode = self.exit.returncode
+        ended_by_us = self.dismissals or -(returncode or 0) in self.signals_sent
+        return self.status if ended_by_us or not returncode else returncode
+
+    def end(self) -> RankEnd:
+        returncode = self.exit.returncode
+        if returncode is None:
+            how = "was not seen to end"
+        elif -returncode in self.signals_sent:
+            how = f"{describe_end(returncode)} from safelaunch"
+        else:
+            how = self.error.text if self.error and returncode else describe_end(returncode)
+        return RankEnd(self.rank, returncode, how, self.moments)
+
+    def standing(self, now: float, beat_interval: float) -> Standing:
+        pulse, broken = self.pulse, self.broken_wait
+        evidence = (broken and broken.evidence) or self.evidence
+        failed = bool(self.status or self.exit.returncode)
+        answers = pulse.heard_at is not None and now - pulse.heard_at < SILENT_BEATS * beat_interval
+        # Evidence grows stale while a rank is silent, but the last word of a failed one stands.
+        waits = evidence.waits if failed or broken or (self.alive and answers) else ()
+        is_current = (self.alive and answers) or evidence.at_barrier
+        wait_at = now if pulse.wait_at is None else pulse.wait_at
+        aborted = self.exit.returncode == -signal.SIGABRT
+        limits = [wait.timeout for wait in waits if wait.timeout is not None]
+        # NCCL's watchdog raises nothing: it aborts the process.
+        waited = self.moments.get("exited", now) - wait_at + SILENT_BEATS * beat_interval
+        expired = aborted and any(waited >= limit for limit in limits)
+        return Standing(
+            self.rank,
+            self._activity(evidence),
+            pulse.progress_at,
+            pulse.work_at,
+            wait_at if waits else 0.0,
+            waits,
+            evidence.in_wait,
+            evidence.blocked,
+            sending=bool(pulse.work and pulse.work.sending),
+            timed_out=expired or bool(broken and broken.kind is Cause.TIMED_OUT),
+            aborted=aborted and not expired and _in_collective(self.exit.crash),
+            enqueued={key: group.enqueued for key, group in evidence.groups.items() if is_current},
+            seat=evidence.group_rank,
+            inits=None if pulse.heard_at is None else pulse.inits,
+            initialised=pulse.beat.initialised,
+            returned=self.status is not None,
+            answers=answers or not self.alive or pulse.heard_at is None,
+            calls_heartbeat=pulse.beat.calls_heartbeat,
+            step=pulse.beat.step,
+            section=pulse.section,
+            overdue=pulse.overdue_section(now) if self.alive else None,
+        )
+
+    def _activity(self, evidence: Evidence) -> Activity:
+        work = self.pulse.work
+        for activity, applies in [
+            (Activity.ENDED, not self.alive),
+            (Activity.IN_DEBUGGER, self.traced or evidence.in_debugger),
+            (Activity.FROZEN, self.stopped_since is not None),
+            (Activity.AT_BARRIER, self.waiting),
+            (Activity.IN_KERNEL, self.pulse.in_kernel),
+            (Activity.WORKING, work and work.working),
+            (Activity.IDLE, work),
+        ]:
+            if applies:
+                return activity
+        return Activity.UNKNOWN
+
+
+def _in_collective(frames: tuple[Frame, ...]) -> bool:
+    return bool(frames) and frames[-1].file.endswith(("/distributed_c10d.py", "/autograd/graph.py"))

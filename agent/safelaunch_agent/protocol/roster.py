@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from safelaunch_agent.protocol.detective import Testimony
 from safelaunch_agent.protocol.messages import NodeInfo, NodeStatus, Placement
 from safelaunch_agent.protocol.wording import numbered, some_of
 
@@ -17,6 +18,17 @@ class Member:
     placement: Placement | None = None
     hung_up: bool = False
     killed: bool = False  # its guard is cleaning up in the agent's place
+    status_at: float = 0.0
+
+    def hear(self, status: NodeStatus, now: float) -> None:
+        self.status, self.status_at, self.heard, self.hung_up = status, now, now, False
+
+    def testimony(self) -> Testimony:
+        first = self.placement.first_rank if self.placement else 0
+        ranks = range(first, first + self.node.ranks)
+        return Testimony(
+            self.node.host, ranks, self.progress or NodeStatus(self.node), self.status_at
+        )
 
     @property
     def node(self) -> NodeInfo:

@@ -17,10 +17,21 @@ class Timeouts:
     join: float = 600.0
     last_call: float = 30.0
     uninterruptible: float = float("inf")
+    hang: float = float("inf")
+    hang_warning: float = 60.0
 
     @property
     def beat_interval(self) -> float:
-        return min(1.0, self.heartbeat / 4)
+        return min(0.5 if self.ends_hangs else 1.0, self.heartbeat / 4)
+
+    @property
+    def ends_hangs(self) -> bool:
+        return self.hang < float("inf")
+
+    @property
+    def inquiry(self) -> float:
+        """A shorter wait is not looked into, since a look costs every rank a tenth of a second."""
+        return min(4.0, self.hang / 4, self.hang_warning / 2)
 
     @property
     def last_straggler(self) -> float:

@@ -4,6 +4,8 @@ import signal
 from collections.abc import Iterable
 from itertools import groupby
 
+MOST_SPANS = 12
+
 
 def numbered(noun: str, numbers: Iterable[int]) -> str:
     """`numbered("rank", [0, 1, 2, 4])` is "ranks 0-2,4"."""
@@ -12,7 +14,13 @@ def numbered(noun: str, numbers: Iterable[int]) -> str:
     for _, run in groupby(enumerate(ordered), key=lambda pair: pair[1] - pair[0]):
         first, *rest = (number for _, number in run)
         spans.append(f"{first}-{rest[-1]}" if rest else str(first))
-    return f"{noun}{'s' if len(ordered) > 1 else ''} {','.join(spans)}"
+    more = f",... ({len(ordered)} in all)" if len(spans) > MOST_SPANS else ""
+    return f"{noun}{'s' if len(ordered) > 1 else ''} {','.join(spans[:MOST_SPANS])}{more}"
+
+
+def printable(text: str) -> str:
+    """A rank's text stays text: it can neither steer a terminal nor forge a line of ours."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def some_of(names: Iterable[str], most: int = 4) -> str:

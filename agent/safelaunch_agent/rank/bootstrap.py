@@ -6,12 +6,15 @@ import os
 import msgspec
 
 from safelaunch_agent.protocol.messages import PROTOCOL_VERSION
-from safelaunch_agent.protocol.rank_messages import RankConfig
-from safelaunch_agent.rank import debugger, stacks, whole_lines
+from safelaunch_agent.protocol.rank_messages import Initialising, InSections, RankConfig
+from safelaunch_agent.protocol.standings import Section
+from safelaunch_agent.protocol.wording import printable
+from safelaunch_agent.rank import debugger, progress, stacks, whole_lines
 from safelaunch_agent.rank.ending import Ending
 from safelaunch_agent.rank.groups import Groups
 from safelaunch_agent.rank.heartbeat import Heartbeat
 from safelaunch_agent.rank.link import Link
+from safelaunch_agent.rank.waits import WaitFinder
 
 
 def start(encoded_config: str) -> None:
@@ -23,8 +26,13 @@ def start(encoded_config: str) -> None:
 
     link = Link(config)
     groups = Groups(config)
-    ending = Ending(config, link, groups)
-    heartbeat = Heartbeat(config, link, groups, ending)
+    waits = WaitFinder(config, groups)
+    ending = Ending(config, link, groups, waits)
+    heartbeat = Heartbeat(config, link, groups, waits, ending)
+
+    def report_sections(sections: progress.Sections) -> None:
+        named = {key: Section(printable(name), limit) for key, (name, limit) in sections.items()}
+        link.post(InSections(named))
 
     # Exit handlers run last to first, so these follow all of the script's.
     atexit.register(whole_lines.uninstall)
@@ -32,8 +40,12 @@ def start(encoded_config: str) -> None:
     atexit.register(ending.finish)
 
     ending.install()
-    groups.install(around_destroy=ending.script_destroys)
-    stacks.dump_on_signal(config.stack_file)
+    groups.install(
+        lambda: None if link.inherited else link.call(Initialising()),
+        around_destroy=ending.script_destroys,
+    )
+    stacks.install(config)
+    progress.report_sections = report_sections
     if config.world_size > 1:
         whole_lines.install()
     if config.console_fd is not None:

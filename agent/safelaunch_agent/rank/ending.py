@@ -16,10 +16,13 @@ from safelaunch_agent.protocol.rank_messages import (
     Destroyed,
     Finalizing,
     RankConfig,
+    Returned,
+    ScriptError,
 )
-from safelaunch_agent.rank import exit_status, flush, settle
+from safelaunch_agent.rank import errors, exit_status, flush, settle
 from safelaunch_agent.rank.groups import Groups
 from safelaunch_agent.rank.link import Link
+from safelaunch_agent.rank.waits import WaitFinder
 
 DESTROY_TIMEOUT = 10.0
 STOP_WAITING_SIGNAL = signal.SIGRTMIN + STACK_SIGNAL_OFFSET + 1
@@ -30,10 +33,11 @@ class StoppedWaiting(BaseException):
 
 
 class Ending:
-    def __init__(self, config: RankConfig, link: Link, groups: Groups) -> None:
+    def __init__(self, config: RankConfig, link: Link, groups: Groups, waits: WaitFinder) -> None:
         self._config = config
         self._link = link
         self._groups = groups
+        self._waits = waits
         self.status: int | None = None
         self.joining_threads = False
         self.at_barrier = False
@@ -64,10 +68,14 @@ class Ending:
 
     def _report_return(self) -> None:
         if self.status is None:
-            outcome = exit_status.outcome()
-            self.status = outcome.status
+            self.status, error = exit_status.outcome()
             signal.signal(STOP_WAITING_SIGNAL, self._raise_stopped_waiting)
-            self._link.call(outcome)
+            self._link.call(Returned(self.status, self._summarise(error)))
+
+    def _summarise(self, error: BaseException | None) -> ScriptError | None:
+        if error is None:
+            return None
+        return errors.summarise(error, lambda trace: self._waits.look(False, True, trace))
 
     @contextlib.contextmanager
     def script_destroys(self) -> Iterator[None]:
@@ -97,7 +105,7 @@ class Ending:
         self._link.call(Finalizing())
 
     def _meet(self, exiting: bool) -> None:
-        unwinding = exit_status.error_in_flight()
+        unwinding = self._summarise(exit_status.error_in_flight())
         arrival = Arrived(self._groups.generation, exiting, unwinding)
         self.at_barrier = True
         try:

@@ -9,16 +9,11 @@ import ctypes
 import functools
 import gc
 import sys
-import traceback
 from typing import NoReturn
 
-from safelaunch_agent.diagnosis.root_cause import means_lost_peer
-from safelaunch_agent.protocol.rank_messages import Returned, ScriptError
-
-LONGEST_ERROR = 300
 INTERRUPTED = 130
 
-_exit_codes: list[object] = []
+_exits: list[tuple[SystemExit, object]] = []
 
 
 def watch() -> None:
@@ -27,7 +22,7 @@ def watch() -> None:
     def read(error: SystemExit) -> object:
         code = slot.__get__(error)
         if sys._getframe().f_back is None:
-            _exit_codes.append(code)
+            _exits.append((error, code))
         return code
 
     # A built-in type refuses setattr; the dictionary behind its read-only view does not.
@@ -44,39 +39,31 @@ def watch() -> None:
         sys.exit = exit
 
 
-def outcome() -> Returned:
-    if _exit_codes:
-        code = _exit_codes[-1]
-        message = None if code is None or isinstance(code, int) else _summarise(SystemExit(code))
-        return Returned(_status(code), message)
+def outcome() -> tuple[int, BaseException | None]:
+    """The script's status, and the exception that ended it if that is not 0."""
+    if _exits:
+        error, code = _exits.pop()
+        _exits.clear()  # the traceback holds the script's frames, whose objects must die on time
+        return _status(code), error if _status(code) else None
     # pytest and interactive consoles set these too, for exceptions that they caught.
     trace = getattr(sys, "last_traceback", None)
     if trace and trace.tb_frame.f_back is None and sys.last_value:
         outermost = trace.tb_frame.f_code.co_name
         if outermost in ("<module>", "_run_module_as_main"):
-            status = INTERRUPTED if isinstance(sys.last_value, KeyboardInterrupt) else 1
-            return Returned(status, _summarise(sys.last_value))
-    return Returned(0)
+            return INTERRUPTED if isinstance(
+                sys.last_value, KeyboardInterrupt
+            ) else 1, sys.last_value
+    return 0, None
 
 
-def error_in_flight() -> ScriptError | None:
+def error_in_flight() -> BaseException | None:
     """The exception that the caller is handling or unwinding. It may yet be caught."""
     error = sys.exc_info()[1]
-    if error is None or isinstance(error, GeneratorExit):
-        return None
-    if isinstance(error, SystemExit) and _status(error.code) == 0:
-        return None
-    return _summarise(error)
+    ends_well = isinstance(error, SystemExit) and _status(error.code) == 0
+    return None if ends_well or isinstance(error, GeneratorExit) else error
 
 
 def _status(code: object) -> int:
     if code is None:
         return 0
     return code & 0xFF if isinstance(code, int) else 1
-
-
-def _summarise(error: BaseException) -> ScriptError:
-    lines = traceback.format_exception_only(type(error), error)
-    text = "".join(line for line in lines if not line.startswith(" "))
-    headline = "".join(c if c.isprintable() else " " for c in text.partition("\n")[0])
-    return ScriptError(headline[:LONGEST_ERROR], means_lost_peer(text))

@@ -21,7 +21,7 @@ class Groups:
         self._config = config
         self._c10d: Any = None  # `sys.modules` is empty by the time that destructors call us
         self._stores = Stores(config)
-        self._has_jobs_size = self._spans_job = False
+        self._has_jobs_size = self.job_wide = False
         self.generation = 1  # of the job-wide group; it numbers the barriers
         self.ever_initialised = False
         # Held while the heartbeat thread looks into torch, and to change what it may look at.
@@ -30,7 +30,15 @@ class Groups:
         self.created_ns = 0
         self.graph_captured = False
 
-    def install(self, around_destroy: Callable[[], AbstractContextManager[None]]) -> None:
+    def install(
+        self,
+        before_init: Callable[[], None],
+        around_destroy: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        def rendezvous(*args: Any, **kwargs: Any) -> Any:
+            before_init()
+            return self._stores.rendezvous(*args, **kwargs)
+
         def destroy(original: Callable[..., None], group: Any = None) -> None:
             if group is not None and group is not self._c10d.GroupMember.WORLD:
                 with self.lock:
@@ -44,7 +52,7 @@ class Groups:
             self._c10d = c10d
             torch_private.wrap_destroy(destroy)
             torch_private.wrap_default_group_change(self._change_default_group)
-            torch_private.wrap_init_rendezvous(self._stores.rendezvous)
+            torch_private.wrap_init_rendezvous(rendezvous)
             torch_private.wrap_store_creation(self._stores.create)
 
         after_import(torch_private.C10D, hook_c10d)
@@ -53,12 +61,17 @@ class Groups:
         )
         os.register_at_fork(after_in_child=self._disown)
 
+    @property
+    def joins_whole_job(self) -> bool:
+        """Whether the init under way needs every rank of the job, and nobody else."""
+        return self._stores.is_for_whole_job
+
     def spans_job(self) -> bool:
         if self.own_rank is None:
             return False
-        if not self._spans_job:
-            self._spans_job = self._has_jobs_size and self._stores.all_ranks_attended()
-        return self._spans_job
+        if not self.job_wide:
+            self.job_wide = self._has_jobs_size and self._stores.all_ranks_attended()
+        return self.job_wide
 
     def destroy_for_script(self) -> None:
         """The script never asked for this call, so it must neither hang nor show."""
@@ -75,8 +88,8 @@ class Groups:
         if group is None:
             with self.lock:
                 self.own_rank = None
-            self.generation += self._spans_job
-            self._spans_job = False
+            self.generation += self.job_wide
+            self.job_wide = False
             self._stores.group_ended()
         else:
             self._stores.group_created()

@@ -1,15 +1,14 @@
 """The thread that beats, and carries out the agent's orders."""
 
-import contextlib
-import os
+import signal
 import threading
 import time
 
 import zmq
 from msgspec.structs import replace
 
-from safelaunch_agent.protocol.rank_messages import Beat, Evidence, Order, RankConfig
-from safelaunch_agent.rank import background, stacks
+from safelaunch_agent.protocol.rank_messages import Beat, Evidence, Hello, Order, RankConfig
+from safelaunch_agent.rank import background, progress, stacks
 from safelaunch_agent.rank.ending import DESTROY_TIMEOUT, Ending
 from safelaunch_agent.rank.groups import Groups
 from safelaunch_agent.rank.link import Link
@@ -20,20 +19,23 @@ STOP_TIMEOUT = 2.0
 
 
 class Heartbeat:
-    def __init__(self, config: RankConfig, link: Link, groups: Groups, ending: Ending) -> None:
+    def __init__(
+        self, config: RankConfig, link: Link, groups: Groups, waits: WaitFinder, ending: Ending
+    ) -> None:
         self._config = config
         self._link = link
         self._ending = ending
-        self._waits = WaitFinder(config.rank, groups)
+        self._waits = waits
+        self._groups = groups
         self._socket = link.open()
         self._wake = self._socket.context.socket(zmq.PULL)
         self._wake.bind(WAKE_ADDRESS)
         self._stopped = threading.Lock()
-        self._blind = False
 
     def start(self) -> None:
         self._stopped.acquire()
         background.start_thread(self._run)
+        self._link.call(Hello())
 
     def stop(self) -> None:
         """A thread that wakes during finalisation is ended by force, wherever it stands."""
@@ -45,41 +47,49 @@ class Heartbeat:
                 self._stopped.acquire(timeout=STOP_TIMEOUT)
 
     def _run(self) -> None:
+        # Sent to this thread, it cuts none of the script's system calls short.
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [stacks.STACK_SIGNAL])
         poller = zmq.Poller()
         poller.register(self._socket, zmq.POLLIN)
         poller.register(self._wake, zmq.POLLIN)
         ready: dict[object, int] = {}
         with self._socket, self._wake:
             while self._wake not in ready:
+                self._link.send(self._socket, self._beat())
                 if self._socket in ready:
                     self._obey(Order(self._socket.recv()))
-                self._link.send(self._socket, Beat())
                 if time.monotonic() > self._ending.destroy_deadline:
-                    self._warn(f"its destroy took over {DESTROY_TIMEOUT:g} s; it exits without")
+                    background.warn(
+                        self._config.rank,
+                        f"its destroy took over {DESTROY_TIMEOUT:g} s; it exits without",
+                    )
                     self._ending.exit_now()
                 ready = dict(poller.poll(int(1000 * self._config.beat_interval)))
         self._stopped.release()
 
     def _obey(self, order: Order) -> None:
         match order:
-            case Order.PROBE:
-                self._link.send(self._socket, self._gather_evidence())
+            case Order.PROBE | Order.SURVEY:
+                self._link.send(self._socket, self._gather_evidence(order is Order.SURVEY))
             case Order.STOP_WAITING:
                 self._ending.stop_waiting()
             case Order.EXIT_NOW:
                 self._ending.exit_now()
 
-    def _gather_evidence(self) -> Evidence:
-        evidence = Evidence()
-        try:
-            if not self._blind:
-                evidence = self._waits.look(self._ending.at_barrier)
-        except Exception as error:  # from torch's private parts; the script must not suffer
-            self._blind = True
-            self._warn(f"cannot see its collectives in this torch: {error!r}")
-        threads = stacks.view_threads(self._ending.joining_threads) if self._ending.begun else ()
-        return replace(evidence, threads=threads, own_threads=tuple(background.native_ids))
+    def _beat(self) -> Beat:
+        collectives, waiting = self._waits.pulse()
+        own = threading.get_native_id()
+        return Beat(
+            hash((collectives, progress.beats)),
+            waiting,
+            initialised=self._groups.ever_initialised,
+            calls_heartbeat=progress.beats > 0,
+            step=progress.step if -(2**63) <= (progress.step or 0) < 2**63 else None,
+            own_threads=(own, *(each for each in background.native_ids if each != own)),
+        )
 
-    def _warn(self, text: str) -> None:
-        with contextlib.suppress(OSError):
-            os.write(2, f"safelaunch: warning: rank {self._config.rank}: {text}\n".encode())
+    def _gather_evidence(self, survey: bool) -> Evidence:
+        wants_threads = survey or self._ending.begun
+        threads = stacks.view_threads(self._ending.joining_threads) if wants_threads else ()
+        evidence = self._waits.look(self._ending.at_barrier, now=survey)
+        return replace(evidence, threads=threads, surveyed=survey)

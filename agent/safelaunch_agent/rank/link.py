@@ -1,11 +1,13 @@
 """The rank's end of the socket to its agent."""
 
 import os
+import threading
 
 import msgspec
 import zmq
 
 from safelaunch_agent.protocol.rank_messages import RankConfig, RankMessage, Report
+from safelaunch_agent.rank import background
 
 REPLY_TIMEOUT = 5.0
 
@@ -15,6 +17,9 @@ class Link:
         self._config = config
         self._pid = os.getpid()
         self._context = zmq.Context()
+        self._lock = threading.RLock()
+        with background.signals_blocked():  # the first socket starts ZeroMQ's threads
+            self._outbox = self.open()
 
     @property
     def inherited(self) -> bool:
@@ -31,6 +36,12 @@ class Link:
         message = RankMessage(self._config.attempt, self._config.local_rank, self._pid, report)
         if socket.poll(0, zmq.POLLOUT):
             socket.send(msgspec.msgpack.encode(message))
+
+    def post(self, report: Report) -> None:
+        """It gets out even if the caller goes on to hold the GIL."""
+        if not self.inherited:
+            with self._lock:
+                self.send(self._outbox, report)
 
     def call(self, report: Report, timeout: float = 0.0) -> None:
         """Wait, with the GIL released, until the agent has taken the report in.

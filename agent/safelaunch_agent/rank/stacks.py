@@ -1,23 +1,31 @@
 """Shows the agent this process's threads."""
 
 import faulthandler
+import linecache
 import os
 import signal
 import sys
 import threading
 import traceback
+from collections.abc import Iterable
 from types import FrameType
 
-from safelaunch_agent.protocol.rank_messages import STACK_SIGNAL_OFFSET, ThreadView
+from safelaunch_agent.protocol.rank_messages import STACK_SIGNAL_OFFSET, RankConfig, ThreadView
+from safelaunch_agent.protocol.stacks import DEEPEST_STACK, Frame, ThreadStack
+from safelaunch_agent.protocol.wording import printable
 
-DEEPEST_STACK = 20
+STACK_SIGNAL = signal.SIGRTMIN + STACK_SIGNAL_OFFSET
+MOST_THREADS = 64
+LONGEST_TEXT = 300
 THREAD_ENTRY = ("_bootstrap", "_bootstrap_inner")
 
 
-def dump_on_signal(path: str) -> None:
-    """For when the heartbeat thread cannot answer: in a forked child, or during finalisation."""
-    descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_CLOEXEC, 0o600)
-    faulthandler.register(signal.SIGRTMIN + STACK_SIGNAL_OFFSET, descriptor, all_threads=True)
+def install(config: RankConfig) -> None:
+    """For when the heartbeat thread cannot answer: the GIL is held, or the process crashes."""
+    flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_CLOEXEC
+    faulthandler.register(STACK_SIGNAL, os.open(config.stack_file, flags, 0o600), all_threads=True)
+    if not faulthandler.is_enabled():  # else the user wants the crash on stderr
+        faulthandler.enable(os.open(config.crash_file, flags, 0o600))
 
 
 def view_threads(joining_threads: bool) -> tuple[ThreadView, ...]:
@@ -25,9 +33,10 @@ def view_threads(joining_threads: bool) -> tuple[ThreadView, ...]:
     frames = sys._current_frames()
     stacks = {
         thread: [frame for frame, _ in traceback.walk_stack(frames[thread.ident])]
-        for thread in threading.enumerate()
+        for thread in threading.enumerate()[:MOST_THREADS]
         if thread.ident in frames
     }
+    errors = sys._current_exceptions()
     main = threading.main_thread()
     holders = {each for each in stacks if not each.daemon and each is not main and joining_threads}
     holders = holders or {main}
@@ -39,11 +48,14 @@ def view_threads(joining_threads: bool) -> tuple[ThreadView, ...]:
     return tuple(
         ThreadView(
             thread.native_id or 0,
-            thread.name,
+            ThreadStack(
+                printable(thread.name),
+                to_frames((frame, frame.f_lineno) for frame in reversed(stack)),
+                _describe_handled(errors.get(thread.ident or 0)),
+            ),
             holds_exit=thread in holders,
             in_destroy=any(frame.f_code.co_name == "destroy_process_group" for frame in stack),
             in_python_lock=_in_python_lock(stack),
-            stack=_format(stack),
         )
         for thread, stack in stacks.items()
     )
@@ -62,12 +74,37 @@ def _joined_by(stack: list[FrameType]) -> list[threading.Thread]:
     return [frame.f_locals["self"] for frame in joins]
 
 
-def _format(stack: list[FrameType]) -> str:
+def to_frames(stack: Iterable[tuple[FrameType, int]]) -> tuple[Frame, ...]:
+    """The outermost first, and without our own."""
     visible = [
-        (frame, frame.f_lineno)
-        for frame in stack
+        (frame.f_code, line or 0)
+        for frame, line in stack
         if not str(frame.f_globals.get("__name__")).startswith("safelaunch_agent.")
+        and frame.f_code.co_name not in THREAD_ENTRY
     ]
-    visible = [each for each in visible if each[0].f_code.co_name not in THREAD_ENTRY]
-    summary = traceback.StackSummary.extract(reversed(visible[:DEEPEST_STACK]))
-    return "".join(summary.format()).encode(errors="backslashreplace").decode()
+    return tuple(
+        Frame(
+            printable(code.co_filename),
+            line,
+            printable(code.co_name),
+            printable(linecache.getline(code.co_filename, line).strip()[:LONGEST_TEXT]),
+        )
+        for code, line in visible[-DEEPEST_STACK:]
+    )
+
+
+def exception_text(error: BaseException) -> str:
+    lines = traceback.format_exception_only(type(error), error)
+    return "".join(line for line in lines if not line.startswith(" "))
+
+
+def headline(error: BaseException) -> str:
+    return printable(exception_text(error).partition("\n")[0][:LONGEST_TEXT])
+
+
+def _describe_handled(handled: object) -> str | None:
+    error = handled[1] if isinstance(handled, tuple) else handled  # a tuple before Python 3.12
+    routine = (StopIteration, GeneratorExit)
+    if isinstance(error, BaseException) and not isinstance(error, routine):
+        return headline(error)
+    return None

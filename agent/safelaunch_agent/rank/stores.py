@@ -16,6 +16,7 @@ class Stores:
         self._store: Any = None  # the one on which the present group was made
         self._agents_store: Any = None
         self._slot = self._attendance = ""
+        self.is_for_whole_job = False
 
     def create(
         self, create: Callable[..., Any], hostname: str, port: int, *args: Any, **kwargs: Any
@@ -57,7 +58,9 @@ class Stores:
         The store counts the generations, for each seat in a group of each size. A count kept in
         the process would drift on a rank that once made a private group, or sat one out.
         """
+        self.is_for_whole_job = False
         for store, rank, size in rendezvous(url, *args, **kwargs):
+            self.is_for_whole_job = store is self._agents_store and size == self._config.world_size
             scheme = url.partition(":")[0]
             if scheme in ("env", "tcp", "file"):
                 self._store, self._slot = store, f"safelaunch/generation/{size}/{rank}"
@@ -76,6 +79,7 @@ class Stores:
 
     def group_ended(self) -> None:
         self._store = self._agents_store = None
+        self.is_for_whole_job = False
 
     def all_ranks_attended(self) -> bool:
         """On the script's own store, a group of the job's size may have other members."""

@@ -22,6 +22,7 @@ class Group:
     name: str
     backend: str
     members: tuple[int, ...]
+    timeout: float | None
     operations: int  # on gloo this counts sends and receives too, so it is only an upper bound
 
 
@@ -35,6 +36,17 @@ class Record:
     point_to_point: bool
     retired: bool
     created_ns: int
+    inputs: tuple[tuple[str, list[int]], ...]  # each tensor's type and shape
+    timeout: float | None
+
+
+@dataclass(frozen=True)
+class Counters:
+    """Totals over all groups."""
+
+    started: int = 0
+    completed: int = 0
+    pending: bool = False
 
 
 def _wrap(owner: Any, name: str, loss: str, wrapper: Callable[..., Any]) -> None:
@@ -88,22 +100,48 @@ def registry_preserved() -> Iterator[None]:
             getattr(world, name).update(table)
 
 
-def list_groups() -> list[Group]:
-    world = sys.modules[C10D]._world
-    groups = {}
-    for group, name in list(world.pg_names.items()):
-        members = tuple(world.pg_group_ranks.get(group, ()))
+def _backends() -> dict[tuple[str, str], tuple[Any, Any]]:
+    found = {}
+    for group, name in list(sys.modules[C10D]._world.pg_names.items()):
         for device in group._device_types:
             backend = group._get_backend(device)
             if (kind := backend.name().lower()) in _DUMPS:
-                count = backend._get_sequence_number_for_group()
-                groups[name, kind] = Group(name, kind, members, count)
-    return list(groups.values())
+                found[name, kind] = group, backend
+    return found
 
 
-def recorder_counters(backend: str) -> str:
-    """Cheap, and free of CUDA calls. It changes whenever a collective starts or ends."""
-    return str(_dump(backend, entries=False).get("pg_status"))
+def list_groups() -> list[Group]:
+    members = sys.modules[C10D]._world.pg_group_ranks
+    groups = []
+    for (name, kind), (group, backend) in _backends().items():
+        timeout = getattr(getattr(backend, "options", None), "_timeout", None)
+        seconds = timeout.total_seconds() if timeout else None
+        count = backend._get_sequence_number_for_group()
+        groups.append(Group(name, kind, tuple(members.get(group, ())), seconds, count))
+    return groups
+
+
+def name_of(group: Any) -> str | None:
+    """None stands for the default group, as in torch's own functions."""
+    world = sys.modules[C10D]._world
+    name: str | None = world.pg_names.get(world.default_pg if group is None else group)
+    return name
+
+
+def read_counters() -> Counters:
+    """Cheap, and free of CUDA calls."""
+    backends = _backends()
+    kinds = {kind for _, kind in backends}
+    statuses = [
+        (int(status["last_enqueued_collective"]), int(status["last_completed_collective"]))
+        for kind in kinds
+        for status in _dump(kind, entries=False).get("pg_status", {}).values()
+    ]
+    return Counters(
+        started=sum(each._get_sequence_number_for_group() for _, each in backends.values()),
+        completed=sum(max(completed, 0) for _, completed in statuses),
+        pending=any(enqueued > completed for enqueued, completed in statuses),
+    )
 
 
 def recorder_entries(backend: str) -> list[Record]:
@@ -116,6 +154,8 @@ def recorder_entries(backend: str) -> list[Record]:
             entry["is_p2p"],
             entry["retired"],
             entry["time_created_ns"],
+            tuple(zip(entry.get("input_dtypes", ()), entry["input_sizes"], strict=False)),
+            entry.get("timeout_ms", 0) / 1000 or None,
         )
         for entry in _dump(backend, entries=True).get("entries", ())
     ]

@@ -1,42 +1,171 @@
 """Finds out what this rank is waiting to get from its peers."""
 
-import dis
+import contextlib
+import datetime
+import math
+import re
 import sys
 import threading
+import time
 import zlib
-from types import FrameType
+from collections.abc import Iterator
+from types import TracebackType
 
-from safelaunch_agent.protocol.messages import Demand
-from safelaunch_agent.protocol.rank_messages import Evidence, GroupProgress
-from safelaunch_agent.rank import torch_private
+from safelaunch_agent.protocol.rank_messages import Evidence, GroupProgress, RankConfig
+from safelaunch_agent.protocol.standings import Wait, WaitKind, to_spans
+from safelaunch_agent.protocol.wording import numbered
+from safelaunch_agent.rank import background, torch_private
 from safelaunch_agent.rank.groups import Groups
-from safelaunch_agent.rank.torch_private import Group, Record
+from safelaunch_agent.rank.positions import Position
+from safelaunch_agent.rank.torch_private import Counters, Group, Record
+
+EQUAL_INPUTS = re.compile(r"_?(all_?reduce|broadcast|reduce|all_?gather|reduce_scatter)(_base)?")
+ITEM_SIZES = {
+    **dict.fromkeys(("Bool", "Byte", "Char"), 1),
+    **dict.fromkeys(("Half", "BFloat16", "Short"), 2),
+    **dict.fromkeys(("Float", "Int"), 4),
+    **dict.fromkeys(("Double", "Long"), 8),
+}
+TENSORS_SHOWN = 3
 
 
 class WaitFinder:
     """A wait is what has not moved between two looks."""
 
-    def __init__(self, rank: int, groups: Groups) -> None:
-        self._rank = rank
+    def __init__(self, config: RankConfig, groups: Groups) -> None:
+        self._config = config
         self._groups = groups
-        self._counters: object = None
-        self._positions: set[tuple[int, int, int]] = set()
+        self._counters = Counters()
+        self._changed_at = 0.0
+        self._started = 0
+        self._blind = False
+        self._spots: set[tuple[int, tuple[int, int]]] = set()
         self._records: dict[str, list[Record]] | None = None
 
-    def look(self, at_barrier: bool) -> Evidence:
+    def pulse(self) -> tuple[int, bool]:
+        """A number that changes with progress, and whether the rank seems to wait."""
+        with self._shielded():
+            if not self._blind:
+                return self._pulse()
+        return 0, False
+
+    def look(
+        self, at_barrier: bool, now: bool = False, failure: TracebackType | None = None
+    ) -> Evidence:
+        """Unless it must be `now`, the slow recorder is read only once the counters have rested."""
+        with self._shielded():
+            if not self._blind:
+                return self._look(at_barrier, now, failure)
+        return Evidence()
+
+    @contextlib.contextmanager
+    def _shielded(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # from torch's private parts; the script must not suffer
+            self._blind = True
+            background.warn(
+                self._config.rank, f"cannot see its collectives in this torch: {error!r}"
+            )
+
+    def _pulse(self) -> tuple[int, bool]:
+        if self._groups.lock.acquire(blocking=False):  # a destroy may hold it for long
+            try:
+                self._count()
+            finally:
+                self._groups.lock.release()
+        counters, main = self._counters, _positions().get(_main_ident())
+        if not counters.pending:  # gloo's sends and receives show only as they start
+            self._started = counters.started
+        unrecorded = bool(main and main.in_torch and counters.started and not counters.completed)
+        seen = bool(main and (main.init_frame or main.c10d_call or main.calls_wait))
+        progress = hash((counters.completed, self._started, self._groups.own_rank is None))
+        return progress, counters.pending or seen or unrecorded
+
+    def _count(self) -> None:
+        counters = Counters() if self._groups.own_rank is None else torch_private.read_counters()
+        if counters != self._counters:
+            self._counters, self._changed_at, self._records = counters, time.monotonic(), None
+
+    def _look(self, at_barrier: bool, now: bool, failure: TracebackType | None) -> Evidence:
+        positions = _positions()
+        if failure:
+            positions = {_main_ident(): Position.of_traceback(failure)}
+        earlier, self._spots = (
+            self._spots,
+            {(ident, each.spot) for ident, each in positions.items()},
+        )
+        parked = {ident for ident, _ in self._spots & earlier}
+        main = positions.pop(_main_ident(), None)
+        progress: dict[str, GroupProgress] = {}
+        waits: list[Wait] = []
         with self._groups.lock:
-            if self._groups.own_rank is None:
-                return Evidence()
-            groups = torch_private.list_groups()
-            backends = sorted({group.backend for group in groups})
-            counters = (groups, [torch_private.recorder_counters(each) for each in backends])
-            parked = self._parked_frames()
-            if counters != self._counters:
-                self._counters, self._records = counters, None
-                return Evidence(at_barrier, self._groups.own_rank)
-            if self._records is None:
-                self._records = {backend: self._read_recorder(backend) for backend in backends}
-            return self._weigh(groups, self._records, parked, at_barrier)
+            self._count()
+            rested = time.monotonic() - self._changed_at >= self._config.beat_interval / 4
+            if main and main.init_frame:
+                waits = [self._wait_in_init(main)]
+            elif self._groups.own_rank is not None and (rested or now):
+                others = [each for ident, each in positions.items() if ident in parked]
+                progress, waits = self._weigh(main, _main_ident() in parked or now, others)
+        on_device = any(wait.spins for wait in waits)
+        in_wait = bool(
+            main and waits and (failure or main.init_frame or main.waits_for_good(on_device))
+        )
+        return Evidence(
+            at_barrier,
+            self._groups.own_rank if self._groups.job_wide else None,
+            progress,
+            tuple(waits),
+            parked=_main_ident() in parked,
+            in_wait=in_wait,
+            blocked=in_wait and all(each.is_housekeeping for each in positions.values()),
+            in_debugger=any(each and each.in_debugger for each in (main, *positions.values())),
+        )
+
+    def _wait_in_init(self, main: Position) -> Wait:
+        assert main.init_frame
+        timeout = main.init_frame.f_locals.get("timeout")
+        return Wait(
+            WaitKind.INIT,
+            "init_process_group",
+            members=((0, self._config.world_size, 1),) if self._groups.joins_whole_job else (),
+            timeout=timeout.total_seconds() if isinstance(timeout, datetime.timedelta) else None,
+        )
+
+    def _weigh(
+        self, main: Position | None, main_is_parked: bool, others: list[Position]
+    ) -> tuple[dict[str, GroupProgress], list[Wait]]:
+        groups = torch_private.list_groups()
+        if self._records is None:
+            self._records = {
+                kind: self._read_recorder(kind) for kind in {g.backend for g in groups}
+            }
+        progress, waits = {}, []
+        for group in groups:
+            if group.backend == "nccl" and self._groups.graph_captured:
+                continue
+            own = [
+                each
+                for each in self._records.get(group.backend, ())
+                if each.group_name == group.name
+            ]
+            collectives = [record for record in own if not record.point_to_point]
+            pending = [record for record in own if not record.retired]
+            enqueued = max((record.sequence for record in collectives), default=group.operations)
+            if self._groups.job_wide:  # two private groups could not be told apart
+                progress[self._key(group)] = GroupProgress(
+                    enqueued, bool(pending), group.backend == "gloo"
+                )
+            if pending:
+                waits.append(self._recorded_wait(group, pending))
+
+        recorded = any(self._records.values())
+        # A collective's own frame adds nothing to its record.
+        if main and not (waits and main.in_torch and main.c10d_call not in ("send", "recv")):
+            waits += self._guess(main, groups, blind=main_is_parked and not recorded)
+        for position in others if not waits else ():
+            waits += self._guess(position, groups, blind=not recorded)
+        return progress, waits
 
     def _read_recorder(self, backend: str) -> list[Record]:
         # A capture may be under way, and replays are not recorded, so the counts prove nothing.
@@ -45,69 +174,61 @@ class WaitFinder:
         records = torch_private.recorder_entries(backend)
         return [record for record in records if record.created_ns >= self._groups.created_ns]
 
-    def _weigh(
-        self,
-        groups: list[Group],
-        records: dict[str, list[Record]],
-        parked: dict[int, FrameType],
-        at_barrier: bool,
-    ) -> Evidence:
-        stuck = at_barrier or threading.main_thread().ident in parked
-        progress, demands = {}, []
-        for group in groups:
-            if group.backend == "nccl" and self._groups.graph_captured:
-                continue
-            own = [record for record in records[group.backend] if record.group_name == group.name]
-            collectives = [record for record in own if not record.point_to_point]
-            pending = [record for record in collectives if not record.retired]
-            key = self._key(group)
-            enqueued = max((record.sequence for record in collectives), default=group.operations)
-            progress[key] = GroupProgress(enqueued, bool(pending), group.backend == "gloo")
-            if pending:
-                last = pending[-1]
-                demands.append(Demand(self._rank, last.operation, key, last.sequence, stuck=stuck))
-        if not demands:
-            recorded = any(records.values())
-            guesses = (self._guess(frame, recorded) for frame in parked.values())
-            demands = list(filter(None, guesses))
-        return Evidence(at_barrier, self._groups.own_rank, progress, tuple(demands))
+    def _recorded_wait(self, group: Group, pending: list[Record]) -> Wait:
+        oldest, spins = pending[0], group.backend == "nccl"
+        operation = oldest.operation.partition(" ")[0]
+        timeout = max(oldest.timeout or 0, group.timeout or 0) or None
+        if not self._groups.job_wide:
+            return Wait(WaitKind.UNKNOWN, operation, timeout=timeout, spins=spins)
+        if oldest.point_to_point:  # NCCL names them "send 0->1" and "recv 0<-1"
+            seat = re.search(r"[>-](\d+)$", oldest.operation)
+            peer = (
+                group.members[int(seat[1])] if seat and int(seat[1]) < len(group.members) else None
+            )
+            return Wait(WaitKind.PEER, operation, peer=peer, timeout=timeout, spins=spins)
+        default = len(group.members) == self._config.world_size and group.name == "0"
+        return Wait(
+            WaitKind.COLLECTIVE,
+            operation,
+            self._key(group),
+            "the default group" if default else f"the group of {numbered('rank', group.members)}",
+            to_spans(group.members),
+            oldest.sequence,
+            pending[-1].sequence,
+            ", ".join(f"{kind}{shape}" for kind, shape in oldest.inputs[:TENSORS_SHOWN]),
+            _size(oldest) if EQUAL_INPUTS.fullmatch(operation) else None,
+            timeout=timeout,
+            spins=spins,
+        )
 
     def _key(self, group: Group) -> str:
         members = zlib.crc32(repr(group.members).encode())
         return f"{self._groups.generation}/{group.backend}/{group.name}/{members:08x}"
 
-    def _parked_frames(self) -> dict[int, FrameType]:
-        frames = sys._current_frames()
-        del frames[threading.get_ident()]
-        earlier = self._positions
-        self._positions = {(ident, id(each.f_code), each.f_lasti) for ident, each in frames.items()}
-        return {ident: frames[ident] for ident, _, _ in self._positions & earlier}
-
-    def _guess(self, frame: FrameType, recorded: bool) -> Demand | None:
+    def _guess(self, position: Position, groups: list[Group], blind: bool) -> list[Wait]:
         """A wait that the recorder does not show, such as gloo's `recv`, by where it stands."""
-        module, function = frame.f_globals.get("__name__", ""), frame.f_code.co_name
-        if module == torch_private.C10D:
-            return Demand(self._rank, function, peer=_peer(frame))
-        in_torch = module.startswith(("torch.autograd", "torch.distributed", "torch.nn.parallel"))
-        if _calls_wait(frame) or (in_torch and not recorded):
-            return Demand(self._rank, "wait()")
+        if position.peer is not None and self._groups.job_wide:
+            frame = position.frames[0]
+            name = torch_private.name_of(frame.f_locals.get("group"))
+            timeout = next((group.timeout for group in groups if group.name == name), None)
+            return [Wait(WaitKind.PEER, frame.f_code.co_name, peer=position.peer, timeout=timeout)]
+        if position.c10d_call or position.calls_wait or (blind and position.in_torch):
+            return [Wait(WaitKind.UNKNOWN, position.c10d_call or "wait()")]
+        return []
+
+
+def _main_ident() -> int:
+    return threading.main_thread().ident or 0
+
+
+def _positions() -> dict[int, Position]:
+    frames = sys._current_frames().items()
+    return {
+        ident: Position.of_frame(each) for ident, each in frames if ident not in background.idents
+    }
+
+
+def _size(record: Record) -> int | None:
+    if not record.inputs or any(kind not in ITEM_SIZES for kind, _ in record.inputs):
         return None
-
-
-def _peer(frame: FrameType) -> int | None:
-    argument = {"recv": "src", "send": "dst"}.get(frame.f_code.co_name)
-    peer = frame.f_locals.get(argument) if argument else None
-    return peer if isinstance(peer, int) else None
-
-
-def _calls_wait(frame: FrameType) -> bool:
-    """Whether the frame is in a native method called `wait`, as `irecv(...).wait()` is."""
-    line, last_name = None, None
-    line_starts = dict(dis.findlinestarts(frame.f_code))
-    for instruction in dis.get_instructions(frame.f_code):
-        if instruction.offset > frame.f_lasti:
-            break
-        line = line_starts.get(instruction.offset, line)
-        if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD") and line == frame.f_lineno:
-            last_name = instruction.argval
-    return last_name == "wait"
+    return sum(ITEM_SIZES[kind] * math.prod(shape) for kind, shape in record.inputs)

@@ -19,7 +19,7 @@ from safelaunch_agent.protocol.incidents import Cause, Incident, Verdict, stop_r
 from safelaunch_agent.protocol.messages import Placement
 from safelaunch_agent.protocol.node import Node
 from safelaunch_agent.protocol.rank_messages import RankMessage
-from safelaunch_agent.runtime import health_check, linux
+from safelaunch_agent.runtime import health_check, linux, report_file
 from safelaunch_agent.runtime.attempt import Attempt, Surroundings
 from safelaunch_agent.runtime.channel import Channel
 from safelaunch_agent.runtime.clock import TICK
@@ -67,6 +67,7 @@ class Agent:
         self._node: Node | None = None
         self._attempt: Attempt | None = None
         self._sweeping: asyncio.Task[None] | None = None
+        self._is_head = False
         self._guard: Guard
         self._membership: Membership
 
@@ -85,6 +86,9 @@ class Agent:
                 verdict = Verdict(Incident(Cause.BAD_INPUT, site.host, str(error), error.exit_code))
             if not self._verdict.done():
                 self._verdict.set_result(verdict)
+            attempts = self._node.history.attempts if self._node else []
+            if not self._is_head:
+                report_file.write(site, verdict, attempts, whole_job=False)
             if verdict.root_cause and site.spec.error_file:
                 self._logs.write_error_file(site.spec.error_file, verdict.root_cause, time.time())
         await self._announce(verdict)
@@ -117,7 +121,7 @@ class Agent:
         joined = await first_of(joining, asyncio.shield(self._first_signal))
         if isinstance(joined, int):
             return Verdict(stop_request(site.host, joined))
-        self._membership = joined
+        self._membership, site.job, self._is_head = joined, joined.head_id, bool(joined.head)
         if joined.last_words:
             self._guard.send(joined.last_words)
         self._node = Node(

@@ -3,9 +3,8 @@
 import asyncio
 import contextlib
 import os
-import signal
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import psutil
 
@@ -17,35 +16,24 @@ from safelaunch_agent.protocol.rank_messages import (
     Beat,
     Evidence,
     Finalizing,
+    InSections,
+    Order,
     RankConfig,
     RankMessage,
 )
-from safelaunch_agent.runtime import descendants, environment, procfs
+from safelaunch_agent.runtime import descendants, environment, examination, procfs, stack_dumps
+from safelaunch_agent.runtime.cgroup import MemoryWatch
 from safelaunch_agent.runtime.channel import Channel
 from safelaunch_agent.runtime.guard import Guard, SpawnError
 from safelaunch_agent.runtime.guard_messages import Spawn
 from safelaunch_agent.runtime.linger import LingerWatch
 from safelaunch_agent.runtime.logs import Logs
+from safelaunch_agent.runtime.rank_process import RankProcess
 from safelaunch_agent.runtime.site import Site
 from safelaunch_agent.runtime.spec import LaunchError
 from safelaunch_agent.runtime.tasks import in_thread, spawn
 
 WRAPPED_POLL = 0.05
-
-
-@dataclass
-class RankProcess:
-    local_rank: int
-    rank: int
-    pid: int | None = None
-    watch: LingerWatch | None = None
-    wrapped: set[descendants.Process] = field(default_factory=set)  # Pythons beneath a wrapper
-    stopping: list[descendants.Process] = field(default_factory=list)  # likewise, and signalled
-    route: bytes | None = None
-    barrier_route: bytes | None = None
-    last_beat: float = float("-inf")
-    signal_received: int | None = None
-    exited: bool = False
 
 
 @dataclass(frozen=True)
@@ -67,8 +55,13 @@ class Attempt:
         self._around = around
         self._site, self._post = around.site, around.post
         self.placement = placement
-        first = placement.first_rank
-        self._ranks = [RankProcess(i, first + i) for i in range(around.site.spec.ranks)]
+        files = f"{around.site.folder}/{placement.attempt}"
+        self._ranks = [
+            RankProcess(i, placement.first_rank + i, f"{files}-stacks-{i}", f"{files}-crash-{i}")
+            for i in range(around.site.spec.ranks)
+        ]
+        self._memory = MemoryWatch()
+        self._measuring: asyncio.Task[None] | None = None
         spawn(self._run())
 
     async def _run(self) -> None:
@@ -115,11 +108,12 @@ class Attempt:
                 )
         except (OSError, SpawnError) as error:
             raise LaunchError(f"cannot start rank {rank.rank}: {error}", EXIT_BAD_INPUT) from None
+        rank.wrapped = {each for each in rank.wrapped if each.pid != rank.pid}  # it spoke early
         self._site.console.event("rank started", rank=rank.rank, pid=rank.pid)
         with contextlib.suppress(psutil.Error):
             rank.watch = LingerWatch(descendants.Process(rank.pid), config.stack_file)
         if rank.signal_received:
-            self._signal(rank, rank.signal_received)
+            rank.stop(rank.signal_received, spec.command.is_python)
 
     def _configure(self, rank: RankProcess, shares_console: bool) -> RankConfig:
         site, placement = self._site, self.placement
@@ -127,7 +121,8 @@ class Attempt:
             version=PROTOCOL_VERSION,
             announce_fallback=site.spec.command.is_python and rank.local_rank == 0,
             agent_socket=site.rank_socket,
-            stack_file=str(site.folder / f"stacks-{rank.local_rank}"),
+            stack_file=rank.stack_file,
+            crash_file=rank.crash_file,
             job_nonce=f"{self._around.job_nonce}/{placement.attempt}",
             attempt=placement.attempt,
             rank=rank.rank,
@@ -144,56 +139,67 @@ class Attempt:
     def receive(self, route: bytes, message: RankMessage) -> None:
         rank, report = self._ranks[message.local_rank], message.report
         wrapped = rank.pid is not None and message.pid != rank.pid
-        if wrapped and all(each.pid != message.pid for each in rank.wrapped):
-            rank.wrapped = set(filter(descendants.is_alive, rank.wrapped))
-            with contextlib.suppress(psutil.Error):
-                rank.wrapped.add(descendants.Process(message.pid))
+        if message.pid != rank.pid:
+            rank.note_wrapped(message.pid)
         self._post(events.RankSaid(rank.local_rank, report, wrapped))
         if rank.watch and not wrapped and isinstance(report, Evidence | Finalizing):
             rank.watch.evidence = report if isinstance(report, Evidence) else Evidence()
-        if isinstance(report, Beat | Evidence):
-            rank.route, rank.last_beat = route, self._site.clock()
-        elif isinstance(report, Arrived) and not (rank.exited or rank.barrier_route):
-            rank.barrier_route = route
-            self._site.console.event("rank arrived", rank=rank.rank)
-        else:
-            self._around.channel.send(b"", route)
+        match report:
+            case Beat():
+                rank.route, rank.last_beat = route, self._site.clock()
+                rank.beating_pid, rank.own_threads = message.pid, report.own_threads
+            case Evidence():
+                if report.surveyed and rank.survey and not rank.survey.done():
+                    rank.survey.set_result(report)
+            case InSections():
+                pass
+            case Arrived() if not (rank.exited or rank.barrier_route):
+                rank.barrier_route = route
+                self._site.console.event("rank arrived", rank=rank.rank)
+            case _:
+                self._around.channel.send(b"", route)
 
     def perform(self, instruction: instructions.RankInstruction) -> None:
+        if isinstance(instruction, instructions.MeasureWork):
+            if not self._measuring or self._measuring.done():
+                self._measuring = spawn(self._measure(instruction.local_ranks))
+            return
         rank = self._ranks[instruction.local_rank]
         match instruction:
             case instructions.SignalRank(_, number):
-                self._signal(rank, number)
+                rank.stop(number, self._site.spec.command.is_python)
             case instructions.Release() if rank.barrier_route:
                 self._site.console.event("rank released", rank=rank.rank)
                 self._around.channel.send(b"", rank.barrier_route)
                 rank.barrier_route = None
-            case instructions.OrderRank(_, order) if rank.route:
-                self._around.channel.send(order.value, rank.route)
+            case instructions.OrderRank(_, order):
+                self._order(rank, order)
+            case instructions.TakeStacks():
+                spawn(self._take_stacks(rank, instruction))
             case instructions.Inspect() if rank.watch:
                 spawn(self._inspect(rank, rank.watch))
             case instructions.ShowHolders(_, heading) if rank.watch:
                 self._site.console.say(f"{heading}\n{rank.watch.describe()}")
 
-    def _signal(self, rank: RankProcess, number: int) -> None:
-        """To the rank's process group, as in torchrun, less those whose death would do harm."""
-        rank.signal_received = number
-        if rank.pid is None or rank.exited:
-            return
-        group = descendants.in_group(rank.pid)
-        spared = [descendants.is_cleaner]
-        if number != signal.SIGKILL:  # a rank raises when a worker dies, even amid a checkpoint
-            spared.append(descendants.is_loader_worker)
-        chosen = [
-            each for each in group if each.pid == rank.pid or not any(test(each) for test in spared)
-        ]
-        chosen.sort(key=lambda process: process.pid != rank.pid)
-        chosen = list(dict.fromkeys([*chosen, *rank.wrapped]))
-        rank.stopping = list(rank.wrapped) if self._site.spec.command.is_python else chosen
-        descendants.send_signal(chosen, number)
+    def _order(self, rank: RankProcess, order: Order) -> None:
+        """Probes would pile up for a rank that holds the GIL, and be answered all at once."""
+        silent = self._site.clock() - rank.last_beat > 2 * self._site.spec.timeouts.beat_interval
+        if rank.route and not (silent and order is Order.PROBE):
+            self._around.channel.send(order.value, rank.route)
+
+    async def _measure(self, local_ranks: tuple[int, ...]) -> None:
+        ranks = [self._ranks[each] for each in local_ranks]
+        for seen in await in_thread(examination.measure_work, ranks):
+            if not self._ranks[seen.local_rank].exited:
+                self._post(seen)
+
+    async def _take_stacks(self, rank: RankProcess, how: instructions.TakeStacks) -> None:
+        threads = await examination.take_stacks(rank, how, lambda: self._order(rank, Order.SURVEY))
+        if not rank.exited:
+            self._post(events.StacksTaken(rank.local_rank, threads))
 
     async def _inspect(self, rank: RankProcess, watch: LingerWatch) -> None:
-        hold, inert = await in_thread(watch.look)
+        hold, inert = await in_thread(watch.look, rank.own_threads)
         if not rank.exited:
             self._post(events.LingerSeen(rank.local_rank, hold, inert))
 
@@ -203,8 +209,8 @@ class Attempt:
         for rank in self._ranks:
             silent = now - rank.last_beat > 1.5 * timeouts.beat_interval
             if rank.pid and not rank.exited and (silent or watches_kernel):
-                states = {procfs.state(pid) for pid in (rank.pid, *(p.pid for p in rank.wrapped))}
-                self._post(events.RankSeen(rank.local_rank, "T" in states, "D" in states))
+                states = set(map(procfs.state, rank.pids))
+                self._post(events.RankSeen(rank.local_rank, *(each in states for each in "TDt")))
 
     def _on_exit(self, rank: RankProcess, returncode: int | None) -> None:
         if any(map(descendants.is_alive, rank.stopping)):
@@ -216,4 +222,6 @@ class Attempt:
     def _report_exit(self, rank: RankProcess, returncode: int | None) -> None:
         rank.exited = True
         self._site.console.event("rank reaped", rank=rank.rank, returncode=returncode)
-        self._post(events.RankExited(rank.local_rank, returncode))
+        crash = stack_dumps.of_crash(rank.crash_file) if returncode else ()
+        memory_kill = self._memory.describe_kill() if returncode else None
+        self._post(events.RankExited(rank.local_rank, returncode, crash, memory_kill))

@@ -8,6 +8,8 @@ import select
 import threading
 import time
 
+from safelaunch_agent.protocol.wording import printable
+
 MOST_QUEUED_NOTICES = 1000
 
 
@@ -22,7 +24,8 @@ def write_all(descriptor: int, data: bytes) -> None:
 
 
 def format_notice(text: str) -> bytes:
-    return f"safelaunch: {text}\n".encode(errors="backslashreplace")
+    lines = map(printable, f"safelaunch: {text}\n".split("\n"))
+    return "\n".join(lines).encode()
 
 
 def say_now(text: str) -> None:

@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator
 import zmq
 import zmq.asyncio
 
+from safelaunch_agent.diagnosis.hang_watch import HangWatch
 from safelaunch_agent.diagnosis.root_cause import root_cause
 from safelaunch_agent.protocol.coordinator import Coordinator, Job
 from safelaunch_agent.protocol.events import CoordinatorEvent, Fault, HungUp, StoreExited, Tick
@@ -20,6 +21,7 @@ from safelaunch_agent.protocol.instructions import (
     ReleasePorts,
     Say,
     SendDirective,
+    WriteReport,
 )
 from safelaunch_agent.protocol.messages import (
     PROTOCOL_VERSION,
@@ -30,7 +32,7 @@ from safelaunch_agent.protocol.messages import (
 )
 from safelaunch_agent.protocol.timeouts import IMPATIENT_SILENCE
 from safelaunch_agent.protocol.wording import describe_end, host_and_port
-from safelaunch_agent.runtime import linux, network
+from safelaunch_agent.runtime import linux, network, report_file
 from safelaunch_agent.runtime.channel import Channel, tcp_address
 from safelaunch_agent.runtime.door import Door
 from safelaunch_agent.runtime.site import Site
@@ -72,7 +74,7 @@ class Head:
             master_addr=rendezvous.local_addr or only_on,
             max_restarts=site.spec.max_restarts,
         )
-        self._coordinator = Coordinator(job, root_cause, site.clock())
+        self._coordinator = Coordinator(job, root_cause, HangWatch, site.clock())
         self._tick_is_due = False
         disconnects = self._channel.watch(zmq.EVENT_DISCONNECTED)
         self._tasks = [spawn(self._receive()), spawn(self._notice_hang_ups(disconnects))]
@@ -135,6 +137,9 @@ class Head:
                         self._store.kill()  # it holds nothing that needs saving
                 case ReleasePorts():
                     self._release_ports()
+                case WriteReport(verdict):
+                    attempts = self._coordinator.history.attempts
+                    report_file.write(self._site, verdict, attempts, whole_job=True)
                 case Exit():
                     self.finished.set()
 

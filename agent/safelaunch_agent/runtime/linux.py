@@ -34,6 +34,14 @@ def signal_at_parents_death(number: int, parent: int) -> None:
         os.kill(os.getpid(), number)
 
 
+def signal_thread(pid: int, thread: int, number: int) -> None:
+    if not hasattr(_libc, "tgkill"):  # before glibc 2.30; the kernel then prefers that thread
+        if os.path.exists(f"/proc/{pid}/task/{thread}"):
+            os.kill(thread, number)
+    elif _libc.tgkill(pid, thread, number):
+        raise ProcessLookupError(thread)
+
+
 def not_ignored(numbers: Sequence[int]) -> list[int]:
     """An "ignore" that was inherited, as from nohup, is respected."""
     return [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]

@@ -51,6 +51,7 @@ class Logs:
             os.makedirs(root, exist_ok=True)
             prefix = placement.run_id.replace("/", "_")
             self._run_folder = Path(tempfile.mkdtemp(prefix=f"{prefix}_", dir=root))
+            self._site.log_folder = self._run_folder if spec.directory else None
         return default_layout(spec, self._run_folder / f"attempt_{placement.attempt}")
 
     def _choose_root(self) -> str:

@@ -1,6 +1,8 @@
 """What all parts of one agent share."""
 
 import socket
+import time
+import uuid
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -19,6 +21,9 @@ class Site:
     host: str = field(default_factory=socket.gethostname)
     clock: AwakeClock = field(default_factory=AwakeClock)
     context: zmq.asyncio.Context = field(default_factory=zmq.asyncio.Context)
+    log_folder: Path | None = None  # this run's, once there is one under --log-dir
+    job: str = field(default_factory=lambda: uuid.uuid4().hex)  # the head's id, once we know it
+    started: float = field(default_factory=time.time)
     helpers: set[int] = field(default_factory=set)  # our own children, which are not the job's
 
     @property

@@ -80,5 +80,6 @@ class JobSpec:
     cpus: tuple[frozenset[int], ...] | None = None  # for each local rank
     print_events: bool = False
     error_file: str | None = None
+    report: str | None = None
     timer_file: str | None = None  # an empty one leaves the path to the agent
     health_check_port: int | None = None

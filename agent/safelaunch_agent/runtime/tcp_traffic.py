@@ -9,29 +9,30 @@ NETLINK_SOCK_DIAG = 4
 SOCK_DIAG_BY_FAMILY = 20
 DUMP_REQUEST = 0x301
 INET_DIAG_INFO = 2
-ALL_STATES = 0xFFFFFFFF
+ALL_BUT_LISTENING = 0xFFFFFFFF & ~(1 << 10)
 
 MESSAGE_HEADER = struct.Struct("=IHHII")
 ATTRIBUTE_HEADER = struct.Struct("=HH")
 REQUEST = struct.Struct("=BBBxI48x")  # inet_diag_req_v2
-REPLY_INODE = struct.Struct("=68xI")  # inet_diag_msg
+REPLY = struct.Struct("=60xI4xI")  # inet_diag_msg: idiag_wqueue, idiag_inode
 BYTE_COUNTS = struct.Struct("=120xQQ")  # tcp_info: bytes_acked, bytes_received
 
 
-def bytes_by_inode() -> dict[int, int]:
+def bytes_by_inode() -> dict[int, tuple[int, int]]:
+    """For each socket, the bytes that it has moved, and those that it still has to."""
     totals = {}
     for family in (socket.AF_INET, socket.AF_INET6):
         with contextlib.suppress(OSError):
             for reply in _dump(family):
-                (inode,) = REPLY_INODE.unpack_from(reply)
-                for kind, value in _records(reply[REPLY_INODE.size :], ATTRIBUTE_HEADER):
+                queued, inode = REPLY.unpack_from(reply)
+                for kind, value in _records(reply[REPLY.size :], ATTRIBUTE_HEADER):
                     if kind == INET_DIAG_INFO and len(value) >= BYTE_COUNTS.size:
-                        totals[inode] = sum(BYTE_COUNTS.unpack_from(value))
+                        totals[inode] = sum(BYTE_COUNTS.unpack_from(value)), queued
     return totals
 
 
 def _dump(family: int) -> Iterator[bytes]:
-    request = REQUEST.pack(family, socket.IPPROTO_TCP, 1 << (INET_DIAG_INFO - 1), ALL_STATES)
+    request = REQUEST.pack(family, socket.IPPROTO_TCP, 1 << (INET_DIAG_INFO - 1), ALL_BUT_LISTENING)
     length = MESSAGE_HEADER.size + len(request)
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, NETLINK_SOCK_DIAG) as kernel:
         kernel.send(MESSAGE_HEADER.pack(length, SOCK_DIAG_BY_FAMILY, DUMP_REQUEST, 0, 0) + request)

@@ -13,7 +13,12 @@ from safelaunch_agent.runtime import procfs, tcp_traffic
 HOUSEKEEPING_THREADS = ("ZMQbg", "gloo_tcp_loop", "pt_nccl_", "pt_tcpstore", "cuda-EvtHandlr")
 
 
-def measure(processes: Iterable[psutil.Process], ignored_threads: Container[int] = ()) -> Usage:
+def measure(
+    processes: Iterable[psutil.Process],
+    ignored_threads: Container[int] = (),
+    sockets: dict[int, tuple[int, int]] | None = None,
+) -> Usage:
+    """Several measurements at one moment can share one reading of `sockets`."""
     cpu, read, written, waits_for_disk = 0.0, 0, 0, False
     inodes: set[int | None] = set()
     for process in processes:
@@ -38,8 +43,11 @@ def measure(processes: Iterable[psutil.Process], ignored_threads: Container[int]
                 waits_for_disk |= status.get("State", "").startswith("D")
         descriptors = procfs.numbered_entries(pid, "fd")
         inodes.update(procfs.pipe_or_socket_inode(pid, each) for each in descriptors)
-    traffic = frozenset(item for item in tcp_traffic.bytes_by_inode().items() if item[0] in inodes)
-    return Usage(time.monotonic(), cpu, read, written, traffic, waits_for_disk)
+    sockets = tcp_traffic.bytes_by_inode() if sockets is None else sockets
+    own = {inode: counts for inode, counts in sockets.items() if inode in inodes}
+    traffic = frozenset((inode, moved) for inode, (moved, _) in own.items())
+    sending = any(queued for _, queued in own.values())
+    return Usage(time.monotonic(), cpu, read, written, traffic, waits_for_disk, sending)
 
 
 def _cpu_clock(pid: int) -> int:

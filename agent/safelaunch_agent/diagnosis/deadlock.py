@@ -1,0 +1,50 @@
+"""Proves that some ranks can never go on. Whatever is in doubt counts as able to."""
+
+from collections.abc import Hashable, Mapping
+
+from safelaunch_agent.diagnosis.meetings import Meeting, is_waiting, key_of
+from safelaunch_agent.diagnosis.scene import Scene
+from safelaunch_agent.protocol.standings import Activity, Standing, Wait, WaitKind
+
+# Each rank's evidence is up to two seconds old. After this long, all of it is true at once.
+SETTLED_AFTER = 5.0
+
+
+def deadlocked(scene: Scene, meetings: Mapping[Hashable, Meeting]) -> set[int]:
+    """Start from all that may be stuck, and free each for which any wait could still end."""
+    stuck = {rank for rank, each in scene.standings.items() if _may_be_stuck(each, scene.now)}
+    ended = {rank for rank, each in scene.standings.items() if each.activity is Activity.ENDED}
+    mismatched = {key for key, meeting in meetings.items() if meeting.mismatched}
+    while stuck:
+        helpless = ended | {rank for rank in stuck if scene.standings[rank].blocked}
+        hopeless = mismatched | {key for key, each in meetings.items() if each.absent & helpless}
+        nobody_left = len(helpless) == scene.world_size
+        still_stuck = {
+            rank
+            for rank in stuck
+            for standing in [scene.standings[rank]]
+            if all(
+                nobody_left if _is_unseen(wait) else key_of(standing, wait) in hopeless
+                for wait in standing.waits
+            )
+        }
+        if still_stuck == stuck:
+            break
+        stuck = still_stuck
+    return stuck
+
+
+def _is_unseen(wait: Wait) -> bool:
+    return wait.kind is WaitKind.UNKNOWN
+
+
+def _may_be_stuck(standing: Standing, now: float) -> bool:
+    at_rest = standing.activity is Activity.IDLE and not standing.sending
+    return (
+        is_waiting(standing)
+        and standing.in_wait
+        and standing.activity is not Activity.ENDED
+        and now - standing.wait_at >= SETTLED_AFTER
+        and not all(map(_is_unseen, standing.waits))  # it may wait for somebody outside the job
+        and (at_rest or all(each.spins or each.kind is WaitKind.INIT for each in standing.waits))
+    )

@@ -1,0 +1,123 @@
+"""Decides whether a job that makes no progress is to be ended. Suspicion alone never is enough."""
+
+from msgspec.structs import replace
+
+from safelaunch_agent.diagnosis.meetings import is_held, is_waiting
+from safelaunch_agent.diagnosis.scene import Scene
+from safelaunch_agent.diagnosis.stall_wording import (
+    ADVICE,
+    describe_activity,
+    describe_circumstances,
+    incident_of,
+)
+from safelaunch_agent.diagnosis.stalls import Stall
+from safelaunch_agent.protocol.incidents import Cause, Incident
+from safelaunch_agent.protocol.standings import Activity, Standing
+
+TORCHS_HEAD_START = 5.0  # to raise its own error, which the script may want to catch
+FINISHED = (Activity.AT_BARRIER, Activity.ENDED)
+QUIET = (Activity.IDLE, Activity.FROZEN, Activity.IN_KERNEL, Activity.IN_DEBUGGER)
+
+
+def find_breach(scene: Scene, stalls: list[Stall], limit: float, excused: float) -> Incident | None:
+    """`limit` is `--hang-timeout`, for which no time before `excused` counts."""
+    no_progress = f"ended after {limit:g} s without progress (--hang-timeout)"
+    for stall in stalls:
+        if stall.proven:
+            return incident_of(stall, scene, "ended as a deadlock: these waits can never end")
+        if timeout := _passed_timeout(stall, scene, excused):
+            return incident_of(stall, scene, f"ended after the group's timeout of {timeout:g} s")
+        if scene.now - max(stalled_since(stall, scene), excused) >= limit:
+            return incident_of(stall, scene, no_progress)
+    if overdue := _overdue_section(scene, stalls):
+        return overdue
+    idlers, since = find_idlers(scene, stalls)
+    if idlers and scene.now - max(since, excused) >= limit:
+        return describe_idlers(idlers, scene, no_progress)
+    return None
+
+
+def _passed_timeout(stall: Stall, scene: Scene, excused: float) -> float | None:
+    if any(scene.standing(rank).activity is Activity.IN_DEBUGGER for rank in stall.roots):
+        return None
+    for standing in map(scene.standing, stall.waiters):
+        waited = scene.now - max(standing.wait_at, excused) - TORCHS_HEAD_START
+        # gloo times each step of a collective, so one that still moves data may take longer.
+        moves_data = standing.activity is Activity.WORKING and not standing.waits[0].spins
+        timeouts = [wait.timeout or float("inf") for wait in standing.waits]
+        if is_held(standing) and not moves_data and waited >= max(timeouts):
+            return max(timeouts)
+    return None
+
+
+def stalled_since(stall: Stall, scene: Scene) -> float:
+    """The last moment at which any of its ranks made progress."""
+    moments = [stall.since]
+    for standing in map(scene.standing, stall.waiters | stall.roots):
+        moments.append(scene.now if _has_own_limit(standing) else standing.progress_at)
+        if not standing.initialised and not standing.waits:
+            moments.append(standing.work_at)
+    return max(moments)
+
+
+def find_idlers(scene: Scene, stalls: list[Stall]) -> tuple[list[int], float]:
+    """Ranks that nobody waits for, and that have been idle since the moment given.
+
+    One that idles while others work may be a server or a spare, unless it has called `heartbeat()`.
+    """
+    involved = {rank for stall in stalls for rank in stall.waiters | stall.roots}
+    running = [each for each in scene.standings.values() if each.activity not in FINISHED]
+    quiet = {
+        each.rank: max(each.progress_at, each.work_at)
+        for each in running
+        if each.activity in QUIET and not _has_own_limit(each) and not is_waiting(each)
+    }
+    idlers = [rank for rank in quiet if rank not in involved and not scene.standing(rank).returned]
+    if fallen_silent := [rank for rank in idlers if scene.standing(rank).calls_heartbeat]:
+        first = min(quiet[rank] for rank in fallen_silent)
+        return [rank for rank in fallen_silent if quiet[rank] <= first + 1], first
+    if len(scene.standings) == scene.world_size and len(quiet) == len(running):
+        return idlers, max(quiet.values(), default=scene.now)
+    return [], scene.now
+
+
+def describe_idlers(ranks: list[int], scene: Scene, why: str) -> Incident:
+    first, alone = min(ranks), len(ranks) == 1
+    who = "" if alone else f"of these, rank {first}: "
+    return Incident(
+        Cause.HANG,
+        scene.hosts(ranks),
+        f"made no progress, though nobody waits for {'it' if alone else 'them'}; "
+        f"{who}{describe_activity(first, scene)}",
+        rank=first if alone else None,
+        suspects=() if alone else tuple(sorted(ranks)),
+        frames=scene.frames(first),
+        details=(*describe_circumstances(first, scene), why),
+        advice=ADVICE[scene.standing(first).activity],
+    )
+
+
+def _has_own_limit(standing: Standing) -> bool:
+    return standing.section is not None and standing.section.timeout is not None
+
+
+def _overdue_section(scene: Scene, stalls: list[Stall]) -> Incident | None:
+    overdue = [(each, each.overdue) for each in scene.standings.values() if each.overdue]
+    if not overdue:
+        return None
+    standing, section = min(overdue, key=lambda pair: is_waiting(pair[0]))
+    rank, what = standing.rank, f"section {section.name!r} took over its {section.timeout:g} s"
+    for stall in stalls:
+        if rank in stall.waiters:
+            return incident_of(stall, scene, f"ended because on rank {rank} {what}")
+    waited_for = (incident_of(each, scene, "") for each in stalls if rank in each.roots)
+    return replace(
+        next(waited_for, Incident(Cause.HANG, "", "")),
+        host=scene.hosts([rank]),
+        what=f"{what}; {describe_activity(rank, scene)}",
+        rank=rank,
+        suspects=(),
+        frames=scene.frames(rank),
+        details=(),
+        advice="see what that line waits for, or give the section a longer timeout",
+    )

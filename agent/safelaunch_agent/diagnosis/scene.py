@@ -1,0 +1,64 @@
+"""The whole job at one moment, rank by rank, with every time on the head's clock."""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+
+from msgspec.structs import replace
+
+from safelaunch_agent.protocol.detective import Testimony
+from safelaunch_agent.protocol.stacks import Frame, Stacks, ThreadStack, fold, users_frames
+from safelaunch_agent.protocol.standings import Activity, Standing
+from safelaunch_agent.protocol.wording import some_of
+
+
+class Scene:
+    def __init__(
+        self, nodes: Sequence[Testimony], now: float, silent_after: float = float("inf")
+    ) -> None:
+        self.now = now
+        self._nodes = sorted(nodes, key=lambda node: node.ranks.start)
+        self.world_size = max((node.ranks.stop for node in nodes), default=0)
+        self.standings: dict[int, Standing] = {}  # a rank that is missing makes progress
+        for node in nodes:
+            if now - node.heard > silent_after:
+                for rank in node.ranks:
+                    self.standings[rank] = Standing(rank, Activity.UNREACHABLE, node.heard)
+                continue
+            for each in node.status.standings:
+                self.standings[each.rank] = replace(
+                    each,
+                    progress_at=node.on_heads_clock(each.progress_at),
+                    work_at=node.on_heads_clock(each.work_at),
+                    wait_at=node.on_heads_clock(each.wait_at),
+                )
+
+    def standing(self, rank: int) -> Standing:
+        """Of any rank, even one that makes progress."""
+        return self.standings.get(rank) or Standing(rank, Activity.WORKING, self.now, self.now)
+
+    def hosts(self, ranks: Iterable[int]) -> str:
+        starts = [node.ranks.start for node in self._nodes]
+        nodes = (self._nodes[bisect_right(starts, rank) - 1] for rank in sorted(ranks))
+        return some_of(dict.fromkeys(node.host for node in nodes))
+
+    @cached_property
+    def stacks(self) -> tuple[Stacks, ...]:
+        return fold(each for node in self._nodes for each in node.status.stacks)
+
+    @cached_property
+    def _main_threads(self) -> dict[int, ThreadStack]:
+        return {
+            rank: each.threads[0] for each in self.stacks if each.threads for rank in each.ranks
+        }
+
+    def main_thread(self, rank: int) -> ThreadStack:
+        return self._main_threads.get(rank) or ThreadStack("", ())
+
+    def frames(self, rank: int) -> tuple[Frame, ...]:
+        return users_frames(self.main_thread(rank).frames)
+
+    def place(self, rank: int) -> str:
+        """Such as " at train.py:12 in main", or nothing."""
+        frames = self.frames(rank)
+        return f" at {frames[-1]}" if frames else ""

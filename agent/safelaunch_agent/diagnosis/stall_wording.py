@@ -1,0 +1,156 @@
+"""Puts a stall into words: a warning while it lasts, and an incident once it ends the job."""
+
+from collections.abc import Sequence
+
+from safelaunch_agent.diagnosis.meetings import Meeting
+from safelaunch_agent.diagnosis.scene import Scene
+from safelaunch_agent.diagnosis.stalls import Shape, Stall
+from safelaunch_agent.protocol.incidents import Cause, Incident
+from safelaunch_agent.protocol.standings import Activity, Wait, WaitKind
+from safelaunch_agent.protocol.wording import numbered
+
+MEETINGS_SHOWN = 4
+NOBODY_SINGLED_OUT = "the evidence does not single out a rank"
+
+SAME_CALLS = "make every rank call the same collectives in the same order, whatever its data"
+ADVICE = {
+    Shape.MISMATCH: SAME_CALLS + ", with tensors of the same size",
+    Shape.CYCLE: "make the ranks call their groups, and their sends and receives, in one order",
+    Shape.ALL_PRESENT: "check the network and the devices; NCCL_DEBUG=INFO tells more",
+    Activity.UNREACHABLE: "check the node and its network, and exclude it if this happens again",
+    Activity.FROZEN: "find what sent it SIGSTOP",
+    Activity.IN_KERNEL: "check the node's file systems and drivers, starting with dmesg",
+    Activity.IN_DEBUGGER: "remove the breakpoint, or drop --hang-timeout while you debug",
+    Activity.ENDED: "give every rank the same number of steps, and let none return early",
+    Activity.AT_BARRIER: "give every rank the same number of steps, and let none return early",
+    Activity.IDLE: "see what that line waits for: a loader, a lock, a file or a server",
+}
+SLOW_ADVICE = "if this work is meant to take so long, raise the timeout; if not, see why it loops"
+
+
+def incident_of(stall: Stall, scene: Scene, why: str) -> Incident:
+    first, alone = stall.suspects[0], len(stall.suspects) == 1
+    absent = stall.shape is Shape.ABSENT
+    return Incident(
+        Cause.HANG,
+        scene.hosts(stall.suspects),
+        _accuse(stall, scene),
+        rank=first if alone else None,
+        suspects=() if alone else tuple(stall.suspects),
+        frames=scene.frames(first) if stall.singled_out else (),
+        details=(*_lay_out(stall, scene), *describe_circumstances(first, scene), why),
+        affected=describe_meetings(
+            stall.meetings, scene, leave_out=stall.focus if not absent else ()
+        ),
+        advice=ADVICE.get(scene.standing(first).activity if absent else stall.shape, SLOW_ADVICE),
+    )
+
+
+def warning_of(stall: Stall, scene: Scene) -> str:
+    waiters = f"{numbered('rank', stall.waiters)} waited {scene.now - stall.since:.0f} s"
+    who = f"{numbered('rank', stall.suspects)} on {scene.hosts(stall.suspects)}"
+    lines = [f"warning: {waiters}; {who}: {_accuse(stall, scene)}"]
+    return "\n  ".join(
+        [*lines, *_lay_out(stall, scene), *describe_circumstances(stall.suspects[0], scene)]
+    )
+
+
+def _accuse(stall: Stall, scene: Scene) -> str:
+    first, meeting = stall.suspects[0], stall.focus[0]
+    place = scene.place(first)
+    if stall.shape is Shape.ABSENT:
+        return _describe_absence(first, meeting.wait, scene)
+    own = next((each.present[first] for each in stall.focus if first in each.present), meeting.wait)
+    if stall.shape is Shape.ALL_PRESENT:
+        if stall.singled_out:
+            return f"stalled inside {describe_wait(own)}{place}"
+        seen = "all have arrived at" if own.kind is WaitKind.COLLECTIVE else "all wait in"
+        return f"{seen} {describe_wait(own)}, which does not complete; {NOBODY_SINGLED_OUT}"
+    if stall.shape is Shape.CYCLE:
+        if stall.singled_out:
+            return (
+                f"left the others' order for {describe_wait(own)}{place}, closing a cycle of waits"
+            )
+        return f"a cycle of waits; {NOBODY_SINGLED_OUT}"
+    same_call = len({wait.operation for wait in meeting.present.values()}) == 1
+    if not stall.singled_out:
+        difference = f"different sizes in {own.operation}" if same_call else "different collectives"
+        return f"{difference}; {NOBODY_SINGLED_OUT}"
+    if same_call:
+        return f"called {own.operation} with a different size than its peers{place}"
+    return f"called a different collective than its peers, {own.operation},{place}".rstrip(",")
+
+
+def _describe_absence(rank: int, wait: Wait, scene: Scene) -> str:
+    activity = scene.standing(rank).activity
+    if activity in (Activity.ENDED, Activity.AT_BARRIER):
+        return f"ended early, before {describe_wait(wait)}"
+    if activity is Activity.UNREACHABLE:
+        return f"its node is silent, and its peers wait in {describe_wait(wait)}"
+    if wait.kind is WaitKind.INIT:
+        missing = "stalled before init_process_group()"
+    elif wait.kind is WaitKind.COLLECTIVE:
+        missing = f"never arrived at {describe_wait(wait)}"
+    else:
+        missing = f"keeps its peers waiting in {describe_wait(wait)}"
+    return f"{missing}; {describe_activity(rank, scene)}"
+
+
+def describe_activity(rank: int, scene: Scene) -> str:
+    standing = scene.standing(rank)
+    doing = "it is" if standing.activity is Activity.UNKNOWN else f"it is {standing.activity.value}"
+    capable = standing.activity in (Activity.WORKING, Activity.IDLE)
+    gil = ", in a call that holds the GIL," if capable and not standing.answers else ""
+    place = scene.place(rank)
+    return (
+        f"{doing}{gil}{place}".rstrip(",") if place or doing != "it is" else "its line is unknown"
+    )
+
+
+def describe_circumstances(rank: int, scene: Scene) -> list[str]:
+    standing, handling = scene.standing(rank), scene.main_thread(rank).handling
+    return [
+        f"rank {rank} {text}"
+        for text, applies in [
+            (f"is handling {handling}", handling),
+            (f"is in section {standing.section and standing.section.name!r}", standing.section),
+            (f"last reported step {standing.step}", standing.step is not None),
+        ]
+        if applies
+    ]
+
+
+def describe_wait(wait: Wait) -> str:
+    if wait.kind is WaitKind.COLLECTIVE:
+        return f"{wait.operation} #{wait.sequence} of {wait.group_name}"
+    if wait.peer is not None:
+        return f"{wait.operation} {'to' if 'send' in wait.operation else 'from'} rank {wait.peer}"
+    return f"{wait.operation.removesuffix('()')}()"
+
+
+def _lay_out(stall: Stall, scene: Scene) -> list[str]:
+    """Each side of a mismatch or a cycle."""
+    lines = []
+    for meeting in stall.focus[:MEETINGS_SHOWN] if stall.shape is not Shape.ABSENT else ():
+        awaited = f" for {numbered('rank', meeting.awaited)}" if meeting.awaited else ""
+        for ranks in meeting.factions()[:MEETINGS_SHOWN]:
+            wait = meeting.present[ranks[0]]
+            payload = f" with {wait.payload}" if wait.payload else ""
+            call = f"{describe_wait(wait)}{payload}{awaited}{scene.place(ranks[0])}"
+            lines.append(f"{numbered('rank', ranks)} in {call}")
+    return lines
+
+
+def describe_meetings(
+    meetings: Sequence[Meeting], scene: Scene, leave_out: Sequence[Meeting]
+) -> str:
+    rest = [each for each in meetings if each not in leave_out]
+    rest.sort(key=lambda meeting: -len(meeting.present))
+    parts = [
+        f"{numbered('rank', each.present)} in {describe_wait(each.wait)}"
+        + scene.place(min(each.present))
+        for each in rest[:MEETINGS_SHOWN]
+    ]
+    if others := {rank for each in rest[MEETINGS_SHOWN:] for rank in each.present}:
+        parts.append(f"{len(others)} more in other waits")
+    return "; ".join(parts)

@@ -1,0 +1,61 @@
+"""Sums an exception up: what it says, where it arose, and whether a peer caused it."""
+
+import traceback
+from collections.abc import Callable
+from types import TracebackType
+
+from safelaunch_agent.diagnosis.root_cause import kind_of_error
+from safelaunch_agent.protocol.incidents import Cause
+from safelaunch_agent.protocol.rank_messages import Evidence, ScriptError
+from safelaunch_agent.protocol.stacks import Frame, users_frames
+from safelaunch_agent.rank.stacks import exception_text, headline, to_frames
+
+LONGEST_CHAIN = 10
+
+
+def summarise(error: BaseException, find_wait: Callable[[TracebackType], Evidence]) -> ScriptError:
+    chain = _chain(error)
+    kinds = [kind_of_error(exception_text(each)) for each in chain]
+    torchs = next(
+        (each for each, kind in zip(chain, kinds, strict=True) if kind is not Cause.RANK_FAILED),
+        None,
+    )
+    evidence = find_wait(torchs.__traceback__) if torchs and torchs.__traceback__ else None
+    first, last = chain[0], chain[-1]
+    if torchs and torchs is not first:
+        # A collective in a `finally` block has failed too. The first error is the likelier cause.
+        return ScriptError(
+            _text(first), Cause.FAILED_WHILE_STOPPING, _frames(first), evidence=evidence
+        )
+    if first is last:
+        return ScriptError(_text(last), kinds[0], _frames(last), evidence=evidence)
+    if isinstance(last, SystemExit):
+        return ScriptError(
+            _text(first), kinds[0], _frames(first), (f"it then {_text(last)}",), evidence
+        )
+    origin = "".join(f" at {frame}" for frame in users_frames(_frames(first))[-1:])
+    return ScriptError(
+        _text(last), kinds[0], _frames(last), (f"it began with {_text(first)}{origin}",), evidence
+    )
+
+
+def _chain(error: BaseException) -> list[BaseException]:
+    """The earliest first, as a traceback prints them."""
+    chain = [error]
+    while len(chain) < LONGEST_CHAIN:
+        hidden = error.__suppress_context__ and not isinstance(error, SystemExit)
+        earlier = error.__cause__ or (None if hidden else error.__context__)
+        if earlier is None or isinstance(earlier, StopIteration):
+            break
+        chain.append(error := earlier)
+    return chain[::-1]
+
+
+def _text(error: BaseException) -> str:
+    if isinstance(error, SystemExit) and isinstance(error.code, int):
+        return f"exited with code {error.code & 0xFF}"
+    return headline(error)
+
+
+def _frames(error: BaseException) -> tuple[Frame, ...]:
+    return to_frames(traceback.walk_tb(error.__traceback__))

@@ -1,0 +1,127 @@
+"""Reads from a thread's Python stack whether it waits for other ranks."""
+
+import dis
+import functools
+import threading
+import traceback
+from dataclasses import dataclass
+from types import CodeType, FrameType, TracebackType
+
+from safelaunch_agent.rank.torch_private import C10D
+
+TORCH_THAT_WAITS = ("torch.autograd", "torch.distributed", "torch.nn.parallel")
+DEVICE_WAITS = ("item", "cpu", "tolist", "synchronize", "_cuda_synchronize")
+
+# A thread that has only these on its stack runs none of the script's collectives by itself.
+HOUSEKEEPING = (
+    "threading",
+    "queue",
+    "selectors",
+    "socket",
+    "logging",
+    "concurrent.futures",
+    "multiprocessing.queues",
+    "multiprocessing.connection",
+    "torch.utils.data",
+    "tqdm",
+    "wandb",
+    "tensorboard",
+)
+
+
+@dataclass(frozen=True)
+class Position:
+    frames: list[FrameType]  # the innermost first
+    offset: int  # of the innermost frame's instruction
+
+    @classmethod
+    def of_frame(cls, frame: FrameType) -> "Position":
+        return cls([each for each, _ in traceback.walk_stack(frame)], frame.f_lasti)
+
+    @classmethod
+    def of_traceback(cls, trace: TracebackType) -> "Position":
+        frames = [frame for frame, _ in traceback.walk_tb(trace)]
+        while trace.tb_next:
+            trace = trace.tb_next
+        return cls(frames[::-1], trace.tb_lasti)
+
+    @property
+    def spot(self) -> tuple[int, int]:
+        return id(self.frames[0].f_code), self.offset
+
+    @property
+    def init_frame(self) -> FrameType | None:
+        inits = (each for each in self.frames if each.f_code.co_name == "init_process_group")
+        return next((each for each in inits if _module(each) == C10D), None)
+
+    @property
+    def c10d_call(self) -> str | None:
+        """The function of `torch.distributed` that the thread has called and stands in."""
+        if _module(self.frames[0]) != C10D:
+            return None
+        return [each for each in self.frames if _module(each) == C10D][-1].f_code.co_name
+
+    @property
+    def peer(self) -> int | None:
+        frame = self.frames[0]
+        argument = {"recv": "src", "send": "dst"}.get(frame.f_code.co_name)
+        peer = frame.f_locals.get(argument) if argument and _module(frame) == C10D else None
+        return peer if isinstance(peer, int) else None
+
+    @property
+    def in_torch(self) -> bool:
+        return _module(self.frames[0]).startswith(TORCH_THAT_WAITS)
+
+    @property
+    def calls_wait(self) -> bool:
+        """Whether it is in a native method called `wait`, as `irecv(...).wait()` is."""
+        return "wait" in _methods_called(self.frames[0].f_code, self.offset)[0]
+
+    def waits_for_good(self, on_device: bool) -> bool:
+        """A `wait` with arguments may have a timeout of its own, or be a store's."""
+        bare_call = _methods_called(self.frames[0].f_code, self.offset)[1]
+        return self.in_torch or bare_call == "wait" or (on_device and bare_call in DEVICE_WAITS)
+
+    @property
+    def in_debugger(self) -> bool:
+        return any(
+            (_module(each), each.f_code.co_name) == ("pdb", "interaction")
+            or each.f_code.co_name == "do_wait_suspend"  # debugpy's and PyCharm's
+            for each in self.frames
+        )
+
+    @property
+    def is_housekeeping(self) -> bool:
+        timer = threading.Timer.run.__code__
+        return all(
+            each.f_code is not timer and f"{_module(each)}.".startswith(_PACKAGES)
+            for each in self.frames
+        )
+
+
+_PACKAGES = tuple(f"{name}." for name in HOUSEKEEPING)
+
+
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+@functools.lru_cache(maxsize=256)
+def _methods_called(code: CodeType, offset: int) -> tuple[list[str], str | None]:
+    """The attributes on the line so far, and the last of them if it is called without arguments."""
+    if not {"wait", *DEVICE_WAITS} & set(code.co_names):
+        return [], None
+    names: list[str] = []
+    bare, line_starts = None, dict(dis.findlinestarts(code))
+    for instruction in dis.get_instructions(code):
+        if instruction.offset > offset:
+            break
+        calls = "CALL" in instruction.opname
+        if instruction.offset in line_starts and not calls:
+            names = []
+        if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            bare = instruction.argval
+            names.append(instruction.argval)
+        elif instruction.opname != "PUSH_NULL" and not (calls and instruction.arg == 0):
+            bare = None
+    return names, bare

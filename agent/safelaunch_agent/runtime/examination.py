@@ -1,0 +1,59 @@
+"""Looks at running ranks for the hang diagnosis: are they at work, and where do they stand?"""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Sequence
+
+import psutil
+
+from safelaunch_agent.diagnosis.work import got_anything_done
+from safelaunch_agent.protocol.events import WorkSeen
+from safelaunch_agent.protocol.instructions import TakeStacks
+from safelaunch_agent.protocol.stacks import ThreadStack
+from safelaunch_agent.runtime import descendants, procfs, stack_dumps, tcp_traffic, usage
+from safelaunch_agent.runtime.rank_process import RankProcess
+from safelaunch_agent.runtime.tasks import in_thread, within
+
+ANSWER_TIMEOUT = 0.6
+LONGEST_SAMPLE = 3.0
+
+
+def measure_work(ranks: Sequence[RankProcess]) -> list[WorkSeen]:
+    """It may block on `/proc`."""
+    sockets, seen = tcp_traffic.bytes_by_inode(), []
+    for rank in ranks:
+        with contextlib.suppress(psutil.Error):
+            if rank.pid:
+                tree = [descendants.Process(rank.pid), *descendants.below(rank.pid)]
+                before, after = rank.usage, usage.measure(tree, rank.own_threads, sockets)
+                rank.usage = after
+                if before and after.time - before.time < LONGEST_SAMPLE:
+                    in_kernel = "D" in map(procfs.state, rank.pids)
+                    working = got_anything_done(before, after)
+                    seen.append(WorkSeen(rank.local_rank, working, in_kernel, after.sending))
+    return seen
+
+
+async def take_stacks(
+    rank: RankProcess, how: TakeStacks, ask: Callable[[], None]
+) -> tuple[ThreadStack, ...]:
+    """The rank is asked first: its answer has names and exceptions, and a signal's has not."""
+    pid = rank.beating_pid
+    if pid is None:
+        return ()
+    native = asyncio.ensure_future(in_thread(stack_dumps.native, pid)) if how.native else None
+    threads: tuple[ThreadStack, ...] = ()
+    if procfs.state(pid) != "T":
+        rank.survey = asyncio.get_running_loop().create_future()
+        ask()
+        with contextlib.suppress(TimeoutError):
+            threads = tuple(
+                view.stack for view in (await within(ANSWER_TIMEOUT, rank.survey)).threads
+            )
+    beneath = await native if native else ()  # first, since it holds the process still
+    if not threads and not rank.exited:
+        beating_thread = rank.own_threads[0]
+        threads = await in_thread(
+            stack_dumps.by_signal, pid, beating_thread, rank.stack_file, how.fatal
+        )
+    return threads + beneath

@@ -1,0 +1,62 @@
+"""One rank as the kernel sees it: its processes, and how to signal them."""
+
+import asyncio
+import contextlib
+import signal
+from dataclasses import dataclass, field
+
+import psutil
+
+from safelaunch_agent.diagnosis.work import Usage
+from safelaunch_agent.protocol.rank_messages import Evidence
+from safelaunch_agent.runtime import descendants
+from safelaunch_agent.runtime.linger import LingerWatch
+
+
+@dataclass
+class RankProcess:
+    local_rank: int
+    rank: int
+    stack_file: str
+    crash_file: str
+    pid: int | None = None
+    watch: LingerWatch | None = None
+    wrapped: set[descendants.Process] = field(default_factory=set)  # Pythons beneath a wrapper
+    stopping: list[descendants.Process] = field(default_factory=list)  # likewise, and signalled
+    route: bytes | None = None
+    barrier_route: bytes | None = None
+    last_beat: float = float("-inf")
+    beating_pid: int | None = None
+    own_threads: tuple[int, ...] = ()
+    usage: Usage | None = None
+    survey: asyncio.Future[Evidence] | None = None
+    signal_received: int | None = None
+    exited: bool = False
+
+    @property
+    def pids(self) -> list[int]:
+        return [self.pid, *(each.pid for each in self.wrapped)] if self.pid else []
+
+    def note_wrapped(self, pid: int) -> None:
+        if all(each.pid != pid for each in self.wrapped):
+            self.wrapped = set(filter(descendants.is_alive, self.wrapped))
+            with contextlib.suppress(psutil.Error):
+                self.wrapped.add(descendants.Process(pid))
+
+    def stop(self, number: int, is_python: bool) -> None:
+        """To the rank's process group, as in torchrun, less those whose death would do harm."""
+        self.signal_received = number
+        if self.pid is None or self.exited:
+            return
+        spared = [descendants.is_cleaner]
+        if number != signal.SIGKILL:  # a rank raises when a worker dies, even amid a checkpoint
+            spared.append(descendants.is_loader_worker)
+        chosen = [
+            each
+            for each in descendants.in_group(self.pid)
+            if each.pid == self.pid or not any(test(each) for test in spared)
+        ]
+        chosen.sort(key=lambda process: process.pid != self.pid)
+        chosen = list(dict.fromkeys([*chosen, *self.wrapped]))
+        self.stopping = list(self.wrapped) if is_python else chosen
+        descendants.send_signal(chosen, number)

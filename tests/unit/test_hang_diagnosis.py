@@ -1,0 +1,266 @@
+"""From tables of evidence to who is blamed and when. NCCL's records are made up to its shape."""
+
+import math
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from safelaunch_agent.diagnosis import dumps
+from safelaunch_agent.diagnosis.hang_watch import HangWatch
+from safelaunch_agent.diagnosis.post_mortem import explain
+from safelaunch_agent.protocol import detective
+from safelaunch_agent.protocol.incidents import Cause, Incident, Verdict
+from safelaunch_agent.protocol.messages import NodeInfo, NodeStatus
+from safelaunch_agent.protocol.stacks import Frame, Stacks, ThreadStack, describe_stacks, fold
+from safelaunch_agent.protocol.standings import (
+    Activity,
+    Section,
+    Standing,
+    Wait,
+    WaitKind,
+    from_spans,
+    to_spans,
+)
+from safelaunch_agent.protocol.timeouts import Timeouts
+
+WORLD, PAIR = range(4), (2, 3)
+NCCL = {"spins": True}
+
+
+def call(members=WORLD, sequence=5, operation="all_reduce", size=16, timeout=600, **fields):
+    name = str(tuple(members))[:20]
+    return Wait(
+        WaitKind.COLLECTIVE,
+        operation,
+        name,
+        name,
+        to_spans(members),
+        sequence,
+        sequence,
+        payload_size=size,
+        timeout=timeout,
+        **fields,
+    )
+
+
+def recv(peer):
+    return Wait(WaitKind.PEER, "recv", peer=peer)
+
+
+def rank(*waits, activity=None, **fields):
+    """Unless told otherwise, it has done four collectives in each group and is blocked for good."""
+    enqueued = {call(each).group: 4 for each in (WORLD, PAIR)} | {
+        w.group: w.sequence for w in waits if w.group
+    }
+    spins = any(wait.spins for wait in waits)
+    usual = {
+        "in_wait": bool(waits),
+        "blocked": bool(waits),
+        "initialised": True,
+        "inits": 1,
+        "enqueued": enqueued,
+    }
+    return Standing(
+        0, activity or (Activity.WORKING if spins else Activity.IDLE), waits=waits, **usual | fields
+    )
+
+
+def nodes_of(ranks, now, survey=None, per_node=2):
+    standings = [each and replace(each, rank=n, seat=n) for n, each in enumerate(ranks)]
+    for first in range(0, len(ranks), per_node):
+        host, own = f"node{first // per_node}", standings[first : first + per_node]
+        status = NodeStatus(
+            NodeInfo(host, "job", host, 1, 1, per_node),
+            clock=now,
+            standings=tuple(filter(None, own)),
+            surveyed=survey.number if survey else 0,
+        )
+        yield detective.Testimony(host, range(first, first + len(own)), status, now)
+
+
+def watch(ranks, until=1000, **timeouts):
+    """When the job is ended, for what, and the warnings on the way."""
+    watcher, warnings = HangWatch(Timeouts(**timeouts)), []
+    for now in range(until):
+        finding = watcher.review(list(nodes_of(ranks, now, watcher.survey)), now)
+        if isinstance(finding, Incident):
+            return now - 1, finding, warnings  # the last second went to the survey
+        warnings += [(now - 1, finding.text)] if finding else []
+    return math.inf, None, warnings
+
+
+waiter, spinner = rank(call()), rank(call(**NCCL))
+ended = {"activity": Activity.ENDED, "returned": True}
+in_init = rank(Wait(WaitKind.INIT, "init", members=to_spans(WORLD), timeout=300), initialised=False)
+before_init = {"initialised": False, "inits": 0}
+
+TABLE = {
+    "never arrived": ([waiter, waiter, rank(), waiter], 605, [2], "never arrived"),
+    "two never arrived": ([waiter, rank(), rank(), waiter], 605, [1, 2], "never arrived"),
+    "through a subgroup": ([waiter, waiter, rank(call(PAIR)), rank()], 605, [3], "never arrived"),
+    "frozen after arriving": (
+        [waiter] * 3 + [rank(call(), activity=Activity.FROZEN)],
+        605,
+        [3],
+        "stopped",
+    ),
+    "the stuck one before the slow one": (
+        [waiter, waiter, rank(activity=Activity.WORKING), rank(activity=Activity.IN_KERNEL)],
+        605,
+        [3],
+        "kernel",
+    ),
+    "another collective": (
+        [waiter] * 3 + [rank(call(operation="broadcast"))],
+        5,
+        [3],
+        "different collective",
+    ),
+    "another size": ([rank(call(size=8))] + [waiter] * 3, 5, [0], "different size"),
+    "two against two": ([rank(call(size=8))] * 2 + [waiter] * 2, 5, WORLD, "does not single out"),
+    "a cycle of two": ([waiter] * 3 + [rank(call(PAIR))], 5, PAIR, "a cycle"),
+    "a cycle of receives": ([rank(recv(1)), rank(recv(0)), None, None], 5, [0, 1], "a cycle"),
+    "a cycle that a thread may break": (
+        [waiter] * 3 + [rank(call(PAIR), blocked=False)],
+        605,
+        PAIR,
+        "a cycle",
+    ),
+    "all there": ([waiter] * 4, 605, WORLD, "does not single out"),
+    "before init": ([in_init] * 3 + [rank(**before_init)], 305, [3], "before init"),
+    "ended before init": ([in_init] * 3 + [rank(**before_init, **ended)], 5, [3], "ended early"),
+    "inside init": ([waiter] * 3 + [replace(in_init, enqueued={})], 305, [3], "inside init"),
+    "nccl: never arrived": ([spinner] * 3 + [rank()], 605, [3], "never arrived"),
+    "nccl: ended early": ([spinner] * 3 + [rank(**ended)], 5, [3], "ended early"),
+    "nccl: ended, but we never saw how far it got": (
+        [spinner] * 3 + [rank(**ended, enqueued={})],
+        605,
+        [3],
+        "ended",
+    ),
+    "nccl: the CPU has run ahead": (
+        [rank(call(**NCCL), in_wait=False, blocked=False, enqueued={call().group: 9})] * 3
+        + [rank()],
+        605,
+        [3],
+        "never",
+    ),
+    "nccl: another collective": (
+        [spinner] * 3 + [rank(call(operation="_allgather_base", **NCCL))],
+        5,
+        [3],
+        "different",
+    ),
+    "nccl: two names for one collective": (
+        [spinner] * 3 + [rank(call(operation="all_reduce_barrier", **NCCL))],
+        605,
+        WORLD,
+        "does not single out",
+    ),
+    "nccl: a cycle": ([spinner] * 3 + [rank(call(PAIR, **NCCL))], 5, PAIR, "a cycle"),
+}
+
+
+@pytest.mark.parametrize(("ranks", "when", "suspects", "words"), TABLE.values(), ids=TABLE)
+def test_who_is_blamed_and_when(ranks, when, suspects, words):
+    ended_at, incident, _ = watch(ranks)
+    assert (ended_at, list(incident.suspects or [incident.rank])) == (when, list(suspects))
+    assert words in incident.what
+
+
+SPARED = {
+    "no waits": [rank()] * 4,
+    "a debugger": [waiter] * 3 + [rank(activity=Activity.IN_DEBUGGER)],
+    "a transfer under way": [rank(call(), activity=Activity.WORKING)] * 4,
+    "bytes in flight": [rank(recv(1), sending=True), rank(recv(0)), None, None],
+    "a receive from a rank at work": [rank(recv(1)), None, None, None],
+    "a wait for an outsider": [rank(Wait(WaitKind.UNKNOWN, "wait()"))] * 4,
+    "pending but not awaited": [rank(call(), in_wait=False, blocked=False), None, None, None],
+}
+
+
+@pytest.mark.parametrize("ranks", SPARED.values(), ids=SPARED)
+def test_what_is_never_ended_by_default(ranks):
+    assert watch(ranks)[1] is None
+
+
+def test_one_warning_and_then_reminders_that_back_off():
+    *_, warnings = watch([rank(call(timeout=None))] * 3 + [rank(activity=Activity.WORKING)])
+    times = [time for time, _ in warnings]
+    assert times[0] == 60 and [round(each, -1) for each in times] == [60, 120, 240, 490, 980]
+    assert "rank 3 on node1" in warnings[0][1] and "working" in warnings[0][1]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "when"),
+    [
+        ([waiter] * 3 + [rank(activity=Activity.WORKING, work_at=900)], 30),
+        ([waiter] * 3 + [rank(progress_at=20)], 50),
+        ([rank(call(), wait_at=15)] * 3 + [rank()], 45),
+        ([in_init] * 3 + [rank(**before_init, work_at=100)], 130),
+        ([rank()] * 3 + [rank(work_at=100)], 130),
+        ([rank(calls_heartbeat=True), None, None, None], 30),
+        ([waiter] * 3 + [rank(section=Section("load", None))], 30),
+        ([waiter] * 3 + [rank(section=Section("load", math.inf))], math.inf),
+        ([waiter] * 3 + [None], math.inf),
+        ([rank(), None, None, None], math.inf),
+        ([rank(activity=Activity.FROZEN)] * 4, math.inf),
+        ([rank(returned=True)] * 4, math.inf),
+    ],
+)
+def test_what_counts_as_progress_under_a_hang_timeout(ranks, when):
+    ended_at, _, warnings = watch(ranks, until=500, hang=30)
+    assert ended_at == when
+    assert when == math.inf or len(warnings) >= 1
+
+
+def test_when_nccls_watchdog_aborts_a_rank_the_awaited_one_is_the_cause():
+    ranks = [rank(call(**NCCL), activity=Activity.ENDED, timed_out=True), spinner, rank(), spinner]
+    abort = Incident(Cause.RANK_FAILED, "node0", "was killed by SIGABRT", 134, rank=0)
+    found = explain(abort, [abort], list(nodes_of(ranks, 600)), 600)
+    assert (found.rank, found.host, found.exit_code) == (2, "node1", 134)
+
+
+def test_a_hang_of_32768_ranks_fits_on_one_screen():
+    world = range(32768)
+    ranks = [rank(call(world, **NCCL))] * len(world)
+    ranks[12345] = rank(enqueued={call(world).group: 4})
+    watcher = HangWatch(Timeouts(hang=30))
+    watcher.review(list(nodes_of(ranks, 40, per_node=8)), 40)
+    incident = watcher.review(list(nodes_of(ranks, 41, watcher.survey, per_node=8)), 41)
+    text = Verdict(incident).describe()
+    assert text.startswith("root cause: rank 12345 on node1543") and len(text) < 1000
+
+
+@given(st.sets(st.integers(0, 99)))
+def test_spans_keep_every_member(members):
+    assert from_spans(to_spans(members), 100) == members
+
+
+def test_equal_stacks_fold_and_the_odd_one_comes_first():
+    def at(line):
+        return (ThreadStack("MainThread", (Frame("train.py", line, "main"),)),)
+
+    text = describe_stacks(fold(Stacks((n,), at(7 if n == 3 else 9)) for n in range(512)))
+    assert [line for line in text.splitlines() if "rank" in line] == [
+        "  rank 3:",
+        "  ranks 0-2,4-511:",
+    ]
+
+
+def test_a_crash_in_a_native_thread_shows_the_main_one():
+    dump = """Fatal Python error: Aborted
+
+Thread 0x02 (most recent call first):
+  File "/x/safelaunch_agent/rank/background.py", line 19 in run
+
+Thread 0x01 (most recent call first):
+  File "/x/caf\\xe9.py", line 4 in step
+  File "/x/caf\\xe9.py", line 9 in <module>
+"""
+    assert list(map(str, dumps.read_crash(dump))) == [
+        "/x/café.py:9 in <module>",
+        "/x/café.py:4 in step",
+    ]
