@@ -11,7 +11,7 @@ from typing import SupportsIndex
 
 from safelaunch_agent.rank import progress as _progress
 
-__all__ = ["heartbeat", "section"]
+__all__ = ["heartbeat", "section", "stop_requested"]
 __version__ = "0.1.0"
 
 
@@ -37,3 +37,11 @@ def section(name: str, timeout: float | None = None) -> Iterator[None]:
         yield
     finally:
         _progress.leave_section(number)
+
+
+def stop_requested() -> bool:
+    """Whether to save and end, because the job has had SIGUSR1 or is being stopped.
+
+    It turns true on the same call on every rank, so call it equally often on all: once a step.
+    """
+    return _progress.poll_stop is not None and _progress.poll_stop()

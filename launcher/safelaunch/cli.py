@@ -25,8 +25,10 @@ def main(legacy: bool = False) -> NoReturn:
 
 def _run(arguments: Sequence[str], legacy: bool) -> int:
     # Each import waits until it is needed: every millisecond here is paid on every GPU.
-    from safelaunch import __version__, completion, parser
+    from safelaunch import __version__, completion, handover, parser
 
+    handed = handover.take()
+    arguments = list(map(os.fsdecode, handed.arguments)) if handed else arguments
     options = parser.parse(arguments, legacy)
     if options is None:
         return 0
@@ -40,7 +42,7 @@ def _run(arguments: Sequence[str], legacy: bool) -> int:
 
     from safelaunch.start import start
 
-    return start(options, arguments, legacy)
+    return start(options, arguments, legacy, handed)
 
 
 def _fill_closed_standard_streams() -> None:

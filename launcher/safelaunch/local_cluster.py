@@ -17,12 +17,21 @@ from safelaunch_agent.protocol.wording import exit_code
 from safelaunch_agent.runtime import linux, network
 from safelaunch_agent.runtime.agent import run_agent
 from safelaunch_agent.runtime.console import say_now
-from safelaunch_agent.runtime.spec import Command, JobSpec, LaunchError, Rendezvous
+from safelaunch_agent.runtime.spec import (
+    FORWARDED_SIGNALS,
+    Command,
+    JobSpec,
+    LaunchError,
+    Rendezvous,
+    SlurmJob,
+)
 
 LOOPBACK = "127.0.0.1"
 
 
-def run(options: Options, size: Size, command: Command, timeouts: Timeouts) -> int:
+def run(
+    options: Options, size: Size, command: Command, timeouts: Timeouts, slurm_job: SlurmJob | None
+) -> int:
     if options.rdzv_endpoint or options.master_addr or options.node_rank is not None:
         raise LaunchError("--local-cluster places the nodes itself; drop the address and node rank")
     _, port = parse_endpoint(f"{LOOPBACK}:{options.master_port or 0}", None)
@@ -35,6 +44,7 @@ def run(options: Options, size: Size, command: Command, timeouts: Timeouts) -> i
         loopback_only=True,
     )
     spec = settings.job_spec(options, command, rendezvous, timeouts)
+    spec = replace(spec, slurm_job=slurm_job, shares_console=True)
     try:
         listener = network.listen(port, LOOPBACK)
     except OSError:
@@ -43,7 +53,7 @@ def run(options: Options, size: Size, command: Command, timeouts: Timeouts) -> i
         ) from None
 
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    passed_on = linux.not_ignored(spec.stop_signals)
+    passed_on = linux.not_ignored([*spec.stop_signals, *FORWARDED_SIGNALS])
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD, *passed_on])
     rendezvous = replace(rendezvous, ports=(network.port_of(listener),))
     agents = []

@@ -10,6 +10,7 @@ MEETING = "How the nodes meet"
 PROGRAM = "What to run"
 ENDING = "Failure and the ending"
 HANGS = "Hangs and reports"
+SLURM = "SLURM's time limit"
 OUTPUT = "Output"
 HELP = "Help"
 
@@ -56,9 +57,11 @@ class Options:
     ] = None
 
     nnodes: Annotated[
-        str,
-        torchruns("nnodes", NODES, "How many nodes; a range makes the job elastic.", "N|MIN:MAX"),
-    ] = "1"
+        str | None,
+        torchruns(
+            "nnodes", NODES, "How many nodes: 1. MIN:MAX is elastic; auto is all of SLURM's.", "N"
+        ),
+    ] = None
     nproc_per_node: Annotated[
         str,
         torchruns("nproc-per-node", NODES, "Ranks on this node: N, gpu, cpu, xpu or auto.", "N"),
@@ -155,7 +158,7 @@ class Options:
         _option(
             "shutdown-timeout",
             ENDING,
-            "From the stop signal to SIGKILL: 30.",
+            "From the stop signal to SIGKILL: 30; after SLURM's SIGTERM, its KillWait less 2.",
             "S",
             variable=[
                 "PET_SHUTDOWN_TIMEOUT",
@@ -189,6 +192,14 @@ class Options:
     report: Annotated[
         str | None, ours("report", HANGS, "Write how the job ended as JSON.", "PATH")
     ] = None
+
+    warn_before: Annotated[
+        float, ours("warn-before", SLURM, "Send the ranks SIGUSR1 this long before the limit.", "S")
+    ] = 0
+    requeue: Annotated[
+        bool, ours("requeue", SLURM, "Requeue the job if its ranks end well after the warning.")
+    ] = False
+    max_requeues: Annotated[int, ours("max-requeues", SLURM, "How often at most.", "N")] = 10
 
     log_dir: Annotated[str | None, torchruns("log-dir", OUTPUT, "Where log files go.", "DIR")] = (
         None

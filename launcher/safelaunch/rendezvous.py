@@ -21,11 +21,12 @@ class Size:
     most: int
 
     @classmethod
-    def parse(cls, text: str) -> "Size":
+    def parse(cls, text: str | None, all_nodes: int) -> "Size":
+        text = "1" if text is None else text.replace("auto", str(all_nodes))
         match = re.fullmatch(r"\s*(\d+)\s*(?::\s*(\d+)\s*)?", text)
         if not match or not 0 < int(match[1]) <= int(match[2] or match[1]):
             raise LaunchError(
-                f"--nnodes cannot be {text!r}; give N or MIN:MAX, with 1 <= MIN <= MAX"
+                f"--nnodes cannot be {text!r}; give auto, N or MIN:MAX, with 1 <= MIN <= MAX"
             )
         return cls(int(match[1]), int(match[2] or match[1]))
 
@@ -95,6 +96,12 @@ def plan_rendezvous(options: Options, size: Size, step: Step | None) -> Rendezvo
                 f"--standalone is for one node, not {size.least}; try --local-cluster"
             )
         return _alone(replace(base, run_id=str(uuid.uuid4())))
+    if step and size.most > 1 and step.crowded and step.tasks > size.most:
+        raise LaunchError(
+            f"--nnodes is {options.nnodes}, but srun started {step.tasks} agents "
+            f"on {len(step.hosts)} node(s); "
+            "give srun --ntasks-per-node=1, as each agent starts its own ranks"
+        )
     # An agent that names its own place in a one-task step was started by hand, or by its own srun.
     if step and size.most > 1 and (step.tasks > 1 or names_no_place(options)):
         if names_no_address(options):
@@ -142,11 +149,9 @@ def _static(base: Rendezvous, options: Options) -> Rendezvous:
 def _within_step(base: Rendezvous, options: Options, step: Step) -> Rendezvous:
     elastic = base.min_nodes < base.max_nodes
     if step.tasks < base.min_nodes or (step.tasks > base.max_nodes and not elastic):
-        crowded = step.tasks > len(step.hosts)
-        mend = "give srun --ntasks-per-node=1" if crowded else "make it match srun's -N"
         raise LaunchError(
             f"--nnodes is {options.nnodes}, but srun started {step.tasks} agent(s) "
-            f"on {len(step.hosts)} node(s); {mend}"
+            f"on {len(step.hosts)} node(s); make it match srun's -N, or give --nnodes auto"
         )
     place = step.task if options.node_rank is None else options.node_rank
     planned = replace(
@@ -155,6 +160,7 @@ def _within_step(base: Rendezvous, options: Options, step: Step) -> Rendezvous:
         job_id=f"{base.job_id}@{step.name}",
         host=step.hosts[0],
         ports=step.ports,
+        host_is_slurms=True,
         is_head=place == 0,
         node_rank=None if elastic else place,
     )

@@ -6,7 +6,7 @@ import shutil
 import signal
 import sys
 
-from safelaunch import devices, log_settings
+from safelaunch import devices, log_settings, slurm_settings
 from safelaunch.options import Options
 from safelaunch.rendezvous import RendezvousConf
 from safelaunch_agent.protocol.timeouts import Timeouts
@@ -56,7 +56,7 @@ def check_program(command: Command) -> None:
         raise LaunchError(f"{command.program[0]} is not an executable program; check {source}")
 
 
-def timeouts(options: Options) -> Timeouts:
+def timeouts(options: Options, under_slurm: bool) -> Timeouts:
     conf = RendezvousConf.parse(options.rdzv_conf)
     heartbeat = options.heartbeat_timeout
     if heartbeat is None:
@@ -70,6 +70,9 @@ def timeouts(options: Options) -> Timeouts:
         barrier=_seconds("--barrier-timeout", options.barrier_timeout),
         exit=_seconds("--exit-timeout", options.exit_timeout) or math.inf,
         shutdown=_seconds("--shutdown-timeout", shutdown),
+        after_term=slurm_settings.grace_after_term()
+        if under_slurm and options.shutdown_timeout is None
+        else None,
         join=conf.join_timeout(options.rdzv_backend),
         last_call=conf.seconds("last_call_timeout", Timeouts.last_call),
         hang=_seconds("--hang-timeout", options.hang_timeout) or math.inf,

@@ -2,30 +2,48 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 
-from safelaunch import fan_out, local_cluster, settings, slurm
+from safelaunch import fan_out, local_cluster, settings, slurm, slurm_settings
+from safelaunch.handover import Handover
 from safelaunch.options import Options
 from safelaunch.rendezvous import Size, names_no_place, plan_rendezvous
 from safelaunch_agent.runtime.agent import run_agent
+from safelaunch_agent.runtime.spec import Launcher
 
 
-def start(options: Options, arguments: Sequence[str], legacy: bool) -> int:
-    size = Size.parse(options.nnodes)
-    command = settings.command(options, legacy)
-    timeouts = settings.timeouts(options)
-    if options.local_cluster:
-        settings.check_program(command)
-        return local_cluster.run(options, size, command, timeouts)
-
+def start(
+    options: Options, arguments: Sequence[str], legacy: bool, handover: Handover | None
+) -> int:
     allocation = slurm.Allocation.from_environment(os.environ)
     step = slurm.Step.from_environment(os.environ)
-    if allocation and not step and size.most > 1 and names_no_place(options):
+    all_nodes = len(step.hosts) if step else allocation.nodes if allocation else 1
+    size = Size.parse(options.nnodes, all_nodes)
+    command = settings.command(options, legacy)
+    timeouts = settings.timeouts(options, under_slurm=allocation is not None)
+    slurm_job = slurm_settings.job(options, allocation, is_head=not options.node_rank)
+    if options.local_cluster:
         settings.check_program(command)
-        module = "safelaunch.launch" if legacy else "safelaunch"
-        return fan_out.run(allocation, size, options, timeouts, ["-m", module, *arguments])
+        return local_cluster.run(options, size, command, timeouts, slurm_job)
+
+    wants_nodes = size.most > 1 or options.nnodes == "auto"  # salloc's shell is on none of them
+    if allocation and not step and not handover and wants_nodes and names_no_place(options):
+        settings.check_program(command)
+        return fan_out.run(allocation, size, options, timeouts, arguments, legacy)
 
     rendezvous = plan_rendezvous(options, size, step)
     # In a step the others are sure to come, and would wait for a node that left before joining.
     if not (step and size.most > 1):
         settings.check_program(command)
-    return run_agent(settings.job_spec(options, command, rendezvous, timeouts))
+    spec = replace(settings.job_spec(options, command, rendezvous, timeouts), slurm_job=slurm_job)
+    if allocation:
+        slurm_settings.warn_of_waste(options, step, size.most, spec.ranks)
+    if handover:
+        address = os.environ.get("SLURM_LAUNCH_NODE_IPADDR", "")
+        launcher = (
+            Launcher(address, handover.port, handover.token, handover.log_file)
+            if rendezvous.is_head
+            else None
+        )
+        spec = replace(spec, launcher=launcher, shares_console=True)
+    return run_agent(spec)

@@ -1,4 +1,4 @@
-"""A real two-node SLURM in network namespaces."""
+"""A real two-node SLURM in network namespaces: one for each of pytest's workers."""
 
 import os
 import shlex
@@ -12,12 +12,6 @@ import pytest
 from harness import ROOT, SAFELAUNCH, skip_outside_ci
 
 MINISLURM = ROOT / "scripts" / "minislurm"
-
-
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if Path(__file__).parent in item.path.parents:
-            item.add_marker(pytest.mark.xdist_group("slurm"))
 
 
 @pytest.fixture(scope="session")
@@ -50,22 +44,40 @@ class Cluster:
         return self.lab.command(MINISLURM, "on", node, *command, **options)
 
     def sbatch(self, body, *options):
-        """Follows the job's log, and exits with its code once it has ended."""
         script = self.lab.script(f"#!/bin/bash\n{body}\n", f"job{len(self.lab.runs)}.sbatch")
-        log = script.with_suffix(".log")
-        submit = ["sbatch", "--wait", "--open-mode=append", f"--output={log}", *options, script]
-        shell = (
-            f"touch {log}; {shlex.join(map(str, submit))} & "
-            f"tail --pid=$! --sleep-interval=0.1 -n+1 -f {log}; wait $!"
-        )
-        return self.login("sh", "-c", shell)
+        return self.submit(*options, script)
+
+    def submit(self, *arguments):
+        """Follows the job's log, and exits with its code once it has left the queue."""
+        log = self.lab.folder / f"job{len(self.lab.runs)}.log"
+        submit = ["sbatch", "--parsable", "--open-mode=append", f"--output={log}", *arguments]
+        shell = f"""
+            touch {log}; job=$({shlex.join(map(str, submit))}) || exit; echo "job $job"
+            while [ -n "$(squeue -h -j $job)" ]; do sleep 0.2; done &
+            tail --pid=$! --sleep-interval=0.1 -n+1 -f {log}
+            exit $(scontrol show job $job | grep -oP ' ExitCode=\\K\\d+' | sort | tail -1)
+        """
+        run = self.login("sh", "-c", shell)
+        run.job = run.expect(r"job (\d+)")[0]
+        return run
+
+    def ask(self, *command):
+        return self.control("run", *command)
+
+
+VARIANTS = {
+    "cgroup": ([], {}),
+    "linuxproc": ([], {"MINISLURM_PROCTRACK": "linuxproc"}),
+    "debian-hosts": (["--debian-hosts"], {}),
+    "gpus": ([], {"MINISLURM_GPUS": "2"}),
+}
 
 
 @pytest.fixture
 def slurm(lab, cluster_folder, request):
-    """Parametrise it indirectly with a way of tracking processes, or with "debian-hosts"."""
-    cluster, variant = Cluster(lab, cluster_folder), getattr(request, "param", None)
-    tracking = {"MINISLURM_PROCTRACK": variant} if variant == "linuxproc" else {}
-    cluster.control("up", *["--debian-hosts"] * (variant == "debian-hosts"), **tracking)
+    """Parametrise it indirectly with one of `VARIANTS`."""
+    cluster = Cluster(lab, cluster_folder)
+    options, variables = VARIANTS[getattr(request, "param", "cgroup")]
+    cluster.control("up", *options, **variables)
     yield cluster
-    cluster.control("run", "scancel", "--user=root")
+    cluster.ask("scancel", "--user=root")

@@ -8,7 +8,7 @@ import sys
 import psutil
 import pytest
 
-from harness import CASES, ROOT, Nodes
+from harness import CASES, Nodes
 
 WHO = "--no-python sh -c 'echo rank $RANK of $WORLD_SIZE on $(hostname)'"
 BOTH = ["rank 0 of 2 on node01", "rank 1 of 2 on node02"]
@@ -21,14 +21,6 @@ def who(run):
 
 def agent_of(run, node):
     return psutil.Process(int(run.expect(rf"ready {node} (\d+)")[0])).parent()
-
-
-def test_a_batch_script_of_one_line_trains_on_two_nodes(slurm):
-    example = ROOT / "examples/train.py"
-    run = slurm.sbatch(f"safelaunch --nnodes 2 {example} --epochs 2", "--nodes=2")
-    assert run.finish() == 0
-    assert "epoch 1 on 2 ranks" in run.output and run.lines[-1] == "saved checkpoint.pt"
-    assert run.notices == []
 
 
 @pytest.mark.parametrize(

@@ -260,7 +260,7 @@ Thread 0x01 (most recent call first):
   File "/x/caf\\xe9.py", line 4 in step
   File "/x/caf\\xe9.py", line 9 in <module>
 """
-    assert list(map(str, dumps.read_crash(dump))) == [
+    assert list(map(str, dumps.read_crash(dump).frames)) == [
         "/x/café.py:9 in <module>",
         "/x/café.py:4 in step",
     ]

@@ -9,11 +9,15 @@ from hypothesis import strategies as st
 
 from safelaunch import log_settings, parser
 from safelaunch.options import Options
-from safelaunch.rendezvous import Size
 from safelaunch_agent.runtime.spec import LaunchError
 
 # Options that we leave unset where torchrun fills in a default, to tell that none was given.
-FILLED_IN_LATER = {"node_rank": 0, "master_addr": "127.0.0.1", "log_line_prefix_template": ""}
+FILLED_IN_LATER = {
+    "nnodes": "1:1",
+    "node_rank": 0,
+    "master_addr": "127.0.0.1",
+    "log_line_prefix_template": "",
+}
 
 
 def torchrun_parser():
@@ -42,8 +46,6 @@ def assert_same(ours, theirs):
             value = list(log_settings.substrings(value))
         elif value is None and expected is not None:
             value = FILLED_IN_LATER[name]
-        elif name == "nnodes" and expected == "1:1":
-            value, expected = Size.parse(value), Size(1, 1)
         assert value == expected, name
 
 

@@ -4,7 +4,7 @@ import re
 
 import msgspec
 
-from safelaunch_agent.protocol.stacks import DEEPEST_STACK, Frame, ThreadStack
+from safelaunch_agent.protocol.stacks import DEEPEST_STACK, Crash, Frame, ThreadStack
 from safelaunch_agent.protocol.wording import printable
 
 _THREAD = re.compile(r"^(Current thread|Thread|Stack) .*:$", re.MULTILINE)
@@ -22,13 +22,12 @@ def read_faulthandler(text: str) -> tuple[ThreadStack, ...]:
     )
 
 
-def read_crash(text: str) -> tuple[Frame, ...]:
-    """The thread that the signal struck; or the main one, if that was none of Python's."""
-    struck = [frames for heading, frames in _split(text) if heading == "Current thread" and frames]
-    threads = [_visible(frames) for frames in struck] or [
-        each.frames for each in read_faulthandler(text)
-    ]
-    return threads[0] if threads else ()
+def read_crash(text: str) -> Crash | None:
+    for heading, frames in _split(text):
+        if heading == "Current thread" and frames:
+            return Crash(_visible(frames), in_native_thread=False)
+    threads = read_faulthandler(text)
+    return Crash(threads[0].frames, in_native_thread=True) if threads else None
 
 
 def _split(text: str) -> list[tuple[str, list[Frame]]]:

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from safelaunch_agent.diagnosis.meetings import Meeting
 from safelaunch_agent.diagnosis.root_cause import CONSEQUENCES
 from safelaunch_agent.diagnosis.scene import Scene
 from safelaunch_agent.diagnosis.stall_wording import ADVICE, incident_of
-from safelaunch_agent.diagnosis.stalls import Shape, find_stalls
+from safelaunch_agent.diagnosis.stalls import find_stalls, judge_alone
 from safelaunch_agent.protocol.detective import Testimony
 from safelaunch_agent.protocol.incidents import Cause, Incident
-from safelaunch_agent.protocol.standings import Activity, Standing, WaitKind
+from safelaunch_agent.protocol.standings import Activity, Wait, from_spans
 from safelaunch_agent.protocol.wording import numbered
 
 CURES = {
@@ -40,6 +41,7 @@ def explain(
     if cause.cause in (Cause.BAD_INPUT, Cause.HANG):
         return cause
     scene = Scene(nodes, now)
+    scene.add_last_frames(known)
     if deeper := _blame_for_timeout(cause, scene) or _blame_for_abort(cause, scene):
         return replace(deeper, exit_code=cause.exit_code)
     struck = SIGNAL_CURES.get(cause.exit_code - 128)  # type: ignore[call-overload]
@@ -65,30 +67,31 @@ def _blame_for_timeout(cause: Incident, scene: Scene) -> Incident | None:
 
 def _blame_for_abort(cause: Incident, scene: Scene) -> Incident | None:
     """gloo aborts a rank that is sent more than it expects, so that rank can tell us nothing."""
-    aborted = [each for each in scene.standings.values() if each.aborted]
-    sized = [
-        wait
-        for each in scene.standings.values()
-        for wait in each.waits[:1]
-        if not each.aborted and wait.kind is WaitKind.COLLECTIVE and not wait.spins
-        if wait.payload_size is not None
-    ]
-    if cause.rank is None or not scene.standing(cause.rank).aborted or not sized:
+    aborted = [rank for rank, each in scene.standings.items() if each.aborted]
+    calls = {
+        rank: each.last_call
+        for rank, each in scene.standings.items()
+        if each.last_call and each.last_call.payload_size and not each.last_call.spins
+        if not each.aborted and cause.rank in from_spans(each.last_call.members, scene.world_size)
+    }
+    if cause.rank not in aborted or not calls:
         return None
-    shared = [
-        wait for wait in sized if (wait.group, wait.sequence) == (sized[0].group, sized[0].sequence)
-    ]
-    assumed = min(shared, key=lambda wait: wait.payload_size or 0)
-    if len({wait.payload_size for wait in shared}) == 1:
-        assumed = replace(assumed, payload="less, it seems", payload_size=-1)
-    for each in aborted:
-        scene.standings[each.rank] = Standing(each.rank, waits=(assumed,), in_wait=True)
-    why = f"gloo aborted {numbered('rank', (each.rank for each in aborted))} (SIGABRT)"
-    for stall in find_stalls(scene):
-        if stall.shape is Shape.MISMATCH:
-            found = incident_of(stall, scene, f"{why}, as it does when sizes differ")
-            return replace(found, frames=found.frames or cause.frames)
-    return None
+    # The collective is the one whose sizes differ, or else the one that most have reached.
+    rivals: dict[object, dict[int, Wait]] = {}
+    for rank, wait in calls.items():
+        rivals.setdefault((wait.group, wait.sequence), {})[rank] = wait
+    present = max(rivals.values(), key=lambda waits: (len(_sizes(waits)), len(waits)))
+    assumed = min(present.values(), key=lambda wait: wait.payload_size or 0)
+    if len(_sizes(present)) == 1:
+        assumed = replace(assumed, payload="less, it seems", payload_size=0)
+    present |= dict.fromkeys(aborted, assumed)
+    why = f"gloo aborted {numbered('rank', aborted)}, as it does when the sizes differ"
+    found = incident_of(judge_alone(Meeting(assumed, present), scene), scene, why)
+    return replace(found, frames=found.frames or cause.frames)
+
+
+def _sizes(waits: dict[int, Wait]) -> set[int | None]:
+    return {wait.payload_size for wait in waits.values()}
 
 
 def _describe_victims(

@@ -7,6 +7,7 @@ from functools import cached_property
 from msgspec.structs import replace
 
 from safelaunch_agent.protocol.detective import Testimony
+from safelaunch_agent.protocol.incidents import Incident
 from safelaunch_agent.protocol.stacks import Frame, Stacks, ThreadStack, fold, users_frames
 from safelaunch_agent.protocol.standings import Activity, Standing
 from safelaunch_agent.protocol.wording import some_of
@@ -51,6 +52,12 @@ class Scene:
         return {
             rank: each.threads[0] for each in self.stacks if each.threads for rank in each.ranks
         }
+
+    def add_last_frames(self, incidents: Iterable[Incident]) -> None:
+        """Where a rank failed says more than where it stood afterwards."""
+        for each in incidents:
+            if each.rank is not None and each.frames:
+                self._main_threads[each.rank] = ThreadStack("MainThread", each.frames)
 
     def main_thread(self, rank: int) -> ThreadStack:
         return self._main_threads.get(rank) or ThreadStack("", ())

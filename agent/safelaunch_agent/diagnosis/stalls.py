@@ -48,6 +48,14 @@ def find_stalls(scene: Scene) -> list[Stall]:
     return sorted(stalls, key=lambda stall: stall.since)
 
 
+def judge_alone(meeting: Meeting, scene: Scene) -> Stall:
+    """For a meeting that has been pieced together after the event."""
+    shape, focus, factions = _judge_knot([meeting])
+    suspects, singled_out = _odd_ones(scene, factions)
+    waiters = set(meeting.present)
+    return Stall(shape, suspects, singled_out, focus, focus, waiters, set(), scene.now, True)
+
+
 def _tie_together(meetings: Iterable[Meeting]) -> list[list[Meeting]]:
     unseen = dict.fromkeys(meetings)
     by_rank: dict[int, list[Meeting]] = {}

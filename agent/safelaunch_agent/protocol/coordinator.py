@@ -1,11 +1,12 @@
 """The head's state machine: it turns the nodes' statuses into one directive and one verdict."""
 
+import signal
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from safelaunch_agent.protocol import demands
+from safelaunch_agent.protocol import demands, forwarding, stop_agreement
 from safelaunch_agent.protocol.detective import Detective, Testimony
 from safelaunch_agent.protocol.events import CoordinatorEvent, Fault, HungUp, StoreExited, Tick
 from safelaunch_agent.protocol.exit_clock import ExitClock
@@ -86,6 +87,8 @@ class Coordinator:
         self._store_open = False
         self._stop_signal: int | None = None
         self._kill_now = False
+        self._signals: dict[int, int] = {}
+        self._stop_call: int | None = None
         self._verdict: Verdict | None = None
         self._sent: Directive | None = None
         self._sent_at = now
@@ -134,6 +137,8 @@ class Coordinator:
         if member.progress and self.phase is not Phase.GATHERING:
             for incident in status.incidents:
                 self._incidents[status.node.id, incident.rank, incident.cause] = incident
+        if status.signals:
+            self._signals = forwarding.merge([self._signals, status.signals])
         if status.stop_signal is not None:
             self._on_stop_request(member, status.stop_signal)
         if status.stage is Stage.LEAVING and status.node.id in self._roster.members:
@@ -256,13 +261,21 @@ class Coordinator:
     def _start(self) -> None:
         job = self._job
         self._attempt += 1
+        self._stop_call = None
         self._last_call_since = None
         self._exit_clock = ExitClock(job.timeouts.exit, self._now)
         addresses = (member.node.head_address for member in self._roster.members.values())
-        address = job.master_addr or next(filter(None, addresses), "127.0.0.1")
+        reached_at = next(filter(None, addresses), None)
+        address = job.master_addr or reached_at or "127.0.0.1"
         self._roster.place(
             Placement(
-                self._attempt, self._restarts, job.max_restarts, job.run_id, address, job.store_port
+                self._attempt,
+                self._restarts,
+                job.max_restarts,
+                job.run_id,
+                address,
+                job.store_port,
+                head_address=reached_at,
             )
         )
         self._detective = self._new_detective(job.timeouts)
@@ -326,7 +339,8 @@ class Coordinator:
         self._enter(Phase.GATHERING)
 
     def _finish(self, cause: Incident | None) -> None:
-        self._verdict = Verdict(cause)
+        heeded = any(end.heeded_warning for each in self._statuses() for end in each.ends)
+        self._verdict = Verdict(cause, after_warning=heeded and cause is None)
         # Before any node can leave: its next command may be a new job on the same port.
         self._out.append(ReleasePorts())
         self._enter(Phase.FINISHED)
@@ -391,6 +405,11 @@ class Coordinator:
     def _broadcast(self) -> None:
         statuses = self._statuses()
         everyone_started = len(statuses) == len(self._roster.placed)
+        wants_stop = signal.SIGUSR1 in self._signals or self._stop_signal is not None
+        if wants_stop and everyone_started and self.phase is not Phase.GATHERING:
+            self._stop_call = self._stop_call or stop_agreement.choose_call(
+                each.furthest_call for each in statuses
+            )
         directive = Directive(
             self.phase,
             attempt=self._attempt,
@@ -401,6 +420,9 @@ class Coordinator:
             dismissals=self._exit_clock.dismissals,
             stop_signal=self._stop_signal,
             kill_now=self._kill_now,
+            signals=self._signals,
+            wants_stop=wants_stop,
+            stop_call=self._stop_call,
             inquiring=self.phase is Phase.RUNNING and self._detective.inquiring,
             survey=self._detective.survey,
             verdict=self._verdict,

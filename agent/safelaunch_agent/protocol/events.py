@@ -1,11 +1,12 @@
 """What the runtime tells the state machines."""
 
+import enum
 from dataclasses import dataclass
 
 from safelaunch_agent.protocol.incidents import Incident
 from safelaunch_agent.protocol.messages import Directive, Hold, LastWords, NodeStatus
 from safelaunch_agent.protocol.rank_messages import Report
-from safelaunch_agent.protocol.stacks import Frame, ThreadStack
+from safelaunch_agent.protocol.stacks import Crash, ThreadStack
 
 
 @dataclass(frozen=True)
@@ -25,10 +26,29 @@ class HungUp:
     node_id: str
 
 
+class Source(enum.Enum):
+    """One signal may reach a node by several of these ways."""
+
+    DIRECT = "the agent's own process"
+    GUARD = "the guard, which the ranks take for the launcher"
+    LAUNCHER = "the safelaunch that started srun"
+    HEAD = "another node"
+    TIME_LIMIT = "--warn-before"
+    CONTROL = "safelaunch-ctl"
+
+
 @dataclass(frozen=True)
 class Signalled:
     number: int
-    relayed: bool = False  # it may be a copy of one that the agent got directly
+    source: Source = Source.DIRECT
+
+
+@dataclass(frozen=True)
+class Notified:
+    """A signal that is for the ranks, and does not stop the job."""
+
+    number: int
+    source: Source = Source.DIRECT
 
 
 @dataclass(frozen=True)
@@ -54,7 +74,7 @@ class RankSaid:
 class RankExited:
     local_rank: int
     returncode: int | None  # negative for a signal; None if it never started or nobody saw its end
-    crash: tuple[Frame, ...] = ()  # where a fatal signal struck
+    crash: Crash | None = None
     memory_kill: str | None = None  # the cgroup's figures, if it has had a process killed
 
 
@@ -95,5 +115,5 @@ class Swept:
 
 
 RankEvent = RankSaid | RankExited | RankSeen | WorkSeen | StacksTaken | LingerSeen
-NodeEvent = Tick | Directive | Signalled | HeadGone | Fault | Swept | RankEvent
+NodeEvent = Tick | Directive | Signalled | Notified | HeadGone | Fault | Swept | RankEvent
 CoordinatorEvent = Tick | NodeStatus | LastWords | HungUp | StoreExited | Fault

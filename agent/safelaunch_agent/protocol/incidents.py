@@ -64,6 +64,7 @@ class Verdict(Struct, frozen=True):
     """How the job ended. Without a root cause, it succeeded."""
 
     root_cause: Incident | None = None
+    after_warning: bool = False  # the ranks ended well, because they had been warned
 
     @property
     def exit_code(self) -> int:

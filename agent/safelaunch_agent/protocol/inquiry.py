@@ -33,7 +33,7 @@ class Inquiry:
         self._emit = emit
         self._next_look: float | None = None
         self.standings: tuple[Standing, ...] = ()
-        self._sealed = False
+        self._stopping = self._sealed = False
         self._survey: Survey | None = None
         self._awaited: set[int] = set()
         self._deadline = 0.0
@@ -42,7 +42,7 @@ class Inquiry:
     # Standings
 
     def advance(self, directive: Directive, finishing: bool, now: float) -> None:
-        if not self._sealed and directive.survey != self._survey:
+        if not self._stopping and directive.survey != self._survey:
             self._survey, self._taken, self._awaited = directive.survey, {}, set()
             if directive.survey:
                 self.take_stacks(now, directive.survey.fatal, native=directive.survey.fatal)
@@ -86,7 +86,7 @@ class Inquiry:
     def _look(self, still: list[RankState], inquiring: bool, finishing: bool, now: float) -> None:
         alive = [rank for rank in self._ranks if rank.alive]
         interval = self._timeouts.beat_interval
-        if not (inquiring or finishing or self._sealed or self._awaited):
+        if not (inquiring or finishing or self._stopping):
             for rank in alive:
                 rank.evidence = Evidence()
         if not (still or finishing):
@@ -118,6 +118,7 @@ class Inquiry:
                 self._emit(TakeStacks(rank.local_rank, fatal, native and not rank.evidence.waits))
 
     def take_last_stacks(self, now: float) -> None:
+        self._stopping = True
         if not (self._survey and self._survey.fatal):
             self.take_stacks(now, fatal=True)
 

@@ -57,6 +57,16 @@ class StartRanks:
 class SignalRank:
     local_rank: int
     number: int
+    only_if_caught: bool = False
+
+
+@dataclass(frozen=True)
+class NotifyRank:
+    """Signal the script's own process, and none of its children."""
+
+    local_rank: int
+    number: int
+    only_if_caught: bool = False
 
 
 @dataclass(frozen=True)
@@ -68,6 +78,7 @@ class Release:
 class OrderRank:
     local_rank: int
     order: Order
+    call: int = 0
 
 
 @dataclass(frozen=True)
@@ -110,7 +121,7 @@ class Sweep:
 
 
 RankInstruction = (
-    SignalRank | Release | OrderRank | Inspect | MeasureWork | TakeStacks | ShowHolders
+    SignalRank | NotifyRank | Release | OrderRank | Inspect | MeasureWork | TakeStacks | ShowHolders
 )
 NodeInstruction = Say | Exit | SendStatus | StartRanks | Sweep | RankInstruction
 CoordinatorInstruction = (

@@ -18,11 +18,11 @@ from safelaunch_agent.protocol.incidents import Cause, Incident
 from safelaunch_agent.protocol.inquiry import Inquiry
 from safelaunch_agent.protocol.instructions import (
     NodeInstruction,
+    NotifyRank,
     OrderRank,
     Release,
     Say,
     ShowHolders,
-    SignalRank,
 )
 from safelaunch_agent.protocol.messages import (
     EVERY_BARRIER,
@@ -36,7 +36,9 @@ from safelaunch_agent.protocol.phases import Stage
 from safelaunch_agent.protocol.pulse import Pulse
 from safelaunch_agent.protocol.rank_messages import (
     Arrived,
+    AsksForStop,
     Beat,
+    CallsMade,
     Destroyed,
     Evidence,
     Finalizing,
@@ -47,12 +49,11 @@ from safelaunch_agent.protocol.rank_messages import (
     ScriptError,
 )
 from safelaunch_agent.protocol.rank_state import RankState
-from safelaunch_agent.protocol.stacks import describe_stacks
+from safelaunch_agent.protocol.stop_agreement import StopAgreement
+from safelaunch_agent.protocol.stopping import Stopping
 from safelaunch_agent.protocol.timeouts import Timeouts
 from safelaunch_agent.protocol.wording import numbered
 
-STACKS_SHOWN = 3
-UNKILLABLE_AFTER = 10.0
 SUSPECT_FOR = 60.0
 
 
@@ -75,10 +76,8 @@ class LocalRanks:
         self.inquiry = Inquiry(self._ranks, timeouts, emit)
         self._incidents: dict[int, Incident] = {}  # in the order in which the ranks failed
         self._dismissals = 0
-        self._stop_signal: int | None = None
-        self._kill_at: float | None = None
-        self._doomed = False  # the last look before SIGKILL has been asked for
-        self._killed_at: float | None = None
+        self.stopping = Stopping(self._ranks, self.inquiry, timeouts, emit)
+        self.stop_agreement = StopAgreement(self._ranks, emit)
 
     # What the node reports
 
@@ -151,7 +150,7 @@ class LocalRanks:
     def _on_exit(self, rank: RankState, exit: RankExited, now: float) -> None:
         rank.alive, rank.exit, rank.moments["exited"] = False, exit, now
         skipped_barrier = rank.pulse.beat.initialised or rank.pulse.inits
-        if skipped_barrier and not rank.barrier and self._stop_signal is None:
+        if skipped_barrier and not rank.barrier and not self.stopping.begun:
             rank.left_early = (
                 rank.left_early or "exited with code 0 while its peers still needed it"
             )
@@ -160,7 +159,7 @@ class LocalRanks:
         match report := said.report:
             case Beat():
                 rank.stopped_since, rank.traced = None, False
-                if rank.pulse.hear(report, now):
+                if rank.pulse.hear(report, now) and not self.stopping.begun:
                     rank.evidence = Evidence()
                 if report.initialised:
                     rank.moments.setdefault("initialised", now)
@@ -173,7 +172,13 @@ class LocalRanks:
                 rank.moments.setdefault("initialising", now)
             case InSections(sections):
                 rank.pulse.set_sections(sections, now)
+            case AsksForStop():
+                rank.asks_for_stop, rank.calls_made = True, None
+                self.stop_agreement.tell(rank)
+            case CallsMade(count):
+                rank.calls_made = count
             case Returned():
+                rank.heeds_warning = report.heeds_warning
                 rank.error, rank.moments["returned"] = report.error, now
                 self._note_broken_wait(rank, report.error)
                 # Beneath a wrapper, more commands may follow this one.
@@ -201,42 +206,27 @@ class LocalRanks:
         if error and error.evidence and error.evidence.waits:
             rank.broken_wait = rank.broken_wait or error
 
-    def stop(self, number: int, now: float) -> None:
-        """Take the stacks, signal the ranks once, and start the countdown to SIGKILL."""
-        if self._stop_signal is None:
-            self._stop_signal = number
-            self.inquiry.take_last_stacks(now)
-        if self._kill_at is not None or self.inquiry.busy:
-            return
-        self.inquiry.seal(now)
-        self._kill_at = now + self._timeouts.shutdown
+    def notify(self, number: int) -> None:
+        """A rank whose script has returned is spared: its handlers go when it finalises."""
         for rank in self._alive:
-            # These are on their way out. A signal would cut their handlers short and hide the code.
-            leaving = rank.exiting or rank.status or rank.left_early
-            if rank.convicted or not leaving:
-                self._signal(rank, self._stop_signal)
-            if rank.waiting:
-                self._release(rank, now)
-
-    def kill(self, now: float) -> None:
-        if self._killed_at is None:
-            self._kill_at = self._killed_at = now
-            for rank in self._alive:
-                self._signal(rank, signal.SIGKILL)
+            if rank.status is None:
+                rank.warned |= number == signal.SIGUSR1
+                gentle = rank.asks_for_stop and number == signal.SIGUSR1
+                self._emit(NotifyRank(rank.local_rank, number, only_if_caught=gentle))
 
     def advance(self, directive: Directive, now: float) -> None:
         self.inquiry.advance(directive, directive.finishing or self.finishing, now)
+        self.stop_agreement.advance(directive)
+        self.stopping.advance(now)
         self._open_barrier(directive, now)
         self._dismiss_lingerers(directive)
         for rank in self._alive:
             self._check_liveness(rank, now)
-            if self._stop_signal is None:
+            if not self.stopping.begun:
                 self._check_debts(rank, directive.demands, now)
-        if self._kill_at is not None:
-            self._enforce_stop(self._kill_at, now)
         for rank in self._ranks:
             # Its peers would have failed by now, so it is no suspect for whatever comes later.
-            if self._stop_signal is None and rank.alive and now - rank.left_at > SUSPECT_FOR:
+            if not self.stopping.begun and rank.alive and now - rank.left_at > SUSPECT_FOR:
                 rank.left_early = None
             self._note_incident(rank)
 
@@ -247,7 +237,7 @@ class LocalRanks:
         for rank in self._alive:
             if rank.waiting_since is None:
                 continue
-            if rank.barrier <= directive.barrier or self._kill_at is not None:
+            if rank.barrier <= directive.barrier or self.stopping.signalled:
                 self._release(rank, now)
             elif now - rank.waiting_since >= timeout:
                 self._release(rank, now)
@@ -309,7 +299,7 @@ class LocalRanks:
             self._emit(Say(f"warning: ending {who}; its script's status, {rank.status}, stands"))
         rank.dismissals += 1
         if rank.finalizing or rank.dismissals > 2:
-            self._signal(rank, signal.SIGKILL)
+            self.stopping.send(rank, signal.SIGKILL)
         else:
             order = Order.STOP_WAITING if rank.dismissals == 1 else Order.EXIT_NOW
             self._emit(OrderRank(rank.local_rank, order))
@@ -329,34 +319,6 @@ class LocalRanks:
         if since is not None and now - since >= limits.uninterruptible:
             what = f"was stuck in the kernel for {limits.uninterruptible:g} s"
             rank.convict(what, Cause.NODE_BROKEN)
-
-    def _enforce_stop(self, kill_at: float, now: float) -> None:
-        left = self._alive
-        if not left or now < kill_at:
-            return
-        who = f"{numbered('rank', (rank.rank for rank in left))} on {self._host}"
-        if self._killed_at is None:
-            if not self._doomed and self._timeouts.shutdown:
-                self._doomed = True
-                self.inquiry.take_stacks(now, fatal=True)
-            if self.inquiry.busy:
-                return
-            for rank in left:
-                if rank.lingering and rank.hold is not Hold.WORKING:
-                    self._show_holders(rank, "does not exit")
-            notice = f"killing {who}, still alive after {self._timeouts.shutdown:g} s"
-            stacks = describe_stacks(self.inquiry.stacks(only_alive=True), STACKS_SHOWN)
-            self._emit(Say(f"{notice}\n{stacks}".rstrip()))
-            self.kill(now)
-        elif now - self._killed_at >= UNKILLABLE_AFTER:
-            self._emit(Say(f"warning: {who} survived SIGKILL; the node may need a reboot"))
-            for rank in left:
-                rank.convict("survived SIGKILL", Cause.NODE_BROKEN)
-                rank.alive = False
-
-    def _signal(self, rank: RankState, number: int) -> None:
-        rank.signals_sent.add(number)
-        self._emit(SignalRank(rank.local_rank, number))
 
     def _note_incident(self, rank: RankState) -> None:
         if incident := rank.incident():

@@ -52,6 +52,7 @@ class Placement(Struct, frozen=True):
     world_size: int = 1
     first_role_rank: int = 0
     role_size: int = 1
+    head_address: str | None = None  # None while every node is on the head's machine
 
 
 class Hold(enum.IntEnum):
@@ -79,6 +80,7 @@ class RankEnd(Struct, frozen=True):
     returncode: int | None
     how: str
     moments: dict[str, float]  # when it reached each step of its life, on the node's clock
+    heeded_warning: bool = False
 
 
 class Survey(Struct, frozen=True):
@@ -102,6 +104,8 @@ class NodeStatus(Struct, frozen=True, tag=True, omit_defaults=True):
     incidents: tuple[Incident, ...] = ()
     stop_signal: int | None = None
     kill_now: bool = False
+    signals: dict[int, int] = {}  # how many of each it has passed to its ranks
+    furthest_call: int | None = None  # of `stop_requested()`, once its ranks hold still
     standings: tuple[Standing, ...] = ()
     surveyed: int = 0  # the survey that `stacks` answers
     stacks: tuple[Stacks, ...] = ()
@@ -127,6 +131,9 @@ class Directive(Struct, frozen=True, omit_defaults=True):
     dismissals: int = 0  # how often they have idled past their limit
     stop_signal: int | None = None  # None while nobody has asked for the job to stop
     kill_now: bool = False
+    signals: dict[int, int] = {}
+    wants_stop: bool = False
+    stop_call: int | None = None  # from which on `stop_requested()` is true
     inquiring: bool = False  # some rank has waited for long, so all are to say where they stand
     survey: Survey | None = None
     verdict: Verdict | None = None

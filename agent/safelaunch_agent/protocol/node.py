@@ -1,11 +1,22 @@
 """An agent's state machine: it follows the head's directive, and acts alone when it must."""
 
 import signal
+from collections import Counter
 
 from msgspec.structs import replace
 
 from safelaunch_agent.protocol.detective import Testimony
-from safelaunch_agent.protocol.events import Fault, HeadGone, NodeEvent, Signalled, Swept, Tick
+from safelaunch_agent.protocol.events import (
+    Fault,
+    HeadGone,
+    NodeEvent,
+    Notified,
+    Signalled,
+    Source,
+    Swept,
+    Tick,
+)
+from safelaunch_agent.protocol.forwarding import Forwarder
 from safelaunch_agent.protocol.history import History
 from safelaunch_agent.protocol.incidents import Blame, Cause, Incident, Verdict, stop_request
 from safelaunch_agent.protocol.instructions import (
@@ -44,7 +55,8 @@ class Node:
         self._past_incidents: tuple[Incident, ...] = ()
         self._sweep: Sweep | None = None
         self._stop_signal: int | None = None
-        self._interrupts = 0
+        self._interrupts: Counter[Source] = Counter()
+        self._forwarder = Forwarder()
         self._verdict: Verdict | None = None
         self._sent: NodeStatus | None = None
         self._sent_at = now
@@ -54,10 +66,13 @@ class Node:
         match event:
             case Directive():
                 self._on_directive(event, now)
-            case Signalled(number, relayed):
+            case Signalled(number, source):
                 self._stop_signal = self._stop_signal or number
                 # Only Ctrl-C escalates: SLURM sends SIGTERM twice for one request.
-                self._interrupts += number == signal.SIGINT and not relayed
+                self._interrupts[source] += number == signal.SIGINT
+            case Notified(number, source):
+                if self._forwarder.is_new(number, source, now) and self._ranks:
+                    self._ranks.notify(number)
             case HeadGone():
                 self._conclude_alone("the head's agent is gone")
             case Fault(incident):
@@ -95,6 +110,9 @@ class Node:
         if directive.phase is not self._directive.phase:
             self._reminder = Reminder(now)
         self._directive, self._heard = directive, now
+        for number in self._forwarder.catch_up(directive.signals, now):
+            if self._ranks:
+                self._ranks.notify(number)
         placement = directive.placement
         if placement and placement.attempt > self._attempt:
             assert self._ranks is None, "two attempts would overlap"
@@ -142,7 +160,7 @@ class Node:
 
     def _drive(self, ranks: LocalRanks, now: float) -> None:
         directive = self._directive
-        kill_now = self._interrupts > 1 or directive.kill_now
+        kill_now = self._interrupted_twice or directive.kill_now
         ranks.advance(directive, now)
         stopping = bool(
             directive.phase is Phase.STOPPING
@@ -151,15 +169,22 @@ class Node:
             or self._blame(self._incidents())
         )
         if stopping:
-            ranks.stop(self._stop_signal or directive.stop_signal or signal.SIGTERM, now)
+            ranks.stopping.begin(self._stop_signal or directive.stop_signal, now)
+            ranks.advance(directive, now)
         if kill_now:
-            ranks.kill(now)
+            ranks.stopping.kill(now)
         # After a success the sweep waits for every node: their ranks may use a server started here.
         if ranks.stage is Stage.REAPED and (stopping or directive.phase is Phase.SWEEPING):
-            sweep = Sweep(spare_workers=not stopping, kill_now=kill_now)
+            sweep = Sweep(
+                spare_workers=not stopping, kill_now=kill_now or ranks.stopping.had_to_kill
+            )
             if sweep != self._sweep:
                 self._sweep = sweep
                 self._out.append(sweep)
+
+    @property
+    def _interrupted_twice(self) -> bool:
+        return any(count > 1 for count in self._interrupts.values())
 
     def _keep_history(self, now: float) -> None:
         if self._swept:
@@ -177,7 +202,8 @@ class Node:
             stage=Stage.LEAVING if self._verdict else Stage.CLEAR,
             incidents=self._incidents(),
             stop_signal=self._stop_signal,
-            kill_now=self._interrupts > 1,
+            kill_now=self._interrupted_twice,
+            signals=self._forwarder.counts,
         )
         if ranks := self._ranks:
             status = replace(
@@ -197,6 +223,7 @@ class Node:
                 surveyed=inquiry.surveyed,
                 stacks=inquiry.stacks(),
                 ends=ranks.ends,
+                furthest_call=ranks.stop_agreement.furthest_call,
             )
         return status
 

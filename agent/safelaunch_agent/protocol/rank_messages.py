@@ -65,6 +65,7 @@ class Evidence(Struct, frozen=True, tag=True):
     group_rank: int | None = None
     groups: dict[str, GroupProgress] = {}
     waits: tuple[Wait, ...] = ()
+    last_call: Wait | None = None  # the latest collective, whether it has ended or not
     parked: bool = False  # the main thread has not moved since the last look
     in_wait: bool = False
     blocked: bool = False
@@ -95,11 +96,22 @@ class InSections(Struct, frozen=True, tag=True):
     sections: dict[int, Section]
 
 
+class AsksForStop(Struct, frozen=True, tag=True):
+    """Comes before the first `stop_requested()`. The reply is an order."""
+
+
+class CallsMade(Struct, frozen=True, tag=True):
+    """The answer to `Order.HOLD_CALLS`."""
+
+    count: int
+
+
 class Returned(Struct, frozen=True, tag=True):
     """The script's last line has run. Its threads and exit handlers are still to come."""
 
     status: int
     error: ScriptError | None = None
+    heeds_warning: bool = True  # it has a handler for SIGUSR1, or has been told to stop
 
 
 class Arrived(Struct, frozen=True, tag=True):
@@ -120,6 +132,8 @@ class Finalizing(Struct, frozen=True, tag=True):
 
 Report = (
     Hello
+    | AsksForStop
+    | CallsMade
     | Beat
     | Evidence
     | Initialising
@@ -138,8 +152,16 @@ class RankMessage(Struct, frozen=True):
     report: Report
 
 
-class Order(bytes, enum.Enum):
-    PROBE = b"probe"
-    SURVEY = b"survey"  # a probe that spares no cost, with every thread's stack
-    STOP_WAITING = b"stop waiting"  # give up on what holds the exit, and finalise normally
-    EXIT_NOW = b"exit now"  # flush, and leave without finalising
+class Order(enum.Enum):
+    PROBE = "probe"
+    SURVEY = "survey"  # a probe that spares no cost, with every thread's stack
+    STOP_WAITING = "stop waiting"  # give up on what holds the exit, and finalise normally
+    EXIT_NOW = "exit now"  # flush, and leave without finalising
+    CARRY_ON = "carry on"  # this and the next two are about `stop_requested()`
+    HOLD_CALLS = "hold calls"
+    STOP_AT_CALL = "stop at call"
+
+
+class OrderMessage(Struct, frozen=True):
+    order: Order
+    call: int = 0

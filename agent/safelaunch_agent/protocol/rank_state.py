@@ -8,7 +8,7 @@ from safelaunch_agent.protocol.incidents import Cause, Incident
 from safelaunch_agent.protocol.messages import Hold, RankEnd
 from safelaunch_agent.protocol.pulse import Pulse
 from safelaunch_agent.protocol.rank_messages import Evidence, ScriptError
-from safelaunch_agent.protocol.stacks import Frame, users_frames
+from safelaunch_agent.protocol.stacks import Crash, users_frames
 from safelaunch_agent.protocol.standings import Activity, Standing
 from safelaunch_agent.protocol.wording import describe_end, exit_code
 
@@ -42,6 +42,11 @@ class RankState:
     holders_shown: bool = False
     dismissals: int = 0
 
+    asks_for_stop: bool = False
+    calls_made: int | None = None
+    warned: bool = False
+    heeds_warning: bool = True  # as far as we know
+
     stopped_since: float | None = None
     uninterruptible_since: float | None = None
     traced: bool = False
@@ -68,7 +73,8 @@ class RankState:
             if self.left_early:
                 return Incident(Cause.LEFT_EARLY, self.host, self.left_early, rank=self.rank)
             return None
-        error = self.error or ScriptError(describe_end(returncode), frames=self.exit.crash)
+        crash = self.exit.crash.frames if self.exit.crash else ()
+        error = self.error or ScriptError(describe_end(returncode), frames=crash)
         cause, what, details = error.kind, error.text, error.details
         if self.exit.memory_kill and exit_code(returncode) == 128 + signal.SIGKILL:
             cause, what = Cause.OUT_OF_MEMORY, f"ran out of memory ({self.exit.memory_kill})"
@@ -102,7 +108,7 @@ class RankState:
             how = f"{describe_end(returncode)} from safelaunch"
         else:
             how = self.error.text if self.error and returncode else describe_end(returncode)
-        return RankEnd(self.rank, returncode, how, self.moments)
+        return RankEnd(self.rank, returncode, how, self.moments, self.warned and self.heeds_warning)
 
     def standing(self, now: float, beat_interval: float) -> Standing:
         pulse, broken = self.pulse, self.broken_wait
@@ -125,6 +131,7 @@ class RankState:
             pulse.work_at,
             wait_at if waits else 0.0,
             waits,
+            evidence.last_call,
             evidence.in_wait,
             evidence.blocked,
             sending=bool(pulse.work and pulse.work.sending),
@@ -158,5 +165,7 @@ class RankState:
         return Activity.UNKNOWN
 
 
-def _in_collective(frames: tuple[Frame, ...]) -> bool:
-    return bool(frames) and frames[-1].file.endswith(("/distributed_c10d.py", "/autograd/graph.py"))
+def _in_collective(crash: Crash | None) -> bool:
+    waits_there = ("/distributed_c10d.py", "/autograd/graph.py")
+    innermost = crash.frames[-1:] if crash and crash.in_native_thread else ()
+    return any(frame.file.endswith(waits_there) for frame in innermost)

@@ -36,6 +36,13 @@ class Stacks(Struct, frozen=True):
     threads: tuple[ThreadStack, ...]
 
 
+class Crash(Struct, frozen=True):
+    """Where a fatal signal struck. The main thread stands in for one that is not Python's."""
+
+    frames: tuple[Frame, ...]
+    in_native_thread: bool
+
+
 def fold(stacks: Iterable[Stacks]) -> tuple[Stacks, ...]:
     """The rarest first, since the odd one out is mostly the culprit."""
     ranks: dict[tuple[ThreadStack, ...], list[int]] = {}

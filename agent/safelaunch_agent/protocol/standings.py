@@ -56,6 +56,7 @@ class Standing(Struct, frozen=True, omit_defaults=True):
     work_at: float = 0.0
     wait_at: float = 0.0
     waits: tuple[Wait, ...] = ()
+    last_call: Wait | None = None
     in_wait: bool = False  # the main thread stands in a call that waits for them
     blocked: bool = False  # and no other thread could send what a peer wants
     sending: bool = False  # a socket holds bytes that its peer has not acknowledged

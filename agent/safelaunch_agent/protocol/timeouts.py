@@ -1,5 +1,6 @@
 """How long each wait may take."""
 
+import signal
 from dataclasses import dataclass
 
 # For a peer that has hung up; and for any once the job is over, or has been asked to stop.
@@ -14,6 +15,7 @@ class Timeouts:
     barrier: float = 60.0
     exit: float = 60.0
     shutdown: float = 30.0
+    after_term: float | None = None  # in place of `shutdown`, when the job gets SIGTERM
     join: float = 600.0
     last_call: float = 30.0
     uninterruptible: float = float("inf")
@@ -36,7 +38,16 @@ class Timeouts:
     @property
     def last_straggler(self) -> float:
         """How long a live agent may need after another has left: to stop its ranks, and sweep."""
-        return self.shutdown + 15
+        return self.longest_shutdown + 15
+
+    @property
+    def longest_shutdown(self) -> float:
+        return max(self.shutdown, self.after_term or 0)
+
+    def grace(self, stop_signal: int | None) -> float:
+        """`stop_signal` is None after a failure."""
+        terminated = stop_signal == signal.SIGTERM
+        return self.after_term if terminated and self.after_term is not None else self.shutdown
 
     def silence_limit(self, impatient: bool) -> float:
         return min(self.heartbeat, IMPATIENT_SILENCE) if impatient else self.heartbeat

@@ -13,7 +13,9 @@ from safelaunch_agent.rank import debugger, progress, stacks, whole_lines
 from safelaunch_agent.rank.ending import Ending
 from safelaunch_agent.rank.groups import Groups
 from safelaunch_agent.rank.heartbeat import Heartbeat
+from safelaunch_agent.rank.import_hooks import after_import
 from safelaunch_agent.rank.link import Link
+from safelaunch_agent.rank.stop_request import StopRequest
 from safelaunch_agent.rank.waits import WaitFinder
 
 
@@ -27,8 +29,9 @@ def start(encoded_config: str) -> None:
     link = Link(config)
     groups = Groups(config)
     waits = WaitFinder(config, groups)
-    ending = Ending(config, link, groups, waits)
-    heartbeat = Heartbeat(config, link, groups, waits, ending)
+    stop_request = StopRequest(link)
+    ending = Ending(config, link, groups, waits, stop_request)
+    heartbeat = Heartbeat(config, link, groups, waits, ending, stop_request)
 
     def report_sections(sections: progress.Sections) -> None:
         named = {key: Section(printable(name), limit) for key, (name, limit) in sections.items()}
@@ -45,7 +48,8 @@ def start(encoded_config: str) -> None:
         around_destroy=ending.script_destroys,
     )
     stacks.install(config)
-    progress.report_sections = report_sections
+    progress.report_sections, progress.poll_stop = report_sections, stop_request.poll
+    after_import("safelaunch", lambda _: stop_request.expect_warning())
     if config.world_size > 1:
         whole_lines.install()
     if config.console_fd is not None:

@@ -22,6 +22,7 @@ from safelaunch_agent.protocol.rank_messages import (
 from safelaunch_agent.rank import errors, exit_status, flush, settle
 from safelaunch_agent.rank.groups import Groups
 from safelaunch_agent.rank.link import Link
+from safelaunch_agent.rank.stop_request import StopRequest
 from safelaunch_agent.rank.waits import WaitFinder
 
 DESTROY_TIMEOUT = 10.0
@@ -33,11 +34,19 @@ class StoppedWaiting(BaseException):
 
 
 class Ending:
-    def __init__(self, config: RankConfig, link: Link, groups: Groups, waits: WaitFinder) -> None:
+    def __init__(
+        self,
+        config: RankConfig,
+        link: Link,
+        groups: Groups,
+        waits: WaitFinder,
+        stop_request: StopRequest,
+    ) -> None:
         self._config = config
         self._link = link
         self._groups = groups
         self._waits = waits
+        self._stop_request = stop_request
         self.status: int | None = None
         self.joining_threads = False
         self.at_barrier = False
@@ -70,7 +79,9 @@ class Ending:
         if self.status is None:
             self.status, error = exit_status.outcome()
             signal.signal(STOP_WAITING_SIGNAL, self._raise_stopped_waiting)
-            self._link.call(Returned(self.status, self._summarise(error)))
+            self._link.call(
+                Returned(self.status, self._summarise(error), self._stop_request.heeds_warning)
+            )
 
     def _summarise(self, error: BaseException | None) -> ScriptError | None:
         if error is None:

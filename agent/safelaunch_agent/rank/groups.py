@@ -32,7 +32,7 @@ class Groups:
 
     def install(
         self,
-        before_init: Callable[[], None],
+        before_init: Callable[[], object],
         around_destroy: Callable[[], AbstractContextManager[None]],
     ) -> None:
         def rendezvous(*args: Any, **kwargs: Any) -> Any:

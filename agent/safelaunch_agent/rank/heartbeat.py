@@ -7,11 +7,19 @@ import time
 import zmq
 from msgspec.structs import replace
 
-from safelaunch_agent.protocol.rank_messages import Beat, Evidence, Hello, Order, RankConfig
+from safelaunch_agent.protocol.rank_messages import (
+    Beat,
+    Evidence,
+    Hello,
+    Order,
+    OrderMessage,
+    RankConfig,
+)
 from safelaunch_agent.rank import background, progress, stacks
 from safelaunch_agent.rank.ending import DESTROY_TIMEOUT, Ending
 from safelaunch_agent.rank.groups import Groups
-from safelaunch_agent.rank.link import Link
+from safelaunch_agent.rank.link import REPLY_TIMEOUT, Link, receive_order
+from safelaunch_agent.rank.stop_request import StopRequest
 from safelaunch_agent.rank.waits import WaitFinder
 
 WAKE_ADDRESS = "inproc://wake"
@@ -20,11 +28,18 @@ STOP_TIMEOUT = 2.0
 
 class Heartbeat:
     def __init__(
-        self, config: RankConfig, link: Link, groups: Groups, waits: WaitFinder, ending: Ending
+        self,
+        config: RankConfig,
+        link: Link,
+        groups: Groups,
+        waits: WaitFinder,
+        ending: Ending,
+        stop_request: StopRequest,
     ) -> None:
         self._config = config
         self._link = link
         self._ending = ending
+        self._stop_request = stop_request
         self._waits = waits
         self._groups = groups
         self._socket = link.open()
@@ -34,8 +49,11 @@ class Heartbeat:
 
     def start(self) -> None:
         self._stopped.acquire()
+        # On the socket that beats, so that from the script's first line on the agent can reach us.
+        self._link.send(self._socket, Hello())
+        if self._socket.poll(int(1000 * REPLY_TIMEOUT)):
+            self._socket.recv()
         background.start_thread(self._run)
-        self._link.call(Hello())
 
     def stop(self) -> None:
         """A thread that wakes during finalisation is ended by force, wherever it stands."""
@@ -56,8 +74,8 @@ class Heartbeat:
         with self._socket, self._wake:
             while self._wake not in ready:
                 self._link.send(self._socket, self._beat())
-                if self._socket in ready:
-                    self._obey(Order(self._socket.recv()))
+                if self._socket in ready and (message := receive_order(self._socket)):
+                    self._obey(message)
                 if time.monotonic() > self._ending.destroy_deadline:
                     background.warn(
                         self._config.rank,
@@ -67,14 +85,16 @@ class Heartbeat:
                 ready = dict(poller.poll(int(1000 * self._config.beat_interval)))
         self._stopped.release()
 
-    def _obey(self, order: Order) -> None:
-        match order:
+    def _obey(self, message: OrderMessage) -> None:
+        match order := message.order:
             case Order.PROBE | Order.SURVEY:
                 self._link.send(self._socket, self._gather_evidence(order is Order.SURVEY))
             case Order.STOP_WAITING:
                 self._ending.stop_waiting()
             case Order.EXIT_NOW:
                 self._ending.exit_now()
+            case _:
+                self._stop_request.obey(message)
 
     def _beat(self) -> Beat:
         collectives, waiting = self._waits.pulse()

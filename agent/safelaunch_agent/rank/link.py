@@ -6,7 +6,7 @@ import threading
 import msgspec
 import zmq
 
-from safelaunch_agent.protocol.rank_messages import RankConfig, RankMessage, Report
+from safelaunch_agent.protocol.rank_messages import OrderMessage, RankConfig, RankMessage, Report
 from safelaunch_agent.rank import background
 
 REPLY_TIMEOUT = 5.0
@@ -43,7 +43,7 @@ class Link:
             with self._lock:
                 self.send(self._outbox, report)
 
-    def call(self, report: Report, timeout: float = 0.0) -> None:
+    def call(self, report: Report, timeout: float = 0.0) -> OrderMessage | None:
         """Wait, with the GIL released, until the agent has taken the report in.
 
         So the report is never overtaken by the news of this process's exit. Each call has a socket
@@ -51,4 +51,11 @@ class Link:
         """
         with self.open() as socket:
             self.send(socket, report)
-            socket.poll(int(1000 * (timeout + REPLY_TIMEOUT)))
+            answered = socket.poll(int(1000 * (timeout + REPLY_TIMEOUT)))
+            return receive_order(socket) if answered else None
+
+
+def receive_order(socket: "zmq.Socket[bytes]") -> OrderMessage | None:
+    """None for a bare acknowledgement."""
+    body = socket.recv()
+    return msgspec.msgpack.decode(body, type=OrderMessage) if body else None

@@ -8,6 +8,7 @@ Sections = dict[int, tuple[str, float | None]]
 beats = 0
 step: int | None = None
 report_sections: Callable[[Sections], None] | None = None  # None outside safelaunch
+poll_stop: Callable[[], bool] | None = None
 
 _open_sections: Sections = {}
 _numbers = itertools.count()

@@ -17,6 +17,7 @@ from safelaunch_agent.protocol.wording import printable
 STACK_SIGNAL = signal.SIGRTMIN + STACK_SIGNAL_OFFSET
 MOST_THREADS = 64
 LONGEST_TEXT = 300
+OUR_OWN_BUSINESS = ("finish", "_report_return", "_meet")  # what these call is not the script's
 THREAD_ENTRY = ("_bootstrap", "_bootstrap_inner")
 
 
@@ -76,12 +77,13 @@ def _joined_by(stack: list[FrameType]) -> list[threading.Thread]:
 
 def to_frames(stack: Iterable[tuple[FrameType, int]]) -> tuple[Frame, ...]:
     """The outermost first, and without our own."""
-    visible = [
-        (frame.f_code, line or 0)
-        for frame, line in stack
-        if not str(frame.f_globals.get("__name__")).startswith("safelaunch_agent.")
-        and frame.f_code.co_name not in THREAD_ENTRY
-    ]
+    visible = []
+    for frame, line in stack:
+        if not str(frame.f_globals.get("__name__")).startswith("safelaunch_agent."):
+            if frame.f_code.co_name not in THREAD_ENTRY:
+                visible.append((frame.f_code, line or 0))
+        elif frame.f_code.co_name in OUR_OWN_BUSINESS:
+            break
     return tuple(
         Frame(
             printable(code.co_filename),

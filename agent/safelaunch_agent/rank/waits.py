@@ -107,6 +107,11 @@ class WaitFinder:
             elif self._groups.own_rank is not None and (rested or now):
                 others = [each for ident, each in positions.items() if ident in parked]
                 progress, waits = self._weigh(main, _main_ident() in parked or now, others)
+            last_call = self._last_call() if now and self._groups.own_rank is not None else None
+        # A collective that has failed is retired like any other.
+        broken = failure and main and main.in_torch and main.c10d_call not in ("send", "recv")
+        if broken and last_call and all(each.kind is WaitKind.UNKNOWN for each in waits):
+            waits = [last_call]
         on_device = any(wait.spins for wait in waits)
         in_wait = bool(
             main and waits and (failure or main.init_frame or main.waits_for_good(on_device))
@@ -116,6 +121,7 @@ class WaitFinder:
             self._groups.own_rank if self._groups.job_wide else None,
             progress,
             tuple(waits),
+            last_call,
             parked=_main_ident() in parked,
             in_wait=in_wait,
             blocked=in_wait and all(each.is_housekeeping for each in positions.values()),
@@ -166,6 +172,16 @@ class WaitFinder:
         for position in others if not waits else ():
             waits += self._guess(position, groups, blind=not recorded)
         return progress, waits
+
+    def _last_call(self) -> Wait | None:
+        calls = [
+            (record, group)
+            for group in torch_private.list_groups()
+            for record in (self._records or {}).get(group.backend, [])[-1:]
+            if record.group_name == group.name
+        ]
+        record, group = max(calls, key=lambda call: call[0].created_ns, default=(None, None))
+        return self._recorded_wait(group, [record]) if record and group else None
 
     def _read_recorder(self, backend: str) -> list[Record]:
         # A capture may be under way, and replays are not recorded, so the counts prove nothing.

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from safelaunch_agent.diagnosis.root_cause import root_cause
 from safelaunch_agent.protocol import instructions
-from safelaunch_agent.protocol.events import NodeEvent, Signalled, Swept, Tick
+from safelaunch_agent.protocol.events import NodeEvent, Notified, Signalled, Source, Swept, Tick
 from safelaunch_agent.protocol.incidents import Cause, Incident, Verdict, stop_request
 from safelaunch_agent.protocol.messages import Placement
 from safelaunch_agent.protocol.node import Node
@@ -27,14 +27,17 @@ from safelaunch_agent.runtime.console import Console
 from safelaunch_agent.runtime.file_timer import FileTimer
 from safelaunch_agent.runtime.guard import Guard
 from safelaunch_agent.runtime.joining import Membership, join
+from safelaunch_agent.runtime.launcher_link import LauncherLink
 from safelaunch_agent.runtime.logs import Logs
 from safelaunch_agent.runtime.private_folder import private_folder
 from safelaunch_agent.runtime.site import Site
-from safelaunch_agent.runtime.spec import JobSpec, LaunchError
+from safelaunch_agent.runtime.spec import FORWARDED_SIGNALS, JobSpec, LaunchError
 from safelaunch_agent.runtime.sweep import sweep
 from safelaunch_agent.runtime.tasks import first_of, in_thread, spawn
+from safelaunch_agent.runtime.time_limit import TimeLimit
 
 FLUSH_AFTER_SIGNAL = 2.0
+TERM_AFTER_REQUEUE = 5.0
 
 
 def run_agent(spec: JobSpec) -> int:
@@ -68,6 +71,8 @@ class Agent:
         self._attempt: Attempt | None = None
         self._sweeping: asyncio.Task[None] | None = None
         self._is_head = False
+        self._launcher = LauncherLink()
+        self._time_limit = site.spec.slurm_job and TimeLimit(site.spec.slurm_job, site.console.say)
         self._guard: Guard
         self._membership: Membership
 
@@ -91,12 +96,15 @@ class Agent:
                 report_file.write(site, verdict, attempts, whole_job=False)
             if verdict.root_cause and site.spec.error_file:
                 self._logs.write_error_file(site.spec.error_file, verdict.root_cause, time.time())
+        if self._is_head and verdict.after_warning:
+            await self._requeue()
+        self._launcher.close(verdict.exit_code)
         await self._announce(verdict)
         return verdict.exit_code
 
     def _catch_signals(self) -> None:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # an inherited "ignore" loses exit codes
-        caught = linux.not_ignored(self._site.spec.stop_signals)
+        caught = linux.not_ignored([*self._site.spec.stop_signals, *FORWARDED_SIGNALS])
         for number in caught:
             asyncio.get_running_loop().add_signal_handler(number, self._post, Signalled(number))
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD, *caught])
@@ -105,6 +113,11 @@ class Agent:
         site, spec = self._site, self._site.spec
         self._ranks_channel.socket.bind(f"ipc://{site.rank_socket}")
         cleanup.callback(spawn(self._hear_ranks()).cancel)
+        if spec.launcher:
+            link = self._launcher.listen(
+                spec.launcher, lambda number: self._post(Signalled(number, Source.LAUNCHER))
+            )
+            cleanup.callback(spawn(link).cancel)
         if spec.timer_file is not None:
             path = spec.timer_file or str(site.folder / "timer")
             cleanup.callback(FileTimer(path, self._guard.descendants, site.console.say).close)
@@ -130,19 +143,33 @@ class Agent:
         if self._first_signal.done():
             self._post(Signalled(self._first_signal.result()))
         cleanup.callback(spawn(self._keep_time()).cancel)
+        if (
+            joined.head
+            and self._time_limit
+            and site.spec.slurm_job
+            and site.spec.slurm_job.warn_before
+        ):
+            warning = Notified(signal.SIGUSR1, Source.TIME_LIMIT)
+            cleanup.callback(spawn(self._time_limit.watch(lambda: self._post(warning))).cancel)
         verdict = await asyncio.shield(self._verdict)
         if joined.head:  # it leaves last
             await joined.head.finished.wait()
         return verdict
 
+    async def _requeue(self) -> None:
+        if self._time_limit and not self._first_signal.done() and await self._time_limit.requeue():
+            # Or the batch script's next line would start, as if the training were complete.
+            await first_of(asyncio.shield(self._first_signal), asyncio.sleep(TERM_AFTER_REQUEUE))
+
     async def _announce(self, verdict: Verdict) -> None:
         """The verdict is the last line. Only a signal cuts the wait for a slow reader short."""
-        console = self._site.console
+        console, cause = self._site.console, verdict.root_cause
+        head_speaks_for_us = self._site.spec.shares_console and not self._is_head
 
         def write_all_that_is_left() -> None:
             self._logs.wait_until_written()
             console.event("exit", exit_code=verdict.exit_code)
-            if verdict.root_cause:
+            if cause and not (cause.cause is Cause.SIGNAL and head_speaks_for_us):
                 console.say(verdict.describe())
             console.wait_until_written()
 
@@ -167,8 +194,10 @@ class Agent:
     def _post(self, event: NodeEvent) -> None:
         if isinstance(event, Signalled):
             if event.number not in self._site.spec.stop_signals:
-                return
-            if not self._first_signal.done():
+                if event.number not in FORWARDED_SIGNALS:
+                    return
+                event = Notified(event.number, event.source)
+            elif not self._first_signal.done():
                 self._first_signal.set_result(event.number)
         asyncio.get_running_loop().call_soon(self._handle, event)
 
@@ -191,6 +220,8 @@ class Agent:
                     self._verdict.set_result(verdict)
                 case _:
                     assert self._attempt
+                    if self._time_limit and isinstance(instruction, instructions.NotifyRank):
+                        self._time_limit.note_signal()
                     self._attempt.perform(instruction)
 
     def _start_ranks(self, placement: Placement) -> None:

@@ -13,15 +13,26 @@ from safelaunch_agent.protocol.incidents import EXIT_BAD_INPUT, Cause, Incident
 from safelaunch_agent.protocol.messages import PROTOCOL_VERSION, Placement
 from safelaunch_agent.protocol.rank_messages import (
     Arrived,
+    AsksForStop,
     Beat,
+    CallsMade,
     Evidence,
     Finalizing,
+    Hello,
     InSections,
     Order,
+    OrderMessage,
     RankConfig,
     RankMessage,
 )
-from safelaunch_agent.runtime import descendants, environment, examination, procfs, stack_dumps
+from safelaunch_agent.runtime import (
+    descendants,
+    environment,
+    examination,
+    own_name,
+    procfs,
+    stack_dumps,
+)
 from safelaunch_agent.runtime.cgroup import MemoryWatch
 from safelaunch_agent.runtime.channel import Channel
 from safelaunch_agent.runtime.guard import Guard, SpawnError
@@ -34,6 +45,7 @@ from safelaunch_agent.runtime.spec import LaunchError
 from safelaunch_agent.runtime.tasks import in_thread, spawn
 
 WRAPPED_POLL = 0.05
+STOP_ORDERS = (Order.CARRY_ON, Order.HOLD_CALLS, Order.STOP_AT_CALL)
 
 
 @dataclass(frozen=True)
@@ -60,6 +72,7 @@ class Attempt:
             RankProcess(i, placement.first_rank + i, f"{files}-stacks-{i}", f"{files}-crash-{i}")
             for i in range(around.site.spec.ranks)
         ]
+        self._store_host = placement.master_addr
         self._memory = MemoryWatch()
         self._measuring: asyncio.Task[None] | None = None
         spawn(self._run())
@@ -82,10 +95,12 @@ class Attempt:
         spec, around = self._site.spec, self._around
         if spec.command.script and not os.path.exists(spec.command.script):
             raise LaunchError(f"{spec.command.script} does not exist here; check the path")
+        shared = around.variables | await own_name.remedies(self.placement)
         variables = [
-            environment.torchrun_variables(spec, self.placement, rank.local_rank) | around.variables
+            environment.torchrun_variables(spec, self.placement, rank.local_rank) | shared
             for rank in self._ranks
         ]
+        self._store_host = variables[0]["MASTER_ADDR"]
         await around.logs.begin_attempt(self.placement, variables)
         for rank, own_variables in zip(self._ranks, variables, strict=True):
             if rank.signal_received is None:
@@ -129,7 +144,7 @@ class Attempt:
             local_rank=rank.local_rank,
             world_size=placement.world_size,
             on_head=placement.node_rank == 0,
-            store=(placement.master_addr, placement.master_port),
+            store=(self._store_host, placement.master_port),
             endpoint=self._around.endpoint,
             beat_interval=site.spec.timeouts.beat_interval,
             barrier_timeout=site.spec.timeouts.barrier,
@@ -148,11 +163,16 @@ class Attempt:
             case Beat():
                 rank.route, rank.last_beat = route, self._site.clock()
                 rank.beating_pid, rank.own_threads = message.pid, report.own_threads
+            case Hello():
+                self._around.channel.send(b"", route)
+                rank.route = route
             case Evidence():
                 if report.surveyed and rank.survey and not rank.survey.done():
                     rank.survey.set_result(report)
-            case InSections():
+            case InSections() | CallsMade():
                 pass
+            case AsksForStop():
+                rank.question_route = route
             case Arrived() if not (rank.exited or rank.barrier_route):
                 rank.barrier_route = route
                 self._site.console.event("rank arrived", rank=rank.rank)
@@ -166,14 +186,18 @@ class Attempt:
             return
         rank = self._ranks[instruction.local_rank]
         match instruction:
+            case instructions.NotifyRank(_, number, only_if_caught):
+                rank.notify(number, only_if_caught)
+            case instructions.SignalRank(_, number, only_if_caught=True):
+                rank.notify(number, only_if_caught=True)
             case instructions.SignalRank(_, number):
                 rank.stop(number, self._site.spec.command.is_python)
             case instructions.Release() if rank.barrier_route:
                 self._site.console.event("rank released", rank=rank.rank)
                 self._around.channel.send(b"", rank.barrier_route)
                 rank.barrier_route = None
-            case instructions.OrderRank(_, order):
-                self._order(rank, order)
+            case instructions.OrderRank(_, order, call):
+                self._order(rank, order, call)
             case instructions.TakeStacks():
                 spawn(self._take_stacks(rank, instruction))
             case instructions.Inspect() if rank.watch:
@@ -181,11 +205,14 @@ class Attempt:
             case instructions.ShowHolders(_, heading) if rank.watch:
                 self._site.console.say(f"{heading}\n{rank.watch.describe()}")
 
-    def _order(self, rank: RankProcess, order: Order) -> None:
+    def _order(self, rank: RankProcess, order: Order, call: int = 0) -> None:
         """Probes would pile up for a rank that holds the GIL, and be answered all at once."""
         silent = self._site.clock() - rank.last_beat > 2 * self._site.spec.timeouts.beat_interval
-        if rank.route and not (silent and order is Order.PROBE):
-            self._around.channel.send(order.value, rank.route)
+        route = rank.route
+        if rank.question_route and order in STOP_ORDERS:
+            route, rank.question_route = rank.question_route, None
+        if route and not (silent and order is Order.PROBE):
+            self._around.channel.send(OrderMessage(order, call), route)
 
     async def _measure(self, local_ranks: tuple[int, ...]) -> None:
         ranks = [self._ranks[each] for each in local_ranks]
@@ -222,6 +249,6 @@ class Attempt:
     def _report_exit(self, rank: RankProcess, returncode: int | None) -> None:
         rank.exited = True
         self._site.console.event("rank reaped", rank=rank.rank, returncode=returncode)
-        crash = stack_dumps.of_crash(rank.crash_file) if returncode else ()
+        crash = stack_dumps.of_crash(rank.crash_file) if returncode else None
         memory_kill = self._memory.describe_kill() if returncode else None
         self._post(events.RankExited(rank.local_rank, returncode, crash, memory_kill))

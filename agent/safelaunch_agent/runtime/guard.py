@@ -6,7 +6,7 @@ import os
 import socket
 from collections.abc import Callable
 
-from safelaunch_agent.protocol.events import Fault, NodeEvent, Signalled
+from safelaunch_agent.protocol.events import Fault, NodeEvent, Signalled, Source
 from safelaunch_agent.protocol.incidents import Cause, Incident
 from safelaunch_agent.runtime import descendants, linux
 from safelaunch_agent.runtime import guard_messages as messages
@@ -82,7 +82,7 @@ class Guard:
             case messages.Childless():
                 self.childless.set()
             case messages.GotSignal(number):
-                self._post(Signalled(number, relayed=True))
+                self._post(Signalled(number, Source.GUARD))
 
     def _finish_spawning(self, spawned: messages.Spawned) -> None:
         if self._spawning:

@@ -148,7 +148,7 @@ class Head:
         if self._door and self._shares_port:
             self._door.make_way_for_store()
         descriptors = (self._store_listener.fileno(), self._lifeline_fd)
-        patience = self._site.spec.timeouts.shutdown + IMPATIENT_SILENCE
+        patience = self._site.spec.timeouts.longest_shutdown + IMPATIENT_SILENCE
         self._store = linux.start_helper(
             "safelaunch_agent.runtime.store_process",
             [*descriptors, patience],

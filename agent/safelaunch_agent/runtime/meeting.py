@@ -1,6 +1,7 @@
 """Becomes the head, or finds it."""
 
 import asyncio
+import contextlib
 import os
 import socket
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from safelaunch_agent.protocol.incidents import EXIT_FAILURE
 from safelaunch_agent.protocol.messages import PROTOCOL_VERSION, Greeting
 from safelaunch_agent.protocol.reminder import Reminder
 from safelaunch_agent.protocol.wording import host_and_port
-from safelaunch_agent.runtime import door, network
+from safelaunch_agent.runtime import door, network, slurm_commands
 from safelaunch_agent.runtime.spec import LaunchError, Rendezvous
 from safelaunch_agent.runtime.tasks import in_thread
 
@@ -44,6 +45,7 @@ class Meeting:
         self._clock = clock
         self._where = host_and_port(rendezvous.host, rendezvous.ports[0])
         self._answers: dict[str, str] = {}
+        self._from_slurm: list[str] | None = None
 
     async def find_head(self) -> HeadHere | HeadThere:
         rendezvous = self._rendezvous
@@ -124,10 +126,18 @@ class Meeting:
         try:
             addresses = await in_thread(network.resolve, host)
         except (OSError, UnicodeError) as error:
-            self._answers = {host: f"the name does not resolve: {error}"}
-            return []
+            self._answers.setdefault(host, f"the name does not resolve: {error}")
+            return await self._ask_slurm()
         self._answers.pop(host, None)
         return addresses
+
+    async def _ask_slurm(self) -> list[str]:
+        if self._from_slurm is None and self._rendezvous.host_is_slurms:
+            self._from_slurm = list(filter(None, [os.environ.get("SLURM_LAUNCH_NODE_IPADDR")]))
+            if address := await in_thread(slurm_commands.address_of, self._rendezvous.host):
+                with contextlib.suppress(OSError):
+                    self._from_slurm = await in_thread(network.resolve, address)
+        return self._from_slurm or []
 
     async def _knock_everywhere(self, addresses: list[str]) -> HeadThere | None:
         knocks = [

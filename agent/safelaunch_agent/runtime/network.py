@@ -31,6 +31,17 @@ def interface_of(address: str) -> str | None:
     return None
 
 
+def interface_towards(address: str) -> str | None:
+    """Connecting a datagram socket picks the route, and sends nothing."""
+    try:
+        family, *_, target = socket.getaddrinfo(address, 9, flags=socket.AI_NUMERICHOST)[0]
+        with socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect(target)
+            return interface_of(probe.getsockname()[0].partition("%")[0])
+    except OSError:
+        return None
+
+
 def is_local(address: str) -> bool:
     return is_loopback(address) or address in ("0.0.0.0", "::") or bool(interface_of(address))
 

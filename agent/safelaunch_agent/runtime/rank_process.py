@@ -9,7 +9,7 @@ import psutil
 
 from safelaunch_agent.diagnosis.work import Usage
 from safelaunch_agent.protocol.rank_messages import Evidence
-from safelaunch_agent.runtime import descendants
+from safelaunch_agent.runtime import descendants, procfs
 from safelaunch_agent.runtime.linger import LingerWatch
 
 
@@ -24,6 +24,7 @@ class RankProcess:
     wrapped: set[descendants.Process] = field(default_factory=set)  # Pythons beneath a wrapper
     stopping: list[descendants.Process] = field(default_factory=list)  # likewise, and signalled
     route: bytes | None = None
+    question_route: bytes | None = None
     barrier_route: bytes | None = None
     last_beat: float = float("-inf")
     beating_pid: int | None = None
@@ -42,6 +43,15 @@ class RankProcess:
             self.wrapped = set(filter(descendants.is_alive, self.wrapped))
             with contextlib.suppress(psutil.Error):
                 self.wrapped.add(descendants.Process(pid))
+
+    def notify(self, number: int, only_if_caught: bool) -> None:
+        """To the script, which may run beneath a wrapper that the signal would kill."""
+        scripts = list(filter(descendants.is_alive, self.wrapped))
+        with contextlib.suppress(psutil.Error):
+            if self.pid and not self.exited:
+                for script in scripts or [descendants.Process(self.pid)]:
+                    if not only_if_caught or procfs.catches(script.pid, number):
+                        script.send_signal(number)
 
     def stop(self, number: int, is_python: bool) -> None:
         """To the rank's process group, as in torchrun, less those whose death would do harm."""

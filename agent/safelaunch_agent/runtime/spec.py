@@ -1,5 +1,6 @@
 """Everything that an agent needs to know, already checked and resolved."""
 
+import signal
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -13,6 +14,9 @@ class LaunchError(Exception):
     def __init__(self, text: str, exit_code: int = EXIT_BAD_INPUT) -> None:
         super().__init__(text)
         self.exit_code = exit_code
+
+
+FORWARDED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,7 @@ class Rendezvous:
     local_addr: str | None = None
     listener_fd: int | None = None  # the head's port, if a parent has already bound it
     backend: Backend | None = None
+    host_is_slurms: bool = False  # so SLURM may know its address, if DNS does not
 
 
 @dataclass(frozen=True)
@@ -64,6 +69,25 @@ class LogSpec:
 
 
 @dataclass(frozen=True)
+class SlurmJob:
+    id: str  # an array's task is named by its index, since the plain id may mean the whole array
+    end_time: float | None = None  # by the wall clock, from the SLURM versions that tell it
+    warn_before: float = 0.0
+    requeues: int = 0
+    max_requeues: int | None = None  # None without --requeue
+
+
+@dataclass(frozen=True)
+class Launcher:
+    """Where the `safelaunch` that started srun listens."""
+
+    address: str
+    port: int
+    token: str
+    log_file: bytes | None  # its stderr, if that is a file
+
+
+@dataclass(frozen=True)
 class JobSpec:
     command: Command
     ranks: int
@@ -81,5 +105,8 @@ class JobSpec:
     print_events: bool = False
     error_file: str | None = None
     report: str | None = None
+    slurm_job: SlurmJob | None = None
+    launcher: Launcher | None = None
+    shares_console: bool = False  # with the head, so that one line about a stop is enough
     timer_file: str | None = None  # an empty one leaves the path to the agent
     health_check_port: int | None = None

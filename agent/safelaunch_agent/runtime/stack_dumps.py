@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from safelaunch_agent.diagnosis import dumps
 from safelaunch_agent.protocol.rank_messages import STACK_SIGNAL_OFFSET
-from safelaunch_agent.protocol.stacks import Frame, ThreadStack
+from safelaunch_agent.protocol.stacks import Crash, Frame, ThreadStack
 from safelaunch_agent.protocol.wording import printable
 from safelaunch_agent.runtime import linux, procfs
 
@@ -48,11 +48,12 @@ def by_signal(
     )
 
 
-def of_crash(crash_file: str) -> tuple[Frame, ...]:
+def of_crash(crash_file: str) -> Crash | None:
     try:
-        return _with_source(dumps.read_crash(Path(crash_file).read_text(errors="replace")))
+        crash = dumps.read_crash(Path(crash_file).read_text(errors="replace"))
     except OSError:
-        return ()
+        return None
+    return crash and replace(crash, frames=_with_source(crash.frames))
 
 
 def native(pid: int) -> tuple[ThreadStack, ...]:

@@ -1,0 +1,103 @@
+"""SLURM's signals, with both ways of tracking processes."""
+
+import os
+import re
+import signal
+
+import pytest
+
+from harness import CASES
+
+tracking = pytest.mark.parametrize("slurm", ["cgroup", "linuxproc"], indirect=True)
+
+LISTENER = """
+    import os, signal, sys, time
+    heard = []
+    for number in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM):
+        signal.signal(number, lambda number, _: heard.append(signal.Signals(number).name))
+    if not (worker := os.fork()):
+        signal.signal(signal.SIGUSR1, signal.SIG_DFL)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        time.sleep(600)
+    print("ready")
+    while sys.argv[1] not in heard:
+        time.sleep(0.1)
+    print("saving")
+    while os.environ["RANK"] == "1" and os.path.exists("hold"):
+        time.sleep(0.1)
+    print("heard", *heard, "; worker", "died" if os.waitpid(worker, os.WNOHANG)[0] else "lives")
+"""
+
+
+def last_line(run):
+    return [line for line in run.notices if "stopped" in line][-1]
+
+
+@tracking
+@pytest.mark.parametrize("line", ["srun safelaunch", "safelaunch"])
+def test_usr1_to_the_tasks_lets_the_job_save_and_go_on(slurm, line):
+    run = slurm.sbatch(f"{line} --nnodes 2 {CASES}/save_on_signal.py 0", "--nodes=2")
+    run.expect("MARK training", count=2)
+    slurm.ask("scancel", "--signal=USR1", run.job)
+    assert run.finish() == 0
+    assert run.output.count("checkpoint saved") == 2 and run.notices == []
+
+
+@tracking
+def test_usr1_to_the_batch_scripts_launcher_reaches_each_script_once_and_no_worker(slurm):
+    script = slurm.lab.script(LISTENER + "    os.kill(worker, 9)")
+    run = slurm.sbatch(f"exec safelaunch --nnodes 2 {script} SIGUSR2", "--nodes=2")
+    run.expect("ready", count=2)
+    for name in ("USR1", "USR2"):
+        slurm.ask("scancel", "--batch", f"--signal={name}", run.job)
+    assert run.finish() == 0
+    assert run.lines.count("heard SIGUSR1 SIGUSR2 ; worker lives") == 2
+
+
+@tracking
+@pytest.mark.parametrize("line", ["trap : TERM; srun safelaunch", "exec safelaunch"])
+def test_scancel_leaves_the_ranks_their_time(slurm, line, request):
+    hold = slurm.lab.folder / "hold"
+    hold.touch()
+    script = slurm.lab.script(LISTENER)
+    run = slurm.sbatch(
+        f"{line} --nnodes 2 --event-log-handler console {script} SIGTERM", "--nodes=2"
+    )
+    run.expect("ready", count=2)
+    slurm.ask("scancel", run.job)
+    run.expect("rank reaped")
+    hold.unlink()
+    run.finish()
+    heard = re.findall("heard (.*) ;", run.output)
+    assert len(heard) == 2
+    if "cgroup" in request.node.name:  # linuxproc sends one of its own to every process
+        assert heard == ["SIGTERM"] * 2
+    assert last_line(run).endswith("received SIGTERM; the ranks ended by themselves")
+
+
+def test_ranks_that_overstay_are_killed_in_time_to_say_so(slurm):
+    """Without `exec` the shell dies at once, and SLURM kills srun, which carries the output."""
+    script = slurm.lab.script(LISTENER)
+    run = slurm.sbatch(f"safelaunch --nnodes 2 {script} never", "--nodes=2")
+    run.expect("ready", count=2)
+    slurm.ask("scancel", run.job)
+    run.finish()
+    assert "still alive after 8 s" in run.output  # the cluster's KillWait is 10
+    assert last_line(run).endswith("ranks 0-1 had to be killed")
+
+
+def test_ctrl_c_in_salloc_gives_one_line_and_a_second_kills(slurm):
+    script = slurm.lab.script("""
+        import signal, time
+        signal.signal(signal.SIGINT, lambda *_: print("not now"))
+        print("ready")
+        while True:
+            time.sleep(0.1)
+    """)
+    shell = f"echo launcher $$; exec safelaunch --nnodes 2 --shutdown-timeout 600 {script}"
+    run = slurm.login("salloc", "-N2", "sh", "-c", shell)
+    for expected in ("ready", "not now"):
+        run.expect(expected, count=2)
+        os.kill(int(run.expect(r"launcher (\d+)")[0]), signal.SIGINT)
+    assert run.finish() == 130
+    assert len(run.notices) == 1

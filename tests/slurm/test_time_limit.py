@@ -1,0 +1,98 @@
+"""`--warn-before` and `--requeue`."""
+
+import re
+import shutil
+import sys
+
+import pytest
+
+from harness import ROOT
+
+UNTIL_STOP = """
+    import os, sys, time, safelaunch
+    print("ready", os.environ.get("SLURM_RESTART_COUNT", 0))
+    while not safelaunch.stop_requested():
+        time.sleep(0.1)
+    sys.exit(int(sys.argv[1]))
+"""
+DEAF = """
+    import os, time, safelaunch
+    print("ready")
+    while not os.path.exists("go"):
+        time.sleep(0.1)
+"""
+LAUNCH = "safelaunch --nnodes 2 --warn-before 60 --requeue"
+
+
+def set_limit(slurm, job, minutes):
+    slurm.ask("scontrol", "update", f"JobId={job}", f"TimeLimit={minutes}")
+
+
+def test_the_example_goes_through_two_requeues_to_the_weights_of_an_unbroken_run(slurm):
+    lab = slurm.lab
+    shutil.copy(ROOT / "examples/resumable.py", lab.folder)
+    steps = lab.script("--steps=1000000000", "steps")
+    run = slurm.submit(ROOT / "examples/resumable.sbatch", "@steps")
+    for count in (1, 2):
+        run.expect("starting at step", count)
+        set_limit(slurm, run.job, 2)
+        reached = int(run.expect(r"saved at step (\d+)", count)[-1])
+        set_limit(slurm, run.job, 60)
+        if count == 2:
+            steps.write_text(f"--steps={reached + 20}")
+    assert run.finish() == 0
+    assert run.output.count("safelaunch: requeueing job") == 2
+    assert re.findall(r"starting at step (\d+)", run.output)[-1] == str(reached)
+
+    unbroken = lab.launch(
+        "--nproc-per-node=2", "resumable.py", "@steps", "--checkpoint=unbroken.pt"
+    )
+    assert unbroken.finish() == 0
+    compare = lab.script("""
+        import torch
+        a, b = (torch.load(each, weights_only=True) for each in ("resumable.pt", "unbroken.pt"))
+        assert a["step"] == b["step"]
+        torch.testing.assert_close(a["weights"], b["weights"], rtol=0, atol=0)
+    """)
+    assert lab.command(sys.executable, compare).finish() == 0
+
+
+def test_only_the_warned_task_of_an_array_is_requeued_and_only_so_often(slurm):
+    script = slurm.lab.script(UNTIL_STOP)
+    other = '[ "$SLURM_ARRAY_TASK_ID" = 0 ] && echo other task && exit'
+    body = f"{other}\nsrun {LAUNCH} --max-requeues 1 {script} 0"
+    run = slurm.sbatch(body, "--nodes=2", "--array=0-1")
+    for restarts in (0, 1):
+        run.expect(f"ready {restarts}", count=2)
+        slurm.ask("scancel", "--signal=USR1", f"{run.job}_1")
+    assert run.finish() == 0
+    assert run.output.count("other task") == 1
+    assert run.notices[-1].endswith("not requeued, since --max-requeues is 1")
+
+
+@pytest.mark.parametrize("end", ["finished", "failed", "cancelled"])
+def test_what_is_not_requeued_even_after_a_warning(slurm, end):
+    script = slurm.lab.script(UNTIL_STOP if end == "failed" else DEAF)
+    run = slurm.sbatch(f"{LAUNCH} {script} 3", "--nodes=2", "--time=60")
+    run.expect("ready", count=2)
+    set_limit(slurm, run.job, 1)
+    run.expect("sending SIGUSR1")
+    if end == "cancelled":
+        slurm.ask("scancel", run.job)
+    (slurm.lab.folder / "go").touch()
+    assert run.finish() == {"failed": 3}.get(end, 0)
+    assert "requeueing" not in run.output and "Restarts=0" in slurm.ask(
+        "scontrol", "show", "job", run.job
+    )
+
+
+def test_the_warning_follows_our_own_clock_to_a_handler(slurm):
+    script = slurm.lab.script("""
+        import signal
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+        print("got", signal.sigwait([signal.SIGUSR1]).name)
+    """)
+    run = slurm.sbatch(f"safelaunch --nnodes 2 --warn-before 108 {script}", "--nodes=2", "--time=2")
+    assert run.finish() == 0
+    assert run.lines.count("got SIGUSR1") == 2
+    assert 0 < int(re.search(r"ends in (\d+) s", run.output)[1]) <= 109
