@@ -28,3 +28,10 @@ def lab(tmp_path):
     for run in lab.runs:
         print(f"--- {run.process.args}\n{run.output[-6000:]}")
     assert left == []
+
+
+@pytest.fixture(params=["fresh", "forked"])
+def both_starts(lab, request):
+    """Runs a test once with fresh interpreters, and once with `--preload torch`."""
+    if request.param == "forked":
+        lab.env["SAFELAUNCH_PRELOAD"] = "torch"

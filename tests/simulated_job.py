@@ -103,7 +103,9 @@ class SimulatedJob:
         while self.queue:
             target, event = self.queue.popleft()
             if target.running:
-                for instruction in target.machine.handle(event, self.now):
+                for instruction in target.machine.handle(
+                    event if target is self else [event], self.now
+                ):
                     target.perform(instruction)
             if not self.queue and self.running and self.machine.has_news:
                 self.queue.append((self, events.Tick()))

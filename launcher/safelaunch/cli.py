@@ -1,5 +1,6 @@
 """The `safelaunch` command."""
 
+import contextlib
 import os
 import signal
 import sys
@@ -20,7 +21,10 @@ def main(legacy: bool = False) -> NoReturn:
     except KeyboardInterrupt:
         say_now("stopped: interrupted before the job began")
         exit_code = 128 + signal.SIGINT
-    sys.exit(exit_code)
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        with contextlib.suppress(OSError):
+            stream.flush()
+    os._exit(exit_code)  # nothing is left to clean up, and the allocation is billed meanwhile
 
 
 def _run(arguments: Sequence[str], legacy: bool) -> int:

@@ -3,6 +3,7 @@
 import os
 
 from safelaunch import numa
+from safelaunch_agent.protocol.messages import MOST_RANKS_PER_NODE
 from safelaunch_agent.runtime import torch_queries
 from safelaunch_agent.runtime.spec import LaunchError
 
@@ -17,8 +18,8 @@ def count_ranks(text: str) -> int:
         elif count == 0:
             mend = "check the driver and the job's allocation, or give a number"
             raise LaunchError(f"--nproc-per-node is {text}, but torch sees none; {mend}") from None
-    if count is None or count < 1:
-        mend = "give 1 or more, or gpu, cpu, xpu or auto"
+    if count is None or not 1 <= count <= MOST_RANKS_PER_NODE:
+        mend = f"give 1 to {MOST_RANKS_PER_NODE}, or gpu, cpu, xpu or auto"
         raise LaunchError(f"--nproc-per-node cannot be {text!r}; {mend}")
     return count
 

@@ -50,6 +50,7 @@ def run(
     timeouts: Timeouts,
     arguments: Sequence[str],
     legacy: bool,
+    secret: bytes,
 ) -> int:
     if size.least > allocation.nodes:
         raise LaunchError(
@@ -70,7 +71,12 @@ def run(
     link = HeadLink(linux.not_ignored([*stop_signals, *FORWARDED_SIGNALS]))
     restored = {key: os.environ[key] for key in READ_BY_SCRIPTS if key in os.environ}
     handover = Handover(
-        [os.fsencode(each) for each in arguments], link.port, link.token, restored, _log_file()
+        [os.fsencode(each) for each in arguments],
+        link.port,
+        link.token,
+        secret,
+        restored,
+        _log_file(),
     )
     environment = {
         key: value for key, value in os.environ.items() if not key.startswith(TASK_VARIABLES)

@@ -11,6 +11,7 @@ class Handover(msgspec.Struct, frozen=True):
     arguments: list[bytes]  # not on srun's command line, where a ":" would start another step
     port: int
     token: str
+    secret: bytes
     variables: dict[str, str]  # those that had to be hidden from srun
     log_file: bytes | None
 

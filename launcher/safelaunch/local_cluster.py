@@ -30,7 +30,12 @@ LOOPBACK = "127.0.0.1"
 
 
 def run(
-    options: Options, size: Size, command: Command, timeouts: Timeouts, slurm_job: SlurmJob | None
+    options: Options,
+    size: Size,
+    command: Command,
+    timeouts: Timeouts,
+    slurm_job: SlurmJob | None,
+    secret: bytes,
 ) -> int:
     if options.rdzv_endpoint or options.master_addr or options.node_rank is not None:
         raise LaunchError("--local-cluster places the nodes itself; drop the address and node rank")
@@ -44,7 +49,7 @@ def run(
         loopback_only=True,
     )
     spec = settings.job_spec(options, command, rendezvous, timeouts)
-    spec = replace(spec, slurm_job=slurm_job, shares_console=True)
+    spec = replace(spec, slurm_job=slurm_job, secret=secret, shares_console=True)
     try:
         listener = network.listen(port, LOOPBACK)
     except OSError:

@@ -113,6 +113,19 @@ class Options:
         str | None, torchruns("local-addr", MEETING, "The address this node goes by.", "HOST")
     ] = None
 
+    secret_file: Annotated[
+        str | None,
+        ours(
+            "secret-file", MEETING, "Let in only nodes that have it; or SAFELAUNCH_SECRET.", "PATH"
+        ),
+    ] = None
+
+    preload: Annotated[
+        str,
+        ours(
+            "preload", PROGRAM, "Import these once on each node, and fork the ranks.", "MODULE,..."
+        ),
+    ] = ""
     module: Annotated[
         bool, torchruns("module", PROGRAM, "SCRIPT is a module, as for python -m.", None, "-m")
     ] = False

@@ -114,9 +114,20 @@ def job_spec(
         print_events=options.event_log_handler == "console",
         error_file=os.environ.get("TORCHELASTIC_ERROR_FILE"),
         report=log_settings.writable_file("--report", options.report),
+        preload=_modules_to_preload(options, command),
         timer_file=os.environ.get("TORCHELASTIC_TIMER_FILE", "") if has_timer else None,
         health_check_port=None if health_port is None else int(health_port),
     )
+
+
+def _modules_to_preload(options: Options, command: Command) -> tuple[str, ...]:
+    modules = tuple(filter(None, map(str.strip, options.preload.split(","))))
+    for name in modules:
+        if not all(map(str.isidentifier, name.split("."))):
+            raise LaunchError(f"--preload: {name!r} is no module's name; try --preload torch")
+    if modules and (not command.is_python or "$" in command.arguments[0]):
+        raise LaunchError("--preload needs one Python script for all ranks; drop it")
+    return modules
 
 
 def stop_signals(options: Options) -> tuple[int, ...]:

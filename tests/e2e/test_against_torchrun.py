@@ -76,6 +76,7 @@ def observe(lab, module, lines, env, port):
             re.findall(r".*(?:OUT|ERR).*", each.read_text()) if each.is_file() else [],
         )
         for each in lab.folder.glob("logs/**/*")
+        if each.name != "report.json"  # ours alone
     )
     console = sorted(line for line in job.output.splitlines() if re.search("OUT a|ERR ", line))
     for folder in ("seen", "logs"):

@@ -42,15 +42,16 @@ INTROSPECT = """
 
 @pytest.mark.parametrize("target", [["pkg/main.py"], ["-m", "pkg.main"]], ids=["file", "module"])
 @pytest.mark.parametrize("own_site", [False, True], ids=["plain", "own sitecustomize"])
-def test_same_as_plain_python(lab, target, own_site):
+@pytest.mark.parametrize("start", [[], ["--preload=json"]], ids=["fresh", "forked"])
+def test_same_as_plain_python(lab, target, own_site, start):
     lab.script(INTROSPECT, "pkg/main.py")
     site = lab.script("OWNER = 'user'", "site/sitecustomize.py").parent
     env = {"PYTHONPATH": f"{site}::/nowhere"} if own_site else {}
     plain = lab.command(sys.executable, "-u", *target, "--lr", "3", env=env)
-    ours = lab.launch(*target, "--lr", "3", env=env)
+    ours = lab.command(sys.executable, "-m", "safelaunch", *start, *target, "--lr", "3", env=env)
     assert plain.finish() == ours.finish() == 1
     assert "for the traceback" in plain.lines[-1]
-    assert ours.lines[:-1] == plain.lines
+    assert ours.output.partition("safelaunch: root cause")[0] == plain.output
 
 
 def test_an_exception_that_was_caught_and_remembered_is_no_failure(lab):

@@ -7,6 +7,8 @@ import pytest
 
 from harness import CASES, assert_quiet, free_port
 
+pytestmark = pytest.mark.usefixtures("both_starts")
+
 EVENTS = "--event-log-handler=console"
 LONG_BARRIER = "--barrier-timeout=600"
 

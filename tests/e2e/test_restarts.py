@@ -56,7 +56,7 @@ def test_nodes_join_leave_and_are_replaced(lab):
     (lab.folder / "finish").touch()
     assert (head.finish(), third.finish()) == (0, -signal.SIGKILL)
     assert set(re.findall(r"after (\d)", head.output)) == {"0"}
-    assert max(len(list(run.iterdir())) for run in (lab.folder / "logs").iterdir()) == 5
+    assert max(len(list(run.glob("attempt_*"))) for run in (lab.folder / "logs").iterdir()) == 5
 
 
 def test_training_goes_on_with_a_spare_and_another_spare_gets_the_verdict(lab):

@@ -38,7 +38,7 @@ STEPPER = """
 def test_usr1_reaches_every_script_once(lab, targets, wrapped):
     script = lab.script(COUNTER)
     command = (
-        ["--no-python", "sh", "-c", f"{sys.executable} {script}; exit"] if wrapped else [script]
+        ["--no-python", "sh", "-c", f"{sys.executable} -u {script}; exit"] if wrapped else [script]
     )
     job = lab.nodes("--nproc-per-node=2", *command)
     for run in job:

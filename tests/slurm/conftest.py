@@ -69,6 +69,7 @@ VARIANTS = {
     "cgroup": ([], {}),
     "linuxproc": ([], {"MINISLURM_PROCTRACK": "linuxproc"}),
     "debian-hosts": (["--debian-hosts"], {}),
+    "three nodes": (["3"], {}),
     "gpus": ([], {"MINISLURM_GPUS": "2"}),
 }
 

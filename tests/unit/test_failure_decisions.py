@@ -77,12 +77,12 @@ def test_a_rank_that_is_continued_in_time_is_healthy():
 
 
 def test_a_short_cut_costs_nothing_even_when_it_swallows_the_barrier():
-    job = SimulatedJob()
+    job = SimulatedJob(barrier=600)
     head, other = job.nodes
     other.connected = False
     for node in job.nodes:
         node.say(Arrived(1, exiting=True))
-    job.wait(55)
+    job.wait(59.5)
     other.connected = True
     job.wait(2)
     assert head.was_told(Release) and other.was_told(Release)
@@ -92,7 +92,7 @@ def test_a_short_cut_costs_nothing_even_when_it_swallows_the_barrier():
 def test_after_a_long_cut_both_sides_stop_and_name_the_other():
     job = SimulatedJob()
     job.nodes[1].connected = False
-    job.wait(62)
+    job.wait(64)
     assert [str(node.verdict.root_cause) for node in job.nodes] == [
         "node1: the node was silent for 60 s",
         "node0: the head was silent for 60 s",

@@ -15,7 +15,7 @@ def order(job):
 
 def lose(job, node):
     node.running = False
-    job.wait(job.timeouts.heartbeat + 1)
+    job.wait(job.timeouts.heartbeat + 4)
 
 
 def test_ranks_and_role_ranks_come_in_consecutive_blocks_by_natural_order():
@@ -127,7 +127,7 @@ def test_a_node_that_was_given_up_cannot_come_back_into_a_later_attempt():
     frozen = job.nodes[1]
     lose(job, frozen)
     frozen.running = True
-    frozen.handle(Signalled(signal.SIGHUP, relayed=True))
+    frozen.handle(Signalled(signal.SIGHUP))
     assert frozen.verdict.exit_code == 1 and order(job) == ["node0"]
 
 

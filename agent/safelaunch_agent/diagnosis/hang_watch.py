@@ -33,6 +33,10 @@ class HangWatch:
         self._due_since: float | None = None
         self._next_warning = self._gap = 0.0
 
+    @property
+    def has_case(self) -> bool:
+        return self.inquiring or self.survey is not None or self._warned_of is not None
+
     def review(self, nodes: Sequence[Testimony], now: float) -> Say | Incident | None:
         timeouts = self._timeouts
         scene = Scene(nodes, now, SILENT_BEATS * max(timeouts.beat_interval, 1.0))

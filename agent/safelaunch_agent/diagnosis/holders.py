@@ -64,7 +64,7 @@ class Holders:
         for thread in self.holding_threads:
             doing = "in destroy_process_group()" if thread.view.in_destroy else thread.wait.value
             parts += [f"  thread {thread.view.stack.name!r}, {doing}"]
-            parts += describe_frames(thread.view.stack.frames, " " * 4)
+            parts += describe_frames(thread.view.stack.frames, " " * 4) or ["    in native code"]
         for child in self.holding_children:
             parts += [f"  child {child.pid} ({child.command}), {child.wait.value}"]
             parts += describe_frames(child.frames, " " * 4)

@@ -90,6 +90,8 @@ class Coordinator:
         self._signals: dict[int, int] = {}
         self._stop_call: int | None = None
         self._verdict: Verdict | None = None
+        self._directive = Directive(self.phase)
+        self._someone_waits = self._someone_is_still = False
         self._sent: Directive | None = None
         self._sent_at = now
         self._serial = 0
@@ -97,7 +99,9 @@ class Coordinator:
 
     def handle(self, event: CoordinatorEvent, now: float) -> list[CoordinatorInstruction]:
         self._now = now
-        self.has_news = self.has_news or not self._is_mere_heartbeat(event)
+        if isinstance(event, NodeStatus) and self._take_heartbeat(event):
+            return []
+        self.has_news = self.has_news or not isinstance(event, Tick)
         match event:
             case NodeStatus():
                 self._on_status(event)
@@ -114,18 +118,38 @@ class Coordinator:
                 self._incidents[self._job.head.id, None, incident.cause] = incident
             case Tick():
                 self._drop_silent_nodes()
-                self._advance()
+                if self.has_news or not self._is_calm():
+                    self._advance()
+                    self._compose_directive()
                 self._broadcast()
                 self.has_news = False
         out, self._out = self._out, []
         return out
 
-    def _is_mere_heartbeat(self, event: CoordinatorEvent) -> bool:
-        member = isinstance(event, NodeStatus) and self._roster.members.get(event.node.id)
-        if not (member and isinstance(event, NodeStatus)):
+    def _take_heartbeat(self, status: NodeStatus) -> bool:
+        """The short way, for a status with nothing new. Standings keep until the next review."""
+        member = self._roster.members.get(status.node.id)
+        if member is None or member.killed or status.stop_signal is not None:
             return False
-        old = member.status  # standings keep until the next review
-        return old == replace(event, serial=old.serial, clock=old.clock, standings=old.standings)
+        old = member.status
+        if status.serial != old.serial:
+            but_for_standings = replace(
+                status, serial=old.serial, clock=old.clock, standings=old.standings
+            )
+            if status.serial < old.serial or but_for_standings != old:
+                return False
+        member.hear(status, self._now)
+        self._someone_is_still |= bool(status.standings)
+        return True
+
+    def _is_calm(self) -> bool:
+        """Then time alone changes nothing, and a tick need not go through every node."""
+        return self.phase is Phase.RUNNING and not (
+            self._someone_waits
+            or self._someone_is_still
+            or self._detective.has_case
+            or self._last_call_since is not None
+        )
 
     # Membership
 
@@ -134,6 +158,7 @@ class Coordinator:
         if member is None or member.killed or status.serial < member.status.serial:
             return
         member.hear(status, self._now)
+        self._someone_is_still |= bool(status.standings)
         if member.progress and self.phase is not Phase.GATHERING:
             for incident in status.incidents:
                 self._incidents[status.node.id, incident.rank, incident.cause] = incident
@@ -149,8 +174,12 @@ class Coordinator:
         if node.id in self._expelled:
             self._send_away(node, self._expelled[node.id])
             return None
-        own_job = node.job_id == self._job.head.job_id
-        conflict = self._roster.conflict(node) if own_job else "belongs to another job"
+        own_job = (node.job_id, node.version) == (self._job.head.job_id, self._job.head.version)
+        conflict = (
+            self._roster.conflict(node)
+            if own_job
+            else "belongs to another job, or has another safelaunch"
+        )
         if conflict:
             refusal = Incident(Cause.BAD_INPUT, node.host, conflict, EXIT_BAD_INPUT)
             if not own_job or self._attempt >= 0:
@@ -184,9 +213,11 @@ class Coordinator:
 
     def _drop_silent_nodes(self) -> None:
         impatient = self._stop_signal is not None or self.phase is Phase.FINISHED
-        for member in list(self._roster.members.values()):
-            limit = self._job.timeouts.silence_limit(impatient or member.hung_up)
-            if self._now - member.heard > limit:
+        timeouts = self._job.timeouts
+        recently = self._now - timeouts.silence_limit(impatient=True)
+        for member in [each for each in self._roster.members.values() if each.heard < recently]:
+            if timeouts.is_lost(self._now - member.heard, impatient or member.hung_up):
+                limit = timeouts.silence_limit(impatient)
                 what = (
                     "the agent is gone"
                     if member.hung_up
@@ -201,6 +232,7 @@ class Coordinator:
         return Incident(Cause.NODE_LOST, member.node.host, what)
 
     def _expel(self, member: Member, verdict: Verdict) -> None:
+        self.has_news = True
         self._roster.remove(member)
         self._expelled[member.node.id] = verdict
         self._send_away(member.node, verdict)
@@ -245,12 +277,14 @@ class Coordinator:
                 self._start()
         else:
             self._last_call_since = None
-            missing = f"{self._roster.describe_missing()}, listening on {self._job.listening_on}"
             if self._now - self._reminder.since >= timeouts.join:
-                what = f"gave up after waiting {timeouts.join:g} s for {missing}"
+                what = f"gave up after waiting {timeouts.join:g} s for {self._describe_missing()}"
                 self._finish(Incident(Cause.JOIN_TIMEOUT, head.host, what))
             elif self._reminder.due(self._now):
-                self._out.append(Say(f"waiting for {missing}"))
+                self._out.append(Say(f"waiting for {self._describe_missing()}"))
+
+    def _describe_missing(self) -> str:
+        return f"{self._roster.describe_missing()}, listening on {self._job.listening_on}"
 
     def _last_call_is_over(self) -> bool:
         if self._last_call_since is None:
@@ -297,9 +331,15 @@ class Coordinator:
             self._note(spares[0].node, Cause.NODE_JOINED, "joined the job")
 
     def _look_for_hangs(self) -> None:
-        if self._root_cause() or (self._now < self._next_review and not self._detective.survey):
+        due = self._now >= self._next_review or self._detective.survey
+        if (
+            not due
+            or self._root_cause()
+            or not (self._someone_is_still or self._detective.has_case)
+        ):
             return
         self._next_review = self._now + self._job.timeouts.beat_interval / 2.5
+        self._someone_is_still = any(each.standings for each in self._statuses())
         finding = self._detective.review(self.testimonies(), self._now)
         if isinstance(finding, Incident):
             self._incidents[self._job.head.id, finding.rank, finding.cause] = finding
@@ -355,13 +395,16 @@ class Coordinator:
     # The ending
 
     def _watch_the_ending(self) -> None:
-        statuses = self._statuses()
+        statuses, was_calm = (
+            self._statuses(),
+            self.phase is Phase.RUNNING and not self._someone_waits,
+        )
         all_returned = self._slowest_stage() >= Stage.RETURNED
         hold = max((status.hold for status in statuses), default=Hold.NOTHING)
-        self._exit_clock.advance(hold if all_returned else Hold.WORKING, self._now)
+        self._exit_clock.advance(hold if all_returned and not was_calm else Hold.WORKING, self._now)
 
-        someone_waits = any(each.finishing or each.stage >= Stage.REAPED for each in statuses)
-        if self.phase is Phase.RUNNING and not someone_waits:
+        self._someone_waits = any(each.finishing or each.stage >= Stage.REAPED for each in statuses)
+        if was_calm:
             self._reminder = Reminder(self._now)
         elif self._reminder.due(self._now):
             self._out.append(Say(f"waiting for {self._describe_awaited()}"))
@@ -385,6 +428,9 @@ class Coordinator:
             self._out.append(notice)
             self.history.note(notice.text.partition("\n")[0], self._now)
 
+    def knows(self, node_id: str) -> bool:
+        return node_id in self._roster.members
+
     def testimonies(self) -> list[Testimony]:
         return [member.testimony() for member in self._witnesses]
 
@@ -402,7 +448,7 @@ class Coordinator:
     def _statuses(self) -> list[NodeStatus]:
         return [member.status for member in self._roster.placed if member.progress]
 
-    def _broadcast(self) -> None:
+    def _compose_directive(self) -> None:
         statuses = self._statuses()
         everyone_started = len(statuses) == len(self._roster.placed)
         wants_stop = signal.SIGUSR1 in self._signals or self._stop_signal is not None
@@ -410,7 +456,7 @@ class Coordinator:
             self._stop_call = self._stop_call or stop_agreement.choose_call(
                 each.furthest_call for each in statuses
             )
-        directive = Directive(
+        self._directive = Directive(
             self.phase,
             attempt=self._attempt,
             barrier=min((each.barrier for each in statuses), default=0) if everyone_started else 0,
@@ -427,6 +473,9 @@ class Coordinator:
             survey=self._detective.survey,
             verdict=self._verdict,
         )
+
+    def _broadcast(self) -> None:
+        directive = self._directive
         beat_due = self._now - self._sent_at >= self._job.timeouts.beat_interval
         if directive == self._sent and not beat_due:
             return

@@ -29,6 +29,10 @@ class Detective(Protocol):
     inquiring: bool
     survey: Survey | None
 
+    @property
+    def has_case(self) -> bool:
+        """Whether it needs a review even though every rank makes progress."""
+
     def review(self, nodes: Sequence[Testimony], now: float) -> Say | Incident | None:
         """An incident ends the attempt."""
 

@@ -57,6 +57,11 @@ class HeadGone:
 
 
 @dataclass(frozen=True)
+class Refused:
+    """The head breaks every handshake off."""
+
+
+@dataclass(frozen=True)
 class Fault:
     """The node itself cannot go on."""
 
@@ -115,5 +120,5 @@ class Swept:
 
 
 RankEvent = RankSaid | RankExited | RankSeen | WorkSeen | StacksTaken | LingerSeen
-NodeEvent = Tick | Directive | Signalled | Notified | HeadGone | Fault | Swept | RankEvent
+NodeEvent = Tick | Directive | Signalled | Notified | HeadGone | Refused | Fault | Swept | RankEvent
 CoordinatorEvent = Tick | NodeStatus | LastWords | HungUp | StoreExited | Fault

@@ -1,8 +1,9 @@
 """What agents and the head tell each other."""
 
 import enum
+from typing import Annotated
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from safelaunch_agent.protocol.incidents import Incident, Verdict
 from safelaunch_agent.protocol.phases import Phase, Stage
@@ -11,6 +12,9 @@ from safelaunch_agent.protocol.standings import Standing
 
 PROTOCOL_VERSION = 1
 EVERY_BARRIER = 2**31  # a rank that has exited keeps nobody waiting, at any barrier
+MOST_RANKS_PER_NODE = 4096
+
+Name = Annotated[str, Meta(max_length=300)]
 
 
 class Greeting(Struct, frozen=True):
@@ -21,20 +25,29 @@ class Greeting(Struct, frozen=True):
     head_id: str
     host: str
     control_port: int
+    secured: bool = False
     address: str | None = None  # the head's own end of the knock, which NAT may hide
 
 
+class TurnedAway(Struct, frozen=True, tag=True):
+    """From a node that the greeting has ruled out. Every version sends and reads this alike."""
+
+    host: Name
+    why: Name
+
+
 class NodeInfo(Struct, frozen=True):
-    id: str  # new for each agent process
+    id: Name  # new for each agent process
     job_id: str
-    host: str
+    host: Name
     min_nodes: int
     max_nodes: int
-    ranks: int
+    ranks: Annotated[int, Meta(ge=1, le=MOST_RANKS_PER_NODE)]
     role: str = "default"
     node_rank: int | None = None  # None leaves the place to the head
     sort_key: str = ""
     head_address: str | None = None  # how this node reached the head, unless by loopback
+    version: int = PROTOCOL_VERSION
 
 
 class Placement(Struct, frozen=True):
@@ -119,7 +132,7 @@ class LastWords(Struct, frozen=True, tag=True):
     clear: bool
 
 
-class Directive(Struct, frozen=True, omit_defaults=True):
+class Directive(Struct, frozen=True, tag=True, omit_defaults=True):
     phase: Phase
     serial: int = 0
     attempt: int = -1
@@ -137,3 +150,7 @@ class Directive(Struct, frozen=True, omit_defaults=True):
     inquiring: bool = False  # some rank has waited for long, so all are to say where they stand
     survey: Survey | None = None
     verdict: Verdict | None = None
+
+
+Upward = NodeStatus | LastWords | TurnedAway
+Downward = Directive

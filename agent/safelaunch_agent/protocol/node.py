@@ -2,6 +2,7 @@
 
 import signal
 from collections import Counter
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
@@ -11,6 +12,8 @@ from safelaunch_agent.protocol.events import (
     HeadGone,
     NodeEvent,
     Notified,
+    RankSaid,
+    Refused,
     Signalled,
     Source,
     Swept,
@@ -30,8 +33,14 @@ from safelaunch_agent.protocol.instructions import (
 from safelaunch_agent.protocol.local_ranks import LocalRanks
 from safelaunch_agent.protocol.messages import Directive, NodeInfo, NodeStatus
 from safelaunch_agent.protocol.phases import Phase, Stage
+from safelaunch_agent.protocol.rank_messages import Beat
 from safelaunch_agent.protocol.reminder import Reminder
 from safelaunch_agent.protocol.timeouts import Timeouts
+
+WRONG_SECRET = (
+    "the head breaks off every handshake, most likely because the secrets differ; "
+    "give all nodes the same SAFELAUNCH_SECRET or --secret-file"
+)
 
 
 class Node:
@@ -62,10 +71,26 @@ class Node:
         self._sent_at = now
         self._serial = 0
 
-    def handle(self, event: NodeEvent, now: float) -> list[NodeInstruction]:
+    def handle(self, events: Sequence[NodeEvent], now: float) -> list[NodeInstruction]:
+        """Takes in all that has happened, and then decides once."""
+        news = [event for event in events if self._apply(event, now)]
+        if news:
+            if self._ranks:
+                self._drive(self._ranks, now)
+            self._report(now)
+            if self._verdict and not self._ranks:
+                self._out.append(Exit(self._verdict))
+        out = self._out.copy()
+        self._out.clear()
+        return out
+
+    def _apply(self, event: NodeEvent, now: float) -> bool:
+        """Whether it calls for a decision now. A mere heartbeat can wait for the next tick."""
         match event:
             case Directive():
+                repeated = replace(event, serial=self._directive.serial) == self._directive
                 self._on_directive(event, now)
+                return not repeated
             case Signalled(number, source):
                 self._stop_signal = self._stop_signal or number
                 # Only Ctrl-C escalates: SLURM sends SIGTERM twice for one request.
@@ -75,6 +100,10 @@ class Node:
                     self._ranks.notify(number)
             case HeadGone():
                 self._conclude_alone("the head's agent is gone")
+            case Refused():
+                self._verdict = self._verdict or Verdict(
+                    Incident(Cause.BAD_INPUT, self._info.host, WRONG_SECRET)
+                )
             case Fault(incident):
                 self._faults.append(incident)
             case Swept():
@@ -90,14 +119,8 @@ class Node:
             case _:
                 if self._ranks:
                     self._ranks.handle(event, now)
-        if self._ranks:
-            self._drive(self._ranks, now)
-        self._report(now)
-        if self._verdict and not self._ranks:
-            self._out.append(Exit(self._verdict))
-        out = self._out.copy()
-        self._out.clear()
-        return out
+                return not (isinstance(event, RankSaid) and isinstance(event.report, Beat))
+        return True
 
     def _on_directive(self, directive: Directive, now: float) -> None:
         if self._verdict:
@@ -129,8 +152,9 @@ class Node:
     def _watch_head(self, now: float) -> None:
         if self._head is None or self._verdict:
             return
-        limit = self._timeouts.silence_limit(impatient=self._stop_signal is not None)
-        if now - self._heard > limit:
+        impatient = self._stop_signal is not None
+        if self._timeouts.is_lost(now - self._heard, impatient):
+            limit = self._timeouts.silence_limit(impatient)
             self._conclude_alone(f"the head was silent for {limit:g} s")
         elif self._ranks and self._ranks.stage < Stage.REAPED:
             self._reminder = Reminder(now)
@@ -168,7 +192,7 @@ class Node:
             or (self._verdict and self._verdict.root_cause)
             or self._blame(self._incidents())
         )
-        if stopping:
+        if stopping and not ranks.stopping.begun:
             ranks.stopping.begin(self._stop_signal or directive.stop_signal, now)
             ranks.advance(directive, now)
         if kill_now:

@@ -83,7 +83,7 @@ class ScriptError(Struct, frozen=True):
 
 
 class Hello(Struct, frozen=True, tag=True):
-    """Heard before the script's first line, so that the agent knows a Python beneath a wrapper."""
+    """Follows the first beat. The script starts once the agent has acknowledged it."""
 
 
 class Initialising(Struct, frozen=True, tag=True):

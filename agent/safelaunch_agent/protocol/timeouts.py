@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 # For a peer that has hung up; and for any once the job is over, or has been asked to stop.
 IMPATIENT_SILENCE = 5.0
+# Beyond --heartbeat-timeout, so that a cut just short of it still leaves time to connect again.
+TIME_TO_RECONNECT = 3.0
 
 
 @dataclass(frozen=True)
@@ -51,3 +53,6 @@ class Timeouts:
 
     def silence_limit(self, impatient: bool) -> float:
         return min(self.heartbeat, IMPATIENT_SILENCE) if impatient else self.heartbeat
+
+    def is_lost(self, silence: float, impatient: bool) -> bool:
+        return silence > self.silence_limit(impatient) + (0 if impatient else TIME_TO_RECONNECT)

@@ -1,22 +1,48 @@
 """Puts the parts together, before the script's first line."""
 
 import atexit
+import contextlib
+import functools
 import os
+from collections.abc import Callable
 
 import msgspec
 
+from safelaunch_agent.import_hooks import after_import
 from safelaunch_agent.protocol.messages import PROTOCOL_VERSION
 from safelaunch_agent.protocol.rank_messages import Initialising, InSections, RankConfig
 from safelaunch_agent.protocol.standings import Section
 from safelaunch_agent.protocol.wording import printable
-from safelaunch_agent.rank import debugger, progress, stacks, whole_lines
+from safelaunch_agent.rank import (
+    debugger,
+    exit_status,
+    progress,
+    stacks,
+    torch_private,
+    whole_lines,
+)
 from safelaunch_agent.rank.ending import Ending
 from safelaunch_agent.rank.groups import Groups
 from safelaunch_agent.rank.heartbeat import Heartbeat
-from safelaunch_agent.rank.import_hooks import after_import
 from safelaunch_agent.rank.link import Link
 from safelaunch_agent.rank.stop_request import StopRequest
 from safelaunch_agent.rank.waits import WaitFinder
+
+_at_exit: list[Callable[[], None]] = []
+
+
+@functools.cache
+def prepare() -> None:
+    """What must come before any of the script's imports, also those of `--preload`."""
+    atexit.register(_run_at_exit)  # exit handlers run last to first, so this follows all others
+    exit_status.watch()
+    torch_private.install_hooks()
+
+
+def _run_at_exit() -> None:
+    with contextlib.ExitStack() as steps:
+        for step in reversed(_at_exit):
+            steps.callback(step)
 
 
 def start(encoded_config: str) -> None:
@@ -37,11 +63,8 @@ def start(encoded_config: str) -> None:
         named = {key: Section(printable(name), limit) for key, (name, limit) in sections.items()}
         link.post(InSections(named))
 
-    # Exit handlers run last to first, so these follow all of the script's.
-    atexit.register(whole_lines.uninstall)
-    atexit.register(heartbeat.stop)
-    atexit.register(ending.finish)
-
+    prepare()
+    _at_exit.extend([ending.finish, heartbeat.stop, whole_lines.uninstall])
     ending.install()
     groups.install(
         lambda: None if link.inherited else link.call(Initialising()),

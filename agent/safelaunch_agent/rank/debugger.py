@@ -5,7 +5,7 @@ import os
 from types import ModuleType
 from typing import Any
 
-from safelaunch_agent.rank.import_hooks import after_import
+from safelaunch_agent.import_hooks import after_import
 
 
 def connect_to(console_fd: int) -> None:

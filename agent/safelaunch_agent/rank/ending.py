@@ -59,7 +59,6 @@ class Ending:
         return self.status is not None or self._destroying
 
     def install(self) -> None:
-        exit_status.watch()
         # The first thing that the interpreter calls after the script's last line.
         join_threads = threading._shutdown  # type: ignore[attr-defined]
 

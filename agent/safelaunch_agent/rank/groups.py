@@ -7,13 +7,13 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from types import ModuleType
 from typing import Any
 
+from safelaunch_agent.import_hooks import after_import
 from safelaunch_agent.protocol.rank_messages import RankConfig
 from safelaunch_agent.rank import torch_private
-from safelaunch_agent.rank.import_hooks import after_import
 from safelaunch_agent.rank.stores import Stores
+from safelaunch_agent.rank.torch_private import Hook
 
 
 class Groups:
@@ -48,17 +48,16 @@ class Groups:
                     self.own_rank = None
                 return original(group)
 
-        def hook_c10d(c10d: ModuleType) -> None:
-            self._c10d = c10d
-            torch_private.wrap_destroy(destroy)
-            torch_private.wrap_default_group_change(self._change_default_group)
-            torch_private.wrap_init_rendezvous(rendezvous)
-            torch_private.wrap_store_creation(self._stores.create)
-
-        after_import(torch_private.C10D, hook_c10d)
-        after_import(
-            torch_private.CUDA_GRAPHS, lambda _: torch_private.wrap_graph_capture(self._capture)
+        torch_private.wrappers.update(
+            {
+                Hook.DESTROY: destroy,
+                Hook.DEFAULT_GROUP_CHANGE: self._change_default_group,
+                Hook.INIT_RENDEZVOUS: rendezvous,
+                Hook.STORE_CREATION: self._stores.create,
+                Hook.GRAPH_CAPTURE: self._capture,
+            }
         )
+        after_import(torch_private.C10D, lambda c10d: setattr(self, "_c10d", c10d))
         os.register_at_fork(after_in_child=self._disown)
 
     @property
@@ -93,8 +92,9 @@ class Groups:
             self._stores.group_ended()
         else:
             self._stores.group_created()
-            self.ever_initialised = True
-            self.own_rank, self.created_ns = group.rank(), time.time_ns()
+            # The recorder keeps an earlier group's entries, and only their time tells them apart.
+            self.created_ns = time.time_ns() if self.ever_initialised else 0
+            self.own_rank, self.ever_initialised = group.rank(), True
             simulated = self._c10d.get_backend(group) == "fake"
             self._has_jobs_size = group.size() == self._config.world_size > 1 and not simulated
             self.spans_job()  # now, while the store is sure to be there

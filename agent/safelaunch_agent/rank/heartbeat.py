@@ -45,15 +45,14 @@ class Heartbeat:
         self._socket = link.open()
         self._wake = self._socket.context.socket(zmq.PULL)
         self._wake.bind(WAKE_ADDRESS)
+        self._known = threading.Event()
         self._stopped = threading.Lock()
 
     def start(self) -> None:
         self._stopped.acquire()
-        # On the socket that beats, so that from the script's first line on the agent can reach us.
-        self._link.send(self._socket, Hello())
-        if self._socket.poll(int(1000 * REPLY_TIMEOUT)):
-            self._socket.recv()
         background.start_thread(self._run)
+        # Or a script that takes the GIL for good on its first line would stay unknown to the agent.
+        self._known.wait(REPLY_TIMEOUT)
 
     def stop(self) -> None:
         """A thread that wakes during finalisation is ended by force, wherever it stands."""
@@ -72,10 +71,14 @@ class Heartbeat:
         poller.register(self._wake, zmq.POLLIN)
         ready: dict[object, int] = {}
         with self._socket, self._wake:
+            self._link.send(self._socket, self._beat())
+            self._link.send(self._socket, Hello())
             while self._wake not in ready:
                 self._link.send(self._socket, self._beat())
-                if self._socket in ready and (message := receive_order(self._socket)):
-                    self._obey(message)
+                if self._socket in ready:
+                    self._known.set()
+                    if message := receive_order(self._socket):
+                        self._obey(message)
                 if time.monotonic() > self._ending.destroy_deadline:
                     background.warn(
                         self._config.rank,

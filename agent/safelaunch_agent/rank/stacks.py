@@ -1,5 +1,6 @@
 """Shows the agent this process's threads."""
 
+import contextlib
 import faulthandler
 import linecache
 import os
@@ -24,9 +25,10 @@ THREAD_ENTRY = ("_bootstrap", "_bootstrap_inner")
 def install(config: RankConfig) -> None:
     """For when the heartbeat thread cannot answer: the GIL is held, or the process crashes."""
     flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_CLOEXEC
-    faulthandler.register(STACK_SIGNAL, os.open(config.stack_file, flags, 0o600), all_threads=True)
-    if not faulthandler.is_enabled():  # else the user wants the crash on stderr
-        faulthandler.enable(os.open(config.crash_file, flags, 0o600))
+    with contextlib.suppress(OSError):  # a full disk costs only these stacks
+        faulthandler.register(STACK_SIGNAL, os.open(config.stack_file, flags, 0o600))
+        if not faulthandler.is_enabled():  # else the user wants the crash on stderr
+            faulthandler.enable(os.open(config.crash_file, flags, 0o600))
 
 
 def view_threads(joining_threads: bool) -> tuple[ThreadView, ...]:

@@ -1,12 +1,16 @@
 """Every use of torch's private parts. Each is probed for, and its absence gets a notice."""
 
 import contextlib
+import enum
 import functools
 import json
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
+
+from safelaunch_agent.import_hooks import after_import
 
 C10D = "torch.distributed.distributed_c10d"
 RENDEZVOUS = "torch.distributed.rendezvous"
@@ -49,40 +53,53 @@ class Counters:
     pending: bool = False
 
 
-def _wrap(owner: Any, name: str, loss: str, wrapper: Callable[..., Any]) -> None:
-    """Route calls of `owner.name` through `wrapper`, which gets the original first."""
-    original = getattr(owner, name, None)
+class Hook(enum.Enum):
+    """A function of torch that we stand in front of, and what is lost if it is missing."""
+
+    DESTROY = C10D, "destroy_process_group", "there is no barrier"
+    DEFAULT_GROUP_CHANGE = C10D, "_update_default_pg", "there is no barrier"
+    INIT_RENDEZVOUS = C10D, "rendezvous", "a second init may read stale keys"
+    STORE_CREATION = (
+        RENDEZVOUS,
+        "_create_c10d_store",
+        "an init on the script's own address may hang",
+    )
+    GRAPH_CAPTURE = CUDA_GRAPHS, "CUDAGraph.capture_begin", "captured graphs go unnoticed"
+
+
+# Each gets the original function first. They are looked up late: with `--preload`, other modules
+# have bound our stand-ins before there is a rank to speak for.
+wrappers: dict[Hook, Callable[..., Any]] = {}
+
+
+def install_hooks() -> None:
+    def hook_module(module: ModuleType) -> None:
+        for hook in Hook:
+            if hook.value[0] == module.__name__:
+                _wrap(module, hook)
+
+    for name in (C10D, RENDEZVOUS, CUDA_GRAPHS):
+        after_import(name, hook_module)
+
+
+def _wrap(module: ModuleType, hook: Hook) -> None:
+    _, path, loss = hook.value
+    class_name, _, name = path.rpartition(".")
+    owner = getattr(module, class_name, None) if class_name else module
+    original, table = (
+        getattr(owner, name, None),
+        wrappers,
+    )  # our globals may go before the last call
     if original is None:
-        sys.stderr.write(f"safelaunch: this torch has no {name}, so {loss}\n")
+        sys.stderr.write(f"safelaunch: this torch has no {path}, so {loss}\n")
         return
 
     @functools.wraps(original)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(original, *args, **kwargs)
+        wrapper = table.get(hook)
+        return wrapper(original, *args, **kwargs) if wrapper else original(*args, **kwargs)
 
     setattr(owner, name, wrapped)
-
-
-def wrap_destroy(wrapper: Callable[..., Any]) -> None:
-    _wrap(sys.modules[C10D], "destroy_process_group", "there is no barrier", wrapper)
-
-
-def wrap_default_group_change(wrapper: Callable[..., Any]) -> None:
-    _wrap(sys.modules[C10D], "_update_default_pg", "there is no barrier", wrapper)
-
-
-def wrap_init_rendezvous(wrapper: Callable[..., Any]) -> None:
-    _wrap(sys.modules[C10D], "rendezvous", "a second init may read stale keys", wrapper)
-
-
-def wrap_store_creation(wrapper: Callable[..., Any]) -> None:
-    loss = "an init on the script's own address may hang"
-    _wrap(sys.modules[RENDEZVOUS], "_create_c10d_store", loss, wrapper)
-
-
-def wrap_graph_capture(wrapper: Callable[..., Any]) -> None:
-    loss = "captured graphs go unnoticed"
-    _wrap(sys.modules[CUDA_GRAPHS].CUDAGraph, "capture_begin", loss, wrapper)
 
 
 @contextlib.contextmanager

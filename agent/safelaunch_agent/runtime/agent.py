@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import os
 import signal
 import socket
 import time
@@ -16,10 +15,10 @@ from safelaunch_agent.diagnosis.root_cause import root_cause
 from safelaunch_agent.protocol import instructions
 from safelaunch_agent.protocol.events import NodeEvent, Notified, Signalled, Source, Swept, Tick
 from safelaunch_agent.protocol.incidents import Cause, Incident, Verdict, stop_request
-from safelaunch_agent.protocol.messages import Placement
+from safelaunch_agent.protocol.messages import Directive, Placement
 from safelaunch_agent.protocol.node import Node
 from safelaunch_agent.protocol.rank_messages import RankMessage
-from safelaunch_agent.runtime import health_check, linux, report_file
+from safelaunch_agent.runtime import descriptors, health_check, linux, report_file
 from safelaunch_agent.runtime.attempt import Attempt, Surroundings
 from safelaunch_agent.runtime.channel import Channel
 from safelaunch_agent.runtime.clock import TICK
@@ -41,8 +40,10 @@ TERM_AFTER_REQUEUE = 5.0
 
 
 def run_agent(spec: JobSpec) -> int:
+    inherited_limit = descriptors.soft_limit()
+    descriptors.raise_limit(spec)
     with private_folder() as folder:
-        site = Site(spec, Console(socket.gethostname(), spec.print_events), folder)
+        site = Site(spec, Console(socket.gethostname(), spec.print_events), folder, inherited_limit)
         return asyncio.run(_supervise(site))
 
 
@@ -63,10 +64,14 @@ class Agent:
     def __init__(self, site: Site) -> None:
         self._site = site
         self._logs = Logs(site)
-        self._ranks_channel: Channel[RankMessage] = Channel(site.context, zmq.ROUTER, RankMessage)
+        self._ranks_channel: Channel[RankMessage] = Channel(
+            site.context, zmq.ROUTER, RankMessage, self._hear_rank
+        )
         self._rank_variables: dict[str, str] = {}
         self._first_signal: asyncio.Future[int] = asyncio.Future()
         self._verdict: asyncio.Future[Verdict] = asyncio.Future()
+        self._events: list[NodeEvent] = []  # they keep until there is a node to hear them
+        self._flush_is_due = False
         self._node: Node | None = None
         self._attempt: Attempt | None = None
         self._sweeping: asyncio.Task[None] | None = None
@@ -80,13 +85,13 @@ class Agent:
         site = self._site
         self._catch_signals()
         with contextlib.ExitStack() as cleanup:
-            lifeline, lifeline_end = os.pipe()
-            self._guard = Guard(site, lifeline_end, self._post)
+            self._guard = Guard(site, self._post)
             cleanup.callback(lambda: self._guard.close(clean=self._verdict.done()))
             cleanup.callback(site.context.destroy)
+            cleanup.callback(self._ranks_channel.close)
             try:
                 await self._offer_services(cleanup)
-                verdict = await self._take_part(lifeline, cleanup)
+                verdict = await self._take_part(cleanup)
             except LaunchError as error:
                 verdict = Verdict(Incident(Cause.BAD_INPUT, site.host, str(error), error.exit_code))
             if not self._verdict.done():
@@ -112,7 +117,6 @@ class Agent:
     async def _offer_services(self, cleanup: contextlib.ExitStack) -> None:
         site, spec = self._site, self._site.spec
         self._ranks_channel.socket.bind(f"ipc://{site.rank_socket}")
-        cleanup.callback(spawn(self._hear_ranks()).cancel)
         if spec.launcher:
             link = self._launcher.listen(
                 spec.launcher, lambda number: self._post(Signalled(number, Source.LAUNCHER))
@@ -128,9 +132,9 @@ class Agent:
             except OSError as error:
                 site.console.say(f"warning: TORCHELASTIC_HEALTH_CHECK_PORT is not served: {error}")
 
-    async def _take_part(self, lifeline: int, cleanup: contextlib.ExitStack) -> Verdict:
+    async def _take_part(self, cleanup: contextlib.ExitStack) -> Verdict:
         site = self._site
-        joining = join(site, uuid.uuid4().hex, lifeline, self._post, cleanup)
+        joining = join(site, uuid.uuid4().hex, self._guard, self._post, cleanup)
         joined = await first_of(joining, asyncio.shield(self._first_signal))
         if isinstance(joined, int):
             return Verdict(stop_request(site.host, joined))
@@ -140,8 +144,7 @@ class Agent:
         self._node = Node(
             joined.info, joined.head_name, site.spec.timeouts, root_cause, site.clock()
         )
-        if self._first_signal.done():
-            self._post(Signalled(self._first_signal.result()))
+        self._post(Tick())
         cleanup.callback(spawn(self._keep_time()).cancel)
         if (
             joined.head
@@ -181,15 +184,14 @@ class Agent:
 
     async def _keep_time(self) -> None:
         while True:
-            self._handle(Tick())
+            self._post(Tick())
             if self._membership.head:
                 self._membership.head.tick()
             await asyncio.sleep(min(TICK, self._site.spec.timeouts.beat_interval))
 
-    async def _hear_ranks(self) -> None:
-        async for route, message in self._ranks_channel.messages():
-            if self._attempt and message.attempt == self._attempt.placement.attempt:
-                self._attempt.receive(route.bytes, message)
+    def _hear_rank(self, route: zmq.Frame, message: RankMessage) -> None:
+        if self._attempt and message.attempt == self._attempt.placement.attempt:
+            self._attempt.receive(route.bytes, message)
 
     def _post(self, event: NodeEvent) -> None:
         if isinstance(event, Signalled):
@@ -199,12 +201,20 @@ class Agent:
                 event = Notified(event.number, event.source)
             elif not self._first_signal.done():
                 self._first_signal.set_result(event.number)
-        asyncio.get_running_loop().call_soon(self._handle, event)
+                self._guard.abandon_loading()
+        if isinstance(event, Directive) and (event.stop_signal or event.verdict):
+            self._guard.abandon_loading()
+        self._events.append(event)
+        if not self._flush_is_due:
+            self._flush_is_due = True
+            asyncio.get_running_loop().call_soon(self._flush)
 
-    def _handle(self, event: NodeEvent) -> None:
+    def _flush(self) -> None:
+        self._flush_is_due = False
         if self._node is None or self._verdict.done():
             return
-        for instruction in self._node.handle(event, self._site.clock()):
+        events, self._events = self._events, []
+        for instruction in self._node.handle(events, self._site.clock()):
             match instruction:
                 case instructions.SendStatus(status):
                     self._membership.uplink.send(status)
@@ -245,4 +255,4 @@ class Agent:
         await sweep(self._site, self._guard, how)
         self._site.console.event("node clear")
         self._sweeping = None
-        self._handle(Swept())
+        self._post(Swept())

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,7 +19,6 @@ from safelaunch_agent.protocol.rank_messages import (
     CallsMade,
     Evidence,
     Finalizing,
-    Hello,
     InSections,
     Order,
     OrderMessage,
@@ -87,9 +87,17 @@ class Attempt:
         for rank in self._ranks:
             if rank.pid is None:
                 self._report_exit(rank, None)
+        silence, watches_kernel = (
+            1.5 * spec.timeouts.beat_interval,
+            spec.timeouts.uninterruptible < math.inf,
+        )
         while not all(rank.exited for rank in self._ranks):
-            await asyncio.sleep(spec.monitor_interval)
-            self._look_at_silent_ranks()
+            # A rank that beats needs no look, so there is no need to wake up for one.
+            until_silent = (
+                min(rank.last_beat for rank in self._ranks) + silence - self._site.clock()
+            )
+            await asyncio.sleep(max(spec.monitor_interval, 0 if watches_kernel else until_silent))
+            self._look_at_ranks(silent_for=-math.inf if watches_kernel else silence)
 
     async def _start_ranks(self) -> None:
         spec, around = self._site.spec, self._around
@@ -115,6 +123,8 @@ class Attempt:
             {os.fsencode(name): os.fsencode(value) for name, value in variables.items()},
             spec.cpus[rank.local_rank] if spec.cpus else None,
             shares_console=config.console_fd is not None,
+            descriptor_limit=self._site.ranks_descriptor_limit,
+            script_arguments=len(spec.command.arguments) - 1,
         )
         try:
             with logs.open_streams(rank.local_rank) as stdio:
@@ -122,6 +132,8 @@ class Attempt:
                     request, stdio, lambda returncode: self._on_exit(rank, returncode)
                 )
         except (OSError, SpawnError) as error:
+            if not self._around.guard.alive:  # which has been reported, with its cause
+                return
             raise LaunchError(f"cannot start rank {rank.rank}: {error}", EXIT_BAD_INPUT) from None
         rank.wrapped = {each for each in rank.wrapped if each.pid != rank.pid}  # it spoke early
         self._site.console.event("rank started", rank=rank.rank, pid=rank.pid)
@@ -163,9 +175,6 @@ class Attempt:
             case Beat():
                 rank.route, rank.last_beat = route, self._site.clock()
                 rank.beating_pid, rank.own_threads = message.pid, report.own_threads
-            case Hello():
-                self._around.channel.send(b"", route)
-                rank.route = route
             case Evidence():
                 if report.surveyed and rank.survey and not rank.survey.done():
                     rank.survey.set_result(report)
@@ -230,12 +239,10 @@ class Attempt:
         if not rank.exited:
             self._post(events.LingerSeen(rank.local_rank, hold, inert))
 
-    def _look_at_silent_ranks(self) -> None:
-        timeouts, now = self._site.spec.timeouts, self._site.clock()
-        watches_kernel = timeouts.uninterruptible < float("inf")
+    def _look_at_ranks(self, silent_for: float) -> None:
+        now = self._site.clock()
         for rank in self._ranks:
-            silent = now - rank.last_beat > 1.5 * timeouts.beat_interval
-            if rank.pid and not rank.exited and (silent or watches_kernel):
+            if rank.pid and not rank.exited and now - rank.last_beat > silent_for:
                 states = set(map(procfs.state, rank.pids))
                 self._post(events.RankSeen(rank.local_rank, *(each in states for each in "TDt")))
 

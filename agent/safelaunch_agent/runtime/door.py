@@ -19,6 +19,7 @@ from safelaunch_agent.runtime.tasks import spawn, within
 GREETING_KEY = b"/safelaunch/greeting"
 KNOCK_TIMEOUT = 5.0
 LONGEST_GREETING = 4096
+MOST_CALLERS = 128
 
 _LENGTH = struct.Struct("=Q")
 _VALIDATE, _SET, _GET = struct.pack("=BI", 0, 0x3C85F7CE), b"\x01", b"\x03"
@@ -39,6 +40,7 @@ class Door:
     def __init__(self, listener: socket.socket, greeting: Greeting) -> None:
         self.listener = listener
         self._greeting = greeting
+        self._callers: dict[socket.socket, asyncio.Task[None]] = {}
 
     def open(self) -> None:
         self.listener.setblocking(False)
@@ -58,7 +60,13 @@ class Door:
 
     def _accept(self) -> None:
         with contextlib.suppress(OSError):
-            spawn(self._greet(self.listener.accept()[0]))
+            connection, _ = self.listener.accept()
+            self._callers[connection] = spawn(self._greet(connection))
+            self._callers[connection].add_done_callback(
+                lambda _: self._callers.pop(connection, None)
+            )
+            if len(self._callers) > MOST_CALLERS:  # a node speaks at once, so the oldest is none
+                self._callers.pop(next(iter(self._callers))).cancel()
 
     async def _greet(self, connection: socket.socket) -> None:
         with connection, contextlib.suppress(OSError, EOFError):

@@ -19,13 +19,22 @@ def argv(command: Command, local_rank: int) -> list[str]:
     return [*command.program, *expanded]
 
 
+def shared_variables(spec: JobSpec) -> dict[str, str]:
+    """Those that are known before the nodes meet, and so also to preloaded modules."""
+    return {
+        **spec.environment,
+        "LOCAL_WORLD_SIZE": str(spec.ranks),
+        "TORCHELASTIC_USE_AGENT_STORE": "True",
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING": os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1"),
+    }
+
+
 def torchrun_variables(spec: JobSpec, placement: Placement, local_rank: int) -> dict[str, str]:
     variables: dict[str, object] = {
-        **spec.environment,
+        **shared_variables(spec),
         "RANK": placement.first_rank + local_rank,
         "WORLD_SIZE": placement.world_size,
         "LOCAL_RANK": local_rank,
-        "LOCAL_WORLD_SIZE": spec.ranks,
         "GROUP_RANK": placement.node_rank,
         "GROUP_WORLD_SIZE": placement.nodes,
         "ROLE_NAME": spec.role,
@@ -36,8 +45,6 @@ def torchrun_variables(spec: JobSpec, placement: Placement, local_rank: int) -> 
         "TORCHELASTIC_RUN_ID": placement.run_id,
         "TORCHELASTIC_RESTART_COUNT": placement.restarts,
         "TORCHELASTIC_MAX_RESTARTS": placement.max_restarts,
-        "TORCHELASTIC_USE_AGENT_STORE": True,
-        "TORCH_NCCL_ASYNC_ERROR_HANDLING": os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1"),
     }
     if spec.devices:
         variables |= {"LOCAL_RANK": 0, "CUDA_VISIBLE_DEVICES": spec.devices[local_rank]}
@@ -45,9 +52,10 @@ def torchrun_variables(spec: JobSpec, placement: Placement, local_rank: int) -> 
 
 
 def bootstrap_variables(config: RankConfig) -> dict[str, str]:
-    """The bootstrap undoes both before the script starts."""
+    """The bootstrap undoes them before the script starts."""
+    return {CONFIG_VARIABLE: msgspec.json.encode(config).decode(), **bootstrap_path()}
+
+
+def bootstrap_path() -> dict[str, str]:
     inherited = os.environ.get("PYTHONPATH")
-    return {
-        CONFIG_VARIABLE: msgspec.json.encode(config).decode(),
-        "PYTHONPATH": f"{BOOTSTRAP_FOLDER}:{inherited}" if inherited else BOOTSTRAP_FOLDER,
-    }
+    return {"PYTHONPATH": f"{BOOTSTRAP_FOLDER}:{inherited}" if inherited else BOOTSTRAP_FOLDER}

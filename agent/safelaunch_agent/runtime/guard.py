@@ -4,11 +4,17 @@ import asyncio
 import contextlib
 import os
 import socket
+import subprocess
+from collections import deque
 from collections.abc import Callable
+from typing import Any
+
+import msgspec
 
 from safelaunch_agent.protocol.events import Fault, NodeEvent, Signalled, Source
-from safelaunch_agent.protocol.incidents import Cause, Incident
-from safelaunch_agent.runtime import descendants, linux
+from safelaunch_agent.protocol.incidents import EXIT_BAD_INPUT, Cause, Incident
+from safelaunch_agent.protocol.wording import describe_end
+from safelaunch_agent.runtime import descendants, environment, linux
 from safelaunch_agent.runtime import guard_messages as messages
 from safelaunch_agent.runtime.site import Site
 
@@ -20,32 +26,56 @@ class SpawnError(Exception):
 
 
 class Guard:
-    def __init__(self, site: Site, lifeline_fd: int, post: Callable[[NodeEvent], None]) -> None:
+    def __init__(self, site: Site, post: Callable[[NodeEvent], None]) -> None:
         self._site = site
         self._post = post
         self._exit_handlers: dict[int, ExitHandler] = {}
-        self._spawning: tuple[asyncio.Future[messages.Spawned], ExitHandler] | None = None
+        self._spawning: deque[tuple[asyncio.Future[messages.Spawned], ExitHandler | None]] = deque()
         self.childless = asyncio.Event()
         self.childless.set()
         self.alive = True
+        self._loading = bool(site.spec.preload)
+        self._death_explained = False
         self.console_fd = os.dup(1)
+        self.lifeline, held_end = os.pipe()  # it reads as ended once agent and guard are dead
 
         linux.adopt_orphans()  # the guard's, should it be killed
         self._link, theirs = socket.socketpair()
         with theirs:
-            self._process = linux.start_helper(
-                "safelaunch_agent.runtime.guard_process",
-                [theirs.fileno(), self.console_fd, site.spec.keep_descendants, site.folder],
-                pass_fds=[theirs.fileno(), self.console_fd, lifeline_fd],
-            )
+            descriptors = theirs.fileno(), self.console_fd, held_end
+            spec, folder = site.spec, os.fsencode(site.folder)
+            config = messages.GuardConfig(*descriptors, spec.keep_descendants, folder, spec.preload)
+            self._process = self._start(msgspec.json.encode(config).decode(), descriptors)
         asyncio.get_running_loop().add_reader(self._link, self._read)
 
-    async def spawn(self, request: messages.Spawn, stdio: list[int], on_exit: ExitHandler) -> int:
+    def _start(self, config: str, descriptors: tuple[int, ...]) -> subprocess.Popen[Any]:
+        spec = self._site.spec
+        if not spec.preload:
+            return linux.start_helper(
+                "safelaunch_agent.runtime.guard_process", [config], pass_fds=descriptors
+            )
+        variables = {
+            **os.environ,
+            **environment.shared_variables(spec),
+            **environment.bootstrap_path(),
+        }
+        variables[messages.PRELOAD_VARIABLE] = config
+        return linux.start_shielded(
+            environment.argv(spec.command, 0), env=variables, pass_fds=descriptors
+        )
+
+    async def spawn(
+        self,
+        request: messages.Spawn | messages.ForkStore,
+        descriptors: list[int],
+        on_exit: ExitHandler | None,
+    ) -> int:
+        """Without `on_exit`, the new process is the agent's own child."""
         if not self.alive:
             raise SpawnError("the guard is dead")
         reply: asyncio.Future[messages.Spawned] = asyncio.get_running_loop().create_future()
-        self._spawning = reply, on_exit
-        self.send(request, stdio)
+        self._spawning.append((reply, on_exit))
+        self.send(request, descriptors)
         spawned = await reply
         if spawned.pid is None:
             raise SpawnError(spawned.error)
@@ -60,8 +90,15 @@ class Guard:
             return descendants.below(self._process.pid)
         return descendants.adopted(other_than=self._site.helpers)
 
+    def abandon_loading(self) -> None:
+        """An import may take minutes, and a job that is stopped for good must not wait for it."""
+        if self._loading:
+            self._death_explained = True
+            self._process.kill()
+
     def close(self, clean: bool) -> None:
         """Unless all is `clean`, the guard acts as if the agent had died."""
+        self.abandon_loading()
         if clean:
             self.send(messages.Farewell())
         asyncio.get_running_loop().remove_reader(self._link)
@@ -75,6 +112,10 @@ class Guard:
             self._mourn()
             return
         match notice:
+            case messages.Loaded(error):
+                self._loading = False
+                if error:
+                    self._refuse(error)
             case messages.Spawned():
                 self._finish_spawning(notice)
             case messages.Exited(pid, returncode):
@@ -84,20 +125,30 @@ class Guard:
             case messages.GotSignal(number):
                 self._post(Signalled(number, Source.GUARD))
 
+    def _refuse(self, error: str) -> None:
+        self._death_explained = True
+        incident = Incident(Cause.BAD_INPUT, self._site.host, f"--preload: {error}", EXIT_BAD_INPUT)
+        self._post(Fault(incident))
+
     def _finish_spawning(self, spawned: messages.Spawned) -> None:
-        if self._spawning:
-            (reply, on_exit), self._spawning = self._spawning, None
-            if spawned.pid is not None:
-                self._exit_handlers[spawned.pid] = on_exit
-                self.childless.clear()
+        reply, on_exit = self._spawning.popleft()
+        if spawned.pid is not None and on_exit:
+            self._exit_handlers[spawned.pid] = on_exit
+            self.childless.clear()
+        if not reply.done():
             reply.set_result(spawned)
 
     def _mourn(self) -> None:
         """Its death has killed the ranks, and left their descendants to us."""
         self.alive = False
         asyncio.get_running_loop().remove_reader(self._link)
-        self._process.wait()
-        self._post(Fault(Incident(Cause.NODE_BROKEN, self._site.host, "the guard was killed")))
-        self._finish_spawning(messages.Spawned(None, "the guard is dead"))
+        returncode = self._process.wait()
+        if self._loading and not self._death_explained:
+            self._refuse(f"the process that imports the modules {describe_end(returncode)}")
+        elif not self._death_explained:
+            self._post(Fault(Incident(Cause.NODE_BROKEN, self._site.host, "the guard was killed")))
+        self._loading = False
+        while self._spawning:
+            self._finish_spawning(messages.Spawned(None, "the guard is dead"))
         while self._exit_handlers:
             self._exit_handlers.popitem()[1](None)

@@ -8,6 +8,8 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+PRELOAD_VARIABLE = "_SAFELAUNCH_PRELOAD"  # it holds a `GuardConfig`
+
 _LENGTH = struct.Struct("=I")
 
 
@@ -18,6 +20,23 @@ class Spawn(Struct, tag=True):
     environment: dict[bytes, bytes]  # on top of the guard's own
     cpus: frozenset[int] | None
     shares_console: bool
+    descriptor_limit: int
+    script_arguments: int  # how many of `argv`, from its end, are the script's own
+
+
+class ForkStore(Struct, tag=True):
+    """Comes with two descriptors: the store's listener and its lifeline."""
+
+    patience: float
+
+
+class GuardConfig(Struct):
+    link_fd: int
+    console_fd: int
+    lifeline_fd: int
+    keep_descendants: bool
+    folder: bytes
+    preload: tuple[str, ...]
 
 
 class SetLastWords(Struct, tag=True):
@@ -25,6 +44,7 @@ class SetLastWords(Struct, tag=True):
 
     head: tuple[str, int]
     node_id: str
+    secret: bytes | None
 
 
 class Farewell(Struct, tag=True):
@@ -33,6 +53,12 @@ class Farewell(Struct, tag=True):
 
 class Spawned(Struct, tag=True):
     pid: int | None
+    error: str = ""
+
+
+class Loaded(Struct, tag=True):
+    """The modules of `--preload` are imported, unless there is an `error`."""
+
     error: str = ""
 
 
@@ -49,8 +75,8 @@ class GotSignal(Struct, tag=True):
     number: int
 
 
-Request = Spawn | SetLastWords | Farewell
-Notice = Spawned | Exited | Childless | GotSignal
+Request = Spawn | ForkStore | SetLastWords | Farewell
+Notice = Loaded | Spawned | Exited | Childless | GotSignal
 
 
 def send(link: socket.socket, message: Request | Notice, descriptors: Sequence[int] = ()) -> None:

@@ -7,6 +7,7 @@ guard beside the ranks was rejected: once the agent is dead, nothing ties a daem
 
 import contextlib
 import os
+import resource
 import select
 import shutil
 import signal
@@ -15,6 +16,8 @@ import subprocess
 import sys
 import time
 
+import msgspec
+
 from safelaunch_agent.runtime import guard_messages as messages
 from safelaunch_agent.runtime import linux
 
@@ -22,69 +25,73 @@ SWEEP_POLL = 0.05
 
 
 class Guard:
-    def __init__(self, link: socket.socket, console_fd: int, keep_descendants: bool) -> None:
-        self._link = link
-        self._console_fd = console_fd
-        self._keep_descendants = keep_descendants
-        self._ranks: dict[int, subprocess.Popen[bytes]] = {}
+    def __init__(self, config: messages.GuardConfig) -> None:
+        self._config = config
+        self._link = socket.socket(fileno=config.link_fd)
+        self._ranks: dict[int, subprocess.Popen[bytes] | None] = {}
         self._last_words: messages.SetLastWords | None = None
+        self._signals, self._wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
 
-    def serve(self, signals: int) -> None:
-        while True:
-            ready, _, _ = select.select([signals, self._link.fileno()], [], [])
-            if signals in ready:
-                for number in os.read(signals, 256):
-                    if number != signal.SIGCHLD:  # a rank means the launcher by its parent
-                        self._tell(messages.GotSignal(number))
-                self._reap()
-            if self._link.fileno() in ready:
-                try:
-                    request, descriptors = messages.receive(self._link, messages.Request)
-                except EOFError:
-                    self._clean_up_for_agent()
-                    return
-                match request:
-                    case messages.Spawn():
-                        self._spawn(request, *descriptors)
-                    case messages.SetLastWords():
-                        self._last_words = request
-                    case messages.Farewell():
-                        return
+    def serve(self) -> None:
+        """Ends the process, unless a subclass raises an exception in a fork."""
+        linux.adopt_orphans()
+        signal.set_wakeup_fd(self._wakeup, warn_on_full_buffer=False)
+        for number in linux.not_ignored([signal.SIGCHLD, *linux.TREE_SIGNALS]):
+            signal.signal(number, lambda *_: None)  # not "ignore", which the ranks would inherit
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, linux.TREE_SIGNALS)
+        while self._take_turn():
+            pass
+        shutil.rmtree(self._config.folder, ignore_errors=True)
+        os._exit(0)  # the agent waits for this, and finalising takes longer than all the rest
 
-    def _spawn(self, request: messages.Spawn, stdout: int, stderr: int) -> None:
-        guard = os.getpid()
-
-        def prepare() -> None:
-            linux.signal_at_parents_death(signal.SIGKILL, guard)
-            if request.cpus:
-                os.sched_setaffinity(0, request.cpus)
-
+    def _take_turn(self) -> bool:
+        ready, _, _ = select.select([self._signals, self._link.fileno()], [], [])
+        if self._signals in ready:
+            for number in os.read(self._signals, 256):
+                if number != signal.SIGCHLD:  # a rank means the launcher by its parent
+                    self._tell(messages.GotSignal(number))
+            self._reap()
+        if self._link.fileno() not in ready:
+            return True
         try:
-            rank = subprocess.Popen(
-                request.argv,
-                env={**os.environb, **request.environment},
-                stdout=stdout,
-                stderr=stderr,
-                pass_fds=[self._console_fd] if request.shares_console else [],
-                start_new_session=True,
-                preexec_fn=prepare,
-            )
-        except (OSError, subprocess.SubprocessError) as error:
-            self._tell(messages.Spawned(None, str(error)))
-        else:
-            self._ranks[rank.pid] = rank
-            self._tell(messages.Spawned(rank.pid))
-        finally:
-            os.close(stdout)
-            os.close(stderr)
+            request, descriptors = messages.receive(self._link, messages.Request)
+        except EOFError:
+            self._clean_up_for_agent()
+            return False
+        if isinstance(request, messages.SetLastWords):
+            self._last_words = request
+        elif not isinstance(request, messages.Farewell):
+            try:
+                self._tell(messages.Spawned(self._start(request, descriptors)))
+            except (OSError, subprocess.SubprocessError) as error:
+                self._tell(messages.Spawned(None, str(error)))
+            for descriptor in descriptors:
+                os.close(descriptor)
+        return not isinstance(request, messages.Farewell)
+
+    def _start(self, request: messages.Spawn | messages.ForkStore, descriptors: list[int]) -> int:
+        assert isinstance(request, messages.Spawn)
+        guard = os.getpid()
+        rank = subprocess.Popen(
+            request.argv,
+            env={**os.environb, **request.environment},
+            stdout=descriptors[0],
+            stderr=descriptors[1],
+            pass_fds=[self._config.console_fd] if request.shares_console else [],
+            preexec_fn=lambda: become_rank(request, guard),
+        )
+        self._ranks[rank.pid] = rank
+        return rank.pid
 
     def _reap(self) -> bool:
         """Whether any child is left."""
         try:
             while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
-                if rank := self._ranks.pop(reaped[0], None):
-                    rank.returncode = os.waitstatus_to_exitcode(reaped[1])
-                    self._tell(messages.Exited(rank.pid, rank.returncode))
+                pid, returncode = reaped[0], os.waitstatus_to_exitcode(reaped[1])
+                if pid in self._ranks:
+                    if rank := self._ranks.pop(pid):
+                        rank.returncode = returncode  # or `subprocess` would wait for it again
+                    self._tell(messages.Exited(pid, returncode))
         except ChildProcessError:
             self._tell(messages.Childless())
             return False
@@ -100,27 +107,28 @@ class Guard:
 
         def doomed() -> list[descendants.Process]:
             found = descendants.below(os.getpid())
-            return [each for each in found if each.pid in self._ranks or not self._keep_descendants]
+            return [
+                each
+                for each in found
+                if each.pid in self._ranks or not self._config.keep_descendants
+            ]
 
         with last_words.announce(self._last_words):
             sweeper = descendants.Sweeper(time.monotonic())
-            while self._reap() and (self._ranks or not self._keep_descendants):
+            while self._reap() and (self._ranks or not self._config.keep_descendants):
                 if sweeper.step(doomed(), time.monotonic()):
                     break
                 time.sleep(SWEEP_POLL)
 
 
+def become_rank(request: messages.Spawn, guard: int) -> None:
+    os.setsid()
+    linux.signal_at_parents_death(signal.SIGKILL, guard)
+    if request.cpus:
+        os.sched_setaffinity(0, request.cpus)
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (request.descriptor_limit, hard))
+
+
 def main() -> None:
-    link_fd, console_fd, keep_descendants, folder = sys.argv[1:]
-    linux.adopt_orphans()
-    signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-    signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
-    for number in linux.not_ignored([signal.SIGCHLD, *linux.TREE_SIGNALS]):
-        signal.signal(number, lambda *_: None)  # not "ignore", which the ranks would inherit
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, linux.TREE_SIGNALS)
-    try:
-        link = socket.socket(fileno=int(link_fd))
-        Guard(link, int(console_fd), keep_descendants == "True").serve(signals)
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
-    os._exit(0)  # the agent waits for this, and finalising takes longer than all the rest
+    Guard(msgspec.json.decode(sys.argv[1], type=messages.GuardConfig)).serve()

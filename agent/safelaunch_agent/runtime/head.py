@@ -1,69 +1,47 @@
-"""Runs the coordinator, and gives it its hands: the control socket, the door and the store."""
+"""Runs the coordinator, and gives it its hands: the switchboard, the door and the store."""
 
 import asyncio
-import contextlib
 import socket
-import subprocess
-from collections.abc import AsyncIterator
-
-import zmq
-import zmq.asyncio
+import time
 
 from safelaunch_agent.diagnosis.hang_watch import HangWatch
 from safelaunch_agent.diagnosis.root_cause import root_cause
+from safelaunch_agent.protocol import instructions
 from safelaunch_agent.protocol.coordinator import Coordinator, Job
 from safelaunch_agent.protocol.events import CoordinatorEvent, Fault, HungUp, StoreExited, Tick
 from safelaunch_agent.protocol.incidents import Incident
-from safelaunch_agent.protocol.instructions import (
-    CloseStore,
-    Exit,
-    OpenStore,
-    ReleasePorts,
-    Say,
-    SendDirective,
-    WriteReport,
-)
 from safelaunch_agent.protocol.messages import (
     PROTOCOL_VERSION,
     Greeting,
-    LastWords,
     NodeInfo,
-    NodeStatus,
+    TurnedAway,
+    Upward,
 )
-from safelaunch_agent.protocol.timeouts import IMPATIENT_SILENCE
-from safelaunch_agent.protocol.wording import describe_end, host_and_port
-from safelaunch_agent.runtime import linux, network, report_file
-from safelaunch_agent.runtime.channel import Channel, tcp_address
+from safelaunch_agent.protocol.wording import host_and_port
+from safelaunch_agent.runtime import network, report_file
 from safelaunch_agent.runtime.door import Door
+from safelaunch_agent.runtime.guard import Guard
 from safelaunch_agent.runtime.site import Site
-from safelaunch_agent.runtime.tasks import in_thread, spawn
-from safelaunch_agent.runtime.uplink import IN_PROCESS
+from safelaunch_agent.runtime.store import Store
+from safelaunch_agent.runtime.switchboard import Switchboard
+
+REST_PER_WORK = 4  # a tick goes through every node, so in a burst it must leave time to read
 
 
 class Head:
     def __init__(
-        self, site: Site, info: NodeInfo, listener: socket.socket | None, lifeline_fd: int
+        self, site: Site, info: NodeInfo, listener: socket.socket | None, guard: Guard
     ) -> None:
         self._site = site
-        self._lifeline_fd = lifeline_fd
+        self._guard = guard
         self.finished = asyncio.Event()
         rendezvous = site.spec.rendezvous
         only_on = network.loopback_for(rendezvous.host) if rendezvous.loopback_only else None
-
-        self._channel: Channel[NodeStatus | LastWords] = Channel(
-            site.context, zmq.ROUTER, NodeStatus | LastWords
-        )
-        self._channel.socket.bind(IN_PROCESS)
-        self._routes: dict[str, bytes] = {}
-        self._connections: dict[object, str] = {}
-        self._door: Door | None = None
-        if listener and rendezvous.max_nodes > 1:
-            self._open_door(listener, info, only_on)
-
         self._shares_port = rendezvous.static
-        shared = listener if rendezvous.static else None
-        self._store_listener = shared or network.listen(0, only_on)
-        self._store: subprocess.Popen[bytes] | None = None
+        self._store_listener = (listener if rendezvous.static else None) or network.listen(
+            0, only_on
+        )
+        self._store: Store | None = None
 
         job = Job(
             info,
@@ -74,99 +52,77 @@ class Head:
             master_addr=rendezvous.local_addr or only_on,
             max_restarts=site.spec.max_restarts,
         )
-        self._coordinator = Coordinator(job, root_cause, HangWatch, site.clock())
-        self._tick_is_due = False
-        disconnects = self._channel.watch(zmq.EVENT_DISCONNECTED)
-        self._tasks = [spawn(self._receive()), spawn(self._notice_hang_ups(disconnects))]
+        self.coordinator = Coordinator(job, root_cause, HangWatch, site.clock())
+        self._next_tick: asyncio.TimerHandle | None = None
+        self._rests_until = 0.0
 
-    def _open_door(self, listener: socket.socket, info: NodeInfo, only_on: str | None) -> None:
-        control = self._channel.socket
-        if only_on:
-            control.ipv6 = ":" in only_on
-        control.bind(tcp_address(only_on or "*", 0))
-        control_port = int(control.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
-        greeting = Greeting(PROTOCOL_VERSION, info.job_id, info.id, info.host, control_port)
-        self._door = Door(listener, greeting)
-        self._door.open()
+        self.switchboard = Switchboard(site, self._receive, self.coordinator.knows)
+        self._door: Door | None = None
+        if listener and rendezvous.max_nodes > 1:
+            port, secured = self.switchboard.listen(only_on), site.keys is not None
+            self._door = Door(
+                listener, Greeting(PROTOCOL_VERSION, info.job_id, info.id, info.host, port, secured)
+            )
+            self._door.open()
 
     def tick(self) -> None:
-        self._tick_is_due = False
-        self._handle(Tick())
+        if self._next_tick:
+            self._next_tick.cancel()
+            self._next_tick = None
+        if self._store:
+            self._store.check()
+        began = time.monotonic()
+        orders = self.coordinator.handle(Tick(), self._site.clock())
+        self._rests_until = began + min((1 + REST_PER_WORK) * (time.monotonic() - began), 0.25)
+        self._carry_out(orders)
 
     def give_up(self, reason: Incident) -> None:
-        self._record(Fault(reason))
+        self.record(Fault(reason))
 
     def close(self) -> None:
-        for task in self._tasks:
-            task.cancel()
+        if self._next_tick:
+            self._next_tick.cancel()
         self._release_ports()
-        self._channel.close(flush=True)
+        self.switchboard.close()
 
-    async def _receive(self) -> None:
-        async for route, message in self._channel.messages():
-            if isinstance(message, NodeStatus):
-                if message.node.id not in self._routes:
-                    self._site.console.event("node joined", node=message.node.host)
-                self._routes[message.node.id] = route.bytes
-                with contextlib.suppress(zmq.ZMQError):  # the head's own node has no descriptor
-                    self._connections[route.get(zmq.SRCFD)] = message.node.id
-            self._record(message)
+    def _receive(self, message: Upward | HungUp) -> None:
+        assert not isinstance(message, TurnedAway)
+        self.record(message)
 
-    async def _notice_hang_ups(self, descriptors: AsyncIterator[int]) -> None:
-        async for descriptor in descriptors:
-            if node_id := self._connections.pop(descriptor, None):
-                self._record(HungUp(node_id))
+    def record(self, event: CoordinatorEvent) -> None:
+        self._carry_out(self.coordinator.handle(event, self._site.clock()))
+        if self.coordinator.has_news and not self._next_tick:
+            rest = max(self._rests_until - time.monotonic(), 0)
+            self._next_tick = asyncio.get_running_loop().call_later(rest, self.tick)
 
-    def _record(self, event: CoordinatorEvent) -> None:
-        self._handle(event)
-        if self._coordinator.has_news and not self._tick_is_due:
-            self._tick_is_due = True
-            asyncio.get_running_loop().call_soon(self.tick)
-
-    def _handle(self, event: CoordinatorEvent) -> None:
-        for instruction in self._coordinator.handle(event, self._site.clock()):
+    def _carry_out(self, orders: list[instructions.CoordinatorInstruction]) -> None:
+        for instruction in orders:
             match instruction:
-                case SendDirective(node_id, directive):
-                    self._channel.send(directive, self._routes[node_id])
-                case Say(text):
+                case instructions.SendDirective():
+                    self.switchboard.send(instruction.node_id, instruction.directive)
+                case instructions.Say(text):
                     self._site.console.say(text)
-                case OpenStore():
-                    self._open_store()
-                case CloseStore():
-                    if self._store:
-                        self._store.kill()  # it holds nothing that needs saving
-                case ReleasePorts():
+                case instructions.OpenStore():
+                    if self._door and self._shares_port:
+                        self._door.make_way_for_store()
+                    self._store = Store(
+                        self._site, self._guard, self._store_listener, self._on_store_end
+                    )
+                case instructions.CloseStore() if self._store:
+                    self._store.close()
+                case instructions.ReleasePorts():
                     self._release_ports()
-                case WriteReport(verdict):
-                    attempts = self._coordinator.history.attempts
+                case instructions.WriteReport(verdict):
+                    attempts = self.coordinator.history.attempts
                     report_file.write(self._site, verdict, attempts, whole_job=True)
-                case Exit():
+                case instructions.Exit():
                     self.finished.set()
 
-    def _open_store(self) -> None:
-        """The ranks start at the same moment, and wait in the backlog while it imports torch."""
-        if self._door and self._shares_port:
-            self._door.make_way_for_store()
-        descriptors = (self._store_listener.fileno(), self._lifeline_fd)
-        patience = self._site.spec.timeouts.longest_shutdown + IMPATIENT_SILENCE
-        self._store = linux.start_helper(
-            "safelaunch_agent.runtime.store_process",
-            [*descriptors, patience],
-            pass_fds=descriptors,
-            stdin=subprocess.DEVNULL,
-        )
-        self._site.helpers.add(self._store.pid)
-        self._site.console.event("store opened", pid=self._store.pid)
-        spawn(self._await_store(self._store))
-
-    async def _await_store(self, store: "subprocess.Popen[bytes]") -> None:
-        returncode = await in_thread(store.wait)
+    def _on_store_end(self, how: str) -> None:
         self._store = None
-        self._site.helpers.discard(store.pid)
-        self._site.console.event("store closed")
         if self._door and self._shares_port:
             self._door.open()
-        self._record(StoreExited(describe_end(returncode)))
+        self.record(StoreExited(how))
 
     def _release_ports(self) -> None:
         if self._door:

@@ -5,13 +5,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from safelaunch_agent.protocol.events import NodeEvent
-from safelaunch_agent.protocol.messages import Directive, NodeInfo, NodeStatus
+from safelaunch_agent.protocol.messages import Directive, NodeInfo, NodeStatus, TurnedAway
 from safelaunch_agent.protocol.phases import Stage
-from safelaunch_agent.runtime import network
+from safelaunch_agent.runtime import descriptors, network
 from safelaunch_agent.runtime.backend import BackendAdapter
+from safelaunch_agent.runtime.curve import Keys
+from safelaunch_agent.runtime.guard import Guard
 from safelaunch_agent.runtime.guard_messages import SetLastWords
 from safelaunch_agent.runtime.head import Head
-from safelaunch_agent.runtime.meeting import HeadHere, HeadThere, Meeting
+from safelaunch_agent.runtime.meeting import HeadHere, HeadThere, Meeting, Mismatch
 from safelaunch_agent.runtime.site import Site
 from safelaunch_agent.runtime.tasks import spawn
 from safelaunch_agent.runtime.uplink import Uplink
@@ -31,7 +33,7 @@ class Membership:
 async def join(
     site: Site,
     node_id: str,
-    lifeline_fd: int,
+    guard: Guard,
     post: Callable[[NodeEvent], None],
     cleanup: contextlib.ExitStack,
 ) -> Membership:
@@ -43,8 +45,23 @@ async def join(
         rendezvous, backend_rank = await adapter.resolve()
         sort_key = str(backend_rank)
 
-    meeting = Meeting(rendezvous, site.spec.timeouts.join, site.console.say, site.clock)
-    found = await meeting.find_head()
+    meeting = Meeting(
+        rendezvous, site.spec.timeouts.join, site.console.say, site.clock, secured=bool(site.keys)
+    )
+    try:
+        found = await meeting.find_head()
+    except Mismatch as mismatch:
+        # So that the head's log says why a node never came.
+        keys = (site.keys or Keys.from_secret(b"")) if mismatch.head.greeting.secured else None
+        uplink = Uplink(
+            site.context,
+            (mismatch.head.address, mismatch.head.greeting.control_port),
+            keys,
+            lambda _: None,
+        )
+        uplink.send(TurnedAway(site.host, mismatch.why))
+        cleanup.callback(uplink.close)
+        raise
     address = found.address if isinstance(found, HeadThere) else None
     info = NodeInfo(
         node_id,
@@ -60,9 +77,10 @@ async def join(
     )
 
     if isinstance(found, HeadHere):
-        head = Head(site, info, found.listener, lifeline_fd)
+        descriptors.raise_limit(site.spec, rendezvous.min_nodes)
+        head = Head(site, info, found.listener, guard)
         cleanup.callback(head.close)
-        uplink = Uplink(site.context, None, post)
+        uplink = Uplink(site.context, None, None, post)
         cleanup.callback(uplink.close)
         if rendezvous.static and rendezvous.max_nodes > 1:
             cleanup.callback(spawn(_yield_to_rival(site, meeting, info, head, cleanup)).cancel)
@@ -70,7 +88,7 @@ async def join(
         return Membership(info, uplink, node_id, endpoint, head)
 
     control = found.address, found.greeting.control_port
-    uplink = Uplink(site.context, control, post)
+    uplink = Uplink(site.context, control, site.keys, post)
     cleanup.callback(uplink.close)
     return Membership(
         info,
@@ -78,7 +96,7 @@ async def join(
         found.greeting.head_id,
         (rendezvous.host, found.port),
         head_name=found.greeting.host,
-        last_words=SetLastWords(control, node_id),
+        last_words=SetLastWords(control, node_id, site.spec.secret),
     )
 
 
@@ -93,6 +111,8 @@ async def _yield_to_rival(
                 uplink.send(NodeStatus(info, serial=1, stage=Stage.LEAVING))
                 head.give_up(event.verdict.root_cause)
 
-        uplink = Uplink(site.context, (rival.address, rival.greeting.control_port), pass_refusal_on)
+        uplink = Uplink(
+            site.context, (rival.address, rival.greeting.control_port), site.keys, pass_refusal_on
+        )
         cleanup.callback(uplink.close)
         uplink.send(NodeStatus(info))

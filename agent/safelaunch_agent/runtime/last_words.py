@@ -7,7 +7,7 @@ import msgspec
 import zmq
 
 from safelaunch_agent.protocol.messages import LastWords
-from safelaunch_agent.runtime import channel
+from safelaunch_agent.runtime import channel, curve
 from safelaunch_agent.runtime.guard_messages import SetLastWords
 
 
@@ -17,8 +17,10 @@ def announce(recipient: SetLastWords | None) -> Iterator[None]:
     if recipient is None:
         yield
         return
-    with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
-        channel.configure(socket)
+    with zmq.Context() as context, channel.open_socket(context, zmq.DEALER) as socket:
+        curve.secure_client(
+            socket, curve.Keys.from_secret(recipient.secret) if recipient.secret else None
+        )
         socket.linger = channel.FAREWELL_MS
         socket.connect(channel.tcp_address(*recipient.head))
         socket.send(msgspec.msgpack.encode(LastWords(recipient.node_id, clear=False)))

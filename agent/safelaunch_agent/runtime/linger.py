@@ -64,7 +64,7 @@ class LingerWatch:
         if thread.view.id != self._process.pid:
             return thread
         frames = self._dump(self._process.pid)
-        stack = ThreadStack("MainThread" if frames else "MainThread (finalising)", frames)
+        stack = ThreadStack("MainThread", frames)
         return replace(thread, view=structs.replace(thread.view, stack=stack))
 
     def _dump(self, pid: int) -> tuple[Frame, ...]:

@@ -24,8 +24,8 @@ TREE_SIGNALS = (
 _libc = ctypes.CDLL(None)
 
 
-def adopt_orphans() -> None:
-    _libc.prctl(PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0)
+def adopt_orphans(wanted: bool = True) -> None:
+    _libc.prctl(PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(wanted), 0, 0, 0)
 
 
 def signal_at_parents_death(number: int, parent: int) -> None:
@@ -54,10 +54,13 @@ def python_command(module: str) -> list[str]:
 
 
 def start_helper(module: str, arguments: Sequence[object], **options: Any) -> subprocess.Popen[Any]:
-    """The helper inherits a mask of `TREE_SIGNALS`, so none can catch it before it is ready."""
+    return start_shielded([*python_command(module), *map(str, arguments)], **options)
+
+
+def start_shielded(command: Sequence[str], **options: Any) -> subprocess.Popen[Any]:
+    """The process inherits a mask of `TREE_SIGNALS`, so none can catch it before it is ready."""
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, TREE_SIGNALS)
     try:
-        command = [*python_command(module), *map(str, arguments)]
         return subprocess.Popen(command, start_new_session=True, **options)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)

@@ -31,6 +31,14 @@ class HeadThere:
     greeting: Greeting
 
 
+class Mismatch(LaunchError):
+    """There is a head, but we cannot join it. `why` is for that head's log."""
+
+    def __init__(self, head: HeadThere, text: str, why: str) -> None:
+        super().__init__(text, EXIT_FAILURE)
+        self.head, self.why = head, why
+
+
 class Meeting:
     def __init__(
         self,
@@ -38,7 +46,9 @@ class Meeting:
         timeout: float,
         say: Callable[[str], None],
         clock: Callable[[], float],
+        secured: bool,
     ) -> None:
+        self._secured = secured
         self._rendezvous = rendezvous
         self._timeout = timeout
         self._say = say
@@ -152,34 +162,54 @@ class Meeting:
                     return answer
                 # Among several ports, one that belongs to a stranger is just not the one.
                 if answer and len(self._rendezvous.ports) == 1:
-                    raise LaunchError(answer, EXIT_FAILURE)
+                    raise answer
         finally:
             for pending in knocks:
                 pending.cancel()
         return None
 
-    async def _knock(self, address: str, port: int) -> HeadThere | str | None:
+    async def _knock(self, address: str, port: int) -> HeadThere | LaunchError | None:
         """The head; or why this port will never lead to it; or None for not yet."""
         try:
             greeting = await door.knock(address, port)
         except door.ForeignStore:
-            return f"{self._where} is already in use by another job's store; {OTHER_PORT}"
+            text = f"{self._where} is already in use by another job's store; {OTHER_PORT}"
+            return LaunchError(text, EXIT_FAILURE)
         except OSError as error:
             if port == self._rendezvous.ports[0]:
                 reason = os.strerror(error.errno).lower() if error.errno else str(error)
                 self._answers[address] = reason
             return None
-        if greeting.job_id != self._rendezvous.job_id:
-            return (
-                f"{self._where} is already in use by the job with --rdzv-id {greeting.job_id!r}, "
-                f"and ours is {self._rendezvous.job_id!r}; give each job a port of its own"
-            )
-        if greeting.version != PROTOCOL_VERSION:
-            return f"the head at {self._where} has another safelaunch; install the same everywhere"
+        if mismatch := self._compare(HeadThere(address, port, greeting)):
+            if greeting.job_id == self._rendezvous.job_id:  # then no other port will do
+                raise mismatch
+            return mismatch
         # The name may be that of a proxy or a Kubernetes Service, which passes only this port on.
         own = greeting.address or address
         reachable = own == address or not await door.try_connecting(own, greeting.control_port)
         return HeadThere(own if reachable else address, port, greeting)
+
+    def _compare(self, head: HeadThere) -> Mismatch | None:
+        greeting, ours = head.greeting, self._rendezvous.job_id
+        if greeting.job_id != ours:
+            text = (
+                f"{self._where} is already in use by the job with --rdzv-id {greeting.job_id!r}, "
+                f"and ours is {ours!r}; give each job a port of its own"
+            )
+            return Mismatch(head, text, f"it belongs to the job with --rdzv-id {ours[:200]!r}")
+        if greeting.version != PROTOCOL_VERSION:
+            versions = f"protocol {PROTOCOL_VERSION}, and the head {greeting.version}"
+            text = f"this safelaunch speaks {versions}; install the same on every node"
+            return Mismatch(head, text, f"its safelaunch speaks {versions}")
+        if greeting.secured != self._secured:
+            who = (
+                "the head has a secret and this node has none"
+                if greeting.secured
+                else "this node has a secret and the head has none"
+            )
+            text = f"{who}; give all nodes the same SAFELAUNCH_SECRET or --secret-file"
+            return Mismatch(head, text, "it has a secret, and the head has none")
+        return None
 
     def _describe_wait(self, waited: float) -> str:
         answers = "; ".join(f"{address}: {answer}" for address, answer in self._answers.items())

@@ -105,6 +105,8 @@ class JobSpec:
     print_events: bool = False
     error_file: str | None = None
     report: str | None = None
+    secret: bytes | None = field(default=None, repr=False)
+    preload: tuple[str, ...] = ()
     slurm_job: SlurmJob | None = None
     launcher: Launcher | None = None
     shares_console: bool = False  # with the head, so that one line about a stop is enough

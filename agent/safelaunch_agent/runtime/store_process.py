@@ -1,11 +1,13 @@
 """The process that runs torch's own TCPStore, so that the agent need not import torch."""
 
+import gc
 import os
 import signal
 import socket
 import sys
 import time
 import warnings
+from typing import NoReturn
 
 import psutil
 
@@ -16,12 +18,15 @@ CLIENT_POLL = 0.1
 
 
 def main() -> None:
-    listener_fd, lifeline_fd = int(sys.argv[1]), int(sys.argv[2])
-    patience = float(sys.argv[3])
+    serve(int(sys.argv[1]), int(sys.argv[2]), float(sys.argv[3]))
+
+
+def serve(listener_fd: int, lifeline_fd: int, patience: float) -> NoReturn:
     for number in TREE_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     warnings.simplefilter("ignore")  # the ranks import torch too, and show them
 
+    gc.disable()  # it slows the import down, and nothing runs in Python after that
     from torch.distributed import TCPStore
 
     with socket.socket(fileno=os.dup(listener_fd)) as listener:

@@ -1,49 +1,71 @@
 """A node's connection to the head."""
 
-from collections.abc import AsyncIterator, Callable
+import asyncio
+from collections.abc import Callable
 
 import zmq
-import zmq.asyncio
 
-from safelaunch_agent.protocol.events import HeadGone, NodeEvent
-from safelaunch_agent.protocol.messages import Directive, NodeStatus
-from safelaunch_agent.runtime import door
-from safelaunch_agent.runtime.channel import Channel, tcp_address
+from safelaunch_agent.protocol.events import HeadGone, NodeEvent, Refused
+from safelaunch_agent.protocol.messages import Downward, Upward
+from safelaunch_agent.runtime import curve, door
+from safelaunch_agent.runtime.channel import Channel, Context, tcp_address
 from safelaunch_agent.runtime.tasks import spawn
 
 IN_PROCESS = "inproc://head"
+HANDSHAKE_FAILED = (
+    zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+    | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+    | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+)
+HANDSHAKES_TRIED = 5
+
+# After a cut, TCP would wait as long again before it next tried. A new connection is quicker.
+UNACKNOWLEDGED_MS, CONNECT_MS = 2000, 1000
 
 
 class Uplink:
     def __init__(
         self,
-        context: zmq.asyncio.Context,
+        context: Context,
         head: tuple[str, int] | None,
+        keys: curve.Keys | None,
         post: Callable[[NodeEvent], None],
     ) -> None:
         """`head` is None on the head itself."""
+        self._head = head
         self._post = post
-        self._channel: Channel[Directive] = Channel(context, zmq.DEALER, Directive)
-        self._tasks = [spawn(self._receive())]
+        self._channel: Channel[Downward] = Channel(context, zmq.DEALER, Downward, self._receive)
+        self._probe: asyncio.Task[None] | None = None
+        self._failed_handshakes: int | None = 0 if keys else None  # None once they prove nothing
+        socket = self._channel.socket
         if head:
-            trouble = self._channel.watch(zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED)
-            self._tasks.append(spawn(self._notice_death(trouble, *head)))
-        self._channel.socket.connect(tcp_address(*head) if head else IN_PROCESS)
+            socket.tcp_maxrt, socket.connect_timeout = UNACKNOWLEDGED_MS, CONNECT_MS
+            curve.secure_client(socket, keys)
+            trouble = zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED | HANDSHAKE_FAILED
+            self._channel.watch(trouble, self._on_trouble)
+        socket.connect(tcp_address(*head) if head else IN_PROCESS)
 
-    def send(self, status: NodeStatus) -> None:
-        self._channel.send(status)
+    def send(self, message: Upward) -> None:
+        self._channel.send(message)
 
     def close(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        self._channel.close(flush=True)
+        if self._probe:
+            self._probe.cancel()
+        self._channel.close(flush=not self._failed_handshakes)
 
-    async def _receive(self) -> None:
-        async for _, directive in self._channel.messages():
-            self._post(directive)
+    def _receive(self, _: zmq.Frame, message: Downward) -> None:
+        self._failed_handshakes = None
+        self._post(message)
 
-    async def _notice_death(self, trouble: AsyncIterator[int], address: str, port: int) -> None:
+    def _on_trouble(self, event: int, _: int) -> None:
+        if event & HANDSHAKE_FAILED and self._failed_handshakes is not None:
+            self._failed_handshakes += 1
+            if self._failed_handshakes >= HANDSHAKES_TRIED:
+                self._post(Refused())
+        elif self._head and (self._probe is None or self._probe.done()):
+            self._probe = spawn(self._notice_death(*self._head))
+
+    async def _notice_death(self, address: str, port: int) -> None:
         """A broken connection proves nothing, but a refused one does."""
-        async for _ in trouble:
-            if isinstance(await door.try_connecting(address, port), ConnectionRefusedError):
-                self._post(HeadGone())
+        if isinstance(await door.try_connecting(address, port), ConnectionRefusedError):
+            self._post(HeadGone())

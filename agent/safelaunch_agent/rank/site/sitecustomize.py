@@ -20,6 +20,19 @@ def _leave_the_path():  # type: () -> None
         os.environ.pop("PYTHONPATH", None)
 
 
+def _serve_as_guard(config):  # type: (str) -> None
+    """Returns only in a fork. Whatever goes wrong, this process must not run the script."""
+    try:
+        from safelaunch_agent.rank import bootstrap
+        from safelaunch_agent.runtime import forking_guard
+
+        bootstrap.prepare()
+        forking_guard.serve(config)
+    except BaseException:
+        sys.excepthook(*sys.exc_info())
+        os._exit(1)
+
+
 def _start_bootstrap(config):  # type: (str) -> None
     try:
         from safelaunch_agent.rank import bootstrap
@@ -38,6 +51,9 @@ def _start_bootstrap(config):  # type: (str) -> None
 
 
 _leave_the_path()
+if "_SAFELAUNCH_PRELOAD" in os.environ:
+    _serve_as_guard(os.environ.pop("_SAFELAUNCH_PRELOAD"))
+    _leave_the_path()
 if "_SAFELAUNCH_RANK" in os.environ:
     _start_bootstrap(os.environ.pop("_SAFELAUNCH_RANK"))
 

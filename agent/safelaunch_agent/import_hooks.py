@@ -10,7 +10,7 @@ Hook = Callable[[ModuleType], None]
 
 class _Finder:
     def __init__(self) -> None:
-        self.hooks: dict[str, Hook] = {}
+        self.hooks: dict[str, list[Hook]] = {}
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -24,7 +24,7 @@ class _Finder:
 
             def execute_and_hook(module: ModuleType) -> None:
                 execute(module)
-                if hook := self.hooks.pop(module.__name__, None):
+                for hook in self.hooks.pop(module.__name__, ()):
                     hook(module)
 
             spec.loader.exec_module = execute_and_hook  # type: ignore[method-assign]
@@ -38,6 +38,6 @@ def after_import(name: str, hook: Hook) -> None:
     if name in sys.modules:
         hook(sys.modules[name])
         return
-    _finder.hooks[name] = hook
+    _finder.hooks.setdefault(name, []).append(hook)
     if _finder not in sys.meta_path:
         sys.meta_path.insert(0, _finder)

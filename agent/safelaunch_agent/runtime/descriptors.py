@@ -1,0 +1,31 @@
+"""Makes sure of enough file descriptors, before their lack could strike in the middle of a job."""
+
+import resource
+
+from safelaunch_agent.protocol.incidents import EXIT_FAILURE
+from safelaunch_agent.runtime.spec import JobSpec, LaunchError
+
+BASE = 56
+PER_RANK = 3  # its connections to the agent
+PER_TEED_STREAM = 3
+MOST = 2**20
+
+
+def raise_limit(spec: JobSpec, nodes: int = 0) -> None:
+    """`nodes` is for the head: it holds a connection to each, and its store one to each rank."""
+    teed = sum(mask.bit_count() for mask in spec.logs.tee)
+    agent = PER_RANK * spec.ranks + PER_TEED_STREAM * teed + 2 * nodes
+    needed = BASE + max(agent, nodes * spec.ranks)
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    allowed = MOST if hard == resource.RLIM_INFINITY else min(hard, MOST)
+    if allowed < needed:
+        raise LaunchError(
+            f"this job needs {needed} file descriptors here, but the hard limit is {hard}; "
+            "raise it (ulimit -Hn, or PropagateResourceLimits under SLURM)",
+            EXIT_FAILURE,
+        )
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, allowed), hard))
+
+
+def soft_limit() -> int:
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]

@@ -1,0 +1,117 @@
+"""The guard under `--preload`: it imports the modules once, and forks the ranks and the store.
+
+It runs inside the `sitecustomize` of the very command that a rank would be started with. A fork
+only has to return from there, and the interpreter goes on to run the script by itself.
+"""
+
+import contextlib
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from safelaunch_agent.runtime import guard_messages as messages
+from safelaunch_agent.runtime import linux, preloading
+from safelaunch_agent.runtime.guard_process import Guard, become_rank
+
+
+class _IsRank(BaseException):
+    """Takes a fork out of the guard's loop."""
+
+
+class ForkingGuard(Guard):
+    def load(self) -> None:
+        # A subprocess that a module starts must not hold these open.
+        for descriptor in (self._config.link_fd, self._config.console_fd, self._config.lifeline_fd):
+            os.set_inheritable(descriptor, False)
+        try:
+            self._reseed: Callable[[], None] = preloading.load(self._config.preload)
+        except preloading.Refusal as refusal:
+            self._tell(messages.Loaded(str(refusal)))
+            os._exit(1)
+        watched = (signal.SIGCHLD, *linux.TREE_SIGNALS)
+        self._handlers: dict[int, Any] = {each: signal.getsignal(each) for each in watched}
+        self._tell(messages.Loaded())
+
+    def _start(self, request: messages.Spawn | messages.ForkStore, descriptors: list[int]) -> int:
+        if isinstance(request, messages.ForkStore):
+            return self._fork_store(request, descriptors)
+        guard = os.getpid()
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, linux.TREE_SIGNALS)
+        try:
+            if pid := os.fork():
+                self._ranks[pid] = None
+                return pid
+            self._become_rank(request, descriptors, guard)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        raise _IsRank
+
+    def _become_rank(self, request: messages.Spawn, streams: list[int], guard: int) -> None:
+        try:
+            become_rank(request, guard)
+            self._let_go(keep_console=request.shares_console)
+            for target, stream in enumerate(streams, 1):
+                os.dup2(stream, target)
+                os.close(stream)
+            os.environb.update(request.environment)
+            sys.orig_argv = list(map(os.fsdecode, request.argv))
+            if count := request.script_arguments:
+                sys.argv[-count:] = sys.orig_argv[-count:]
+            self._reseed()
+        except Exception:  # it must never go on as a second guard
+            traceback.print_exc()
+            os._exit(1)
+
+    def _fork_store(self, request: messages.ForkStore, descriptors: list[int]) -> int:
+        """By way of a child that ends at once, so that the agent inherits it and not we."""
+        reader, writer = os.pipe()
+        linux.adopt_orphans(False)
+        try:
+            if not (child := os.fork()):
+                try:
+                    signal.pthread_sigmask(signal.SIG_BLOCK, linux.TREE_SIGNALS)
+                    if store := os.fork():
+                        os.write(writer, str(store).encode())
+                    else:
+                        self._become_store(request, *descriptors)
+                finally:
+                    os._exit(1)
+            os.waitpid(child, 0)
+            os.write(writer, b" ")
+            if not (pid := os.read(reader, 32).strip()):
+                raise OSError("the fork failed")
+            return int(pid)
+        finally:
+            linux.adopt_orphans()
+            os.close(reader)
+            os.close(writer)
+
+    def _become_store(self, request: messages.ForkStore, listener: int, lifeline: int) -> None:
+        from safelaunch_agent.runtime import store_process
+
+        os.setsid()
+        self._let_go(keep_console=False)
+        store_process.serve(listener, lifeline, request.patience)
+
+    def _let_go(self, keep_console: bool) -> None:
+        signal.set_wakeup_fd(-1)
+        for number, handler in self._handlers.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        self._link.close()
+        for descriptor in (self._signals, self._wakeup, self._config.lifeline_fd):
+            os.close(descriptor)
+        if not keep_console:
+            os.close(self._config.console_fd)
+
+
+def serve(encoded_config: str) -> None:
+    """Returns only in a new rank."""
+    guard = ForkingGuard(msgspec.json.decode(encoded_config, type=messages.GuardConfig))
+    guard.load()
+    with contextlib.suppress(_IsRank):
+        guard.serve()

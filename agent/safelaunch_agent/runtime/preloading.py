@@ -1,0 +1,111 @@
+"""Imports the modules of `--preload`, and makes sure that a fork is as good as a fresh start."""
+
+import contextlib
+import importlib
+import os
+import random
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from safelaunch_agent.import_hooks import after_import
+from safelaunch_agent.protocol.wording import some_of
+
+FORK_SAFE_THREADS = ("jemalloc_bg_thd",)
+MEND = "leave it out of --preload"
+
+
+class Refusal(Exception):
+    pass
+
+
+def load(modules: Sequence[str]) -> Callable[[], None]:
+    """Returns what a fork must call to get random streams of its own."""
+    seeds = _Seeds()
+    with _scripts_folder_on_path(), seeds.watch():
+        for name in modules:
+            try:
+                importlib.import_module(name)
+            except BaseException as error:
+                hint = (
+                    "RANK and its kin are not yet set, so " if isinstance(error, KeyError) else ""
+                )
+                raise Refusal(f"importing {name} raised {error!r}; {hint}{MEND}") from None
+            _check_forkable(name)
+    for stream in (sys.stdout, sys.stderr):
+        stream.flush()
+    return seeds.renew
+
+
+@contextlib.contextmanager
+def _scripts_folder_on_path() -> Iterator[None]:
+    """The interpreter adds it only after `sitecustomize`."""
+    by_name = sys.argv[0] in ("-m", "-c")
+    folder = os.getcwd() if by_name else os.path.dirname(os.path.realpath(sys.argv[0]))
+    sys.path.insert(0, folder)
+    yield
+    with contextlib.suppress(ValueError):
+        sys.path.remove(folder)
+
+
+def _check_forkable(name: str) -> None:
+    cuda = sys.modules.get("torch.cuda")
+    if cuda and cuda.is_initialized():
+        raise Refusal(f"importing {name} initialises CUDA, which no fork can use; {MEND}")
+    others = [each.name for each in threading.enumerate() if each is not threading.main_thread()]
+    if not others:
+        # A pool that can cope with a fork, as OpenBLAS's can, ends its threads before one.
+        if not (child := os.fork()):
+            os._exit(0)
+        os.waitpid(child, 0)
+        others = [each for each in _native_threads() if each not in FORK_SAFE_THREADS]
+    if others:
+        raise Refusal(
+            f"importing {name} starts threads ({some_of(others)}), which no fork has; {MEND}"
+        )
+
+
+def _native_threads() -> Iterator[str]:
+    for task in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):
+            name, _, fields = (task / "stat").read_text().partition("(")[2].rpartition(")")
+            exiting = int(fields.split()[6]) & 4  # PF_EXITING: it has been joined, but still shows
+            if task.name != str(os.getpid()) and not exiting:
+                yield name
+
+
+class _Seeds:
+    """A stream that a module has seeded would be the same on fresh ranks too, so it stays."""
+
+    def __init__(self) -> None:
+        self._python_seeded = False
+        self._python_state = random.getstate()
+        self._torch_seed: int | None = None
+
+    @contextlib.contextmanager
+    def watch(self) -> Iterator[None]:
+        seed = random.seed
+
+        def note_and_seed(value: Any = None, *args: Any, **kwargs: Any) -> None:
+            self._python_seeded = value is not None
+            seed(value, *args, **kwargs)
+
+        random.seed = note_and_seed  # type: ignore[assignment]
+        after_import("torch", self._note_torchs_first_seed)
+        yield
+        random.seed, self._python_state = seed, random.getstate()
+
+    def _note_torchs_first_seed(self, torch: ModuleType) -> None:
+        self._torch_seed = torch.initial_seed()
+
+    def renew(self) -> None:
+        if self._python_seeded:  # any fork reseeds it
+            random.setstate(self._python_state)
+        torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy.random")
+        if torch and torch.initial_seed() == self._torch_seed:
+            torch.default_generator.seed()
+        if numpy and numpy.mtrand._rand._bit_generator._seed_seq is not None:
+            numpy.seed()

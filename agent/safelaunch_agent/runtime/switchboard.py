@@ -1,0 +1,93 @@
+"""The head's control socket: who is on which connection, and who is turned away."""
+
+import contextlib
+from collections.abc import Callable
+
+import zmq
+
+from safelaunch_agent.protocol.events import HungUp
+from safelaunch_agent.protocol.messages import Downward, NodeStatus, TurnedAway, Upward
+from safelaunch_agent.protocol.wording import printable
+from safelaunch_agent.runtime import curve
+from safelaunch_agent.runtime.channel import Channel, Reader, tcp_address
+from safelaunch_agent.runtime.site import Site
+from safelaunch_agent.runtime.uplink import IN_PROCESS
+
+MOST_PER_SECOND = 500  # from one connection; the rest are dropped unread
+NOTICE_GAP = 10.0
+BAD_HANDSHAKE = zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+
+
+class Switchboard:
+    def __init__(
+        self,
+        site: Site,
+        deliver: Callable[[Upward | HungUp], None],
+        is_member: Callable[[str], bool],
+    ) -> None:
+        self._site = site
+        self._deliver = deliver
+        self._is_member = is_member
+        self._channel: Channel[Upward] = Channel(
+            site.context, zmq.ROUTER, Upward, self._receive, MOST_PER_SECOND
+        )
+        self._channel.socket.bind(IN_PROCESS)
+        self._channel.watch(zmq.EVENT_DISCONNECTED | BAD_HANDSHAKE, self._on_event)
+        self._doorman: Reader | None = None
+        self._routes: dict[str, bytes] = {}
+        self._connections: dict[object, str] = {}
+        self._next_notice = 0.0
+
+    def listen(self, only_on: str | None) -> int:
+        control, site = self._channel.socket, self._site
+        if only_on:
+            control.ipv6 = ":" in only_on
+        if site.keys:
+            self._doorman = curve.secure_server(control, site.context, site.keys)
+        control.bind(tcp_address(only_on or "*", 0))
+        return int(control.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
+
+    def send(self, node_id: str, message: Downward) -> None:
+        if route := self._routes.get(node_id):
+            self._channel.send(message, route)
+
+    def close(self) -> None:
+        self._channel.close(flush=True)
+        if self._doorman:
+            self._doorman.close()
+
+    def _receive(self, frame: zmq.Frame, message: Upward) -> None:
+        if isinstance(message, TurnedAway):
+            self._complain(printable(f"{message.host} was turned away: {message.why}"))
+        elif (
+            not isinstance(message, NodeStatus) or self._routes.get(message.node.id) == frame.bytes
+        ):
+            self._deliver(message)
+        else:
+            self._connect(frame, message)
+
+    def _connect(self, frame: zmq.Frame, status: NodeStatus) -> None:
+        node = status.node
+        is_new, self._routes[node.id] = node.id not in self._routes, frame.bytes
+        self._deliver(status)
+        if not self._is_member(node.id):  # it has had its answer
+            del self._routes[node.id]
+            return
+        if is_new:
+            self._site.console.event("node joined", node=node.host)
+        with contextlib.suppress(zmq.ZMQError):  # the head's own node has no descriptor
+            self._connections[frame.get(zmq.SRCFD)] = node.id
+
+    def _on_event(self, event: int, descriptor: int) -> None:
+        if event & BAD_HANDSHAKE:
+            if self._site.keys:
+                self._complain(
+                    "a connection was turned away, most likely for a wrong or missing secret"
+                )
+        elif node_id := self._connections.pop(descriptor, None):
+            self._deliver(HungUp(node_id))
+
+    def _complain(self, text: str) -> None:
+        if (now := self._site.clock()) >= self._next_notice:
+            self._next_notice = now + NOTICE_GAP
+            self._site.console.say(f"warning: {text}")

@@ -1,0 +1,125 @@
+"""Real jobs, measured from outside. Each function takes the launcher's name."""
+
+import contextlib
+import os
+import select
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+WORKER = str(Path(__file__).with_name("worker.py"))
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@contextlib.contextmanager
+def running(launcher: str, *arguments: object, **variables: str) -> Iterator[subprocess.Popen]:
+    command = [Path(sys.executable).with_name(launcher), *map(str, arguments)]
+    with tempfile.TemporaryDirectory() as temp, tempfile.TemporaryFile() as errors:
+        env = os.environ | {"TMPDIR": temp, "OMP_NUM_THREADS": "1"} | variables
+        with subprocess.Popen(
+            command, stdout=subprocess.PIPE, stderr=errors, text=True, env=env
+        ) as process:
+            try:
+                yield process
+                process.stdout.read()
+            except BaseException:
+                process.terminate()
+                raise
+        errors.seek(0)
+        if process.returncode:
+            raise RuntimeError(f"{command} failed:\n{errors.read().decode()}")
+
+
+def hear(process: subprocess.Popen, name: str) -> float:
+    return next(float(line.split()[1]) for line in process.stdout if line.startswith(name))
+
+
+def _one_node(launcher: str, ranks: int, preload: bool = False) -> list[str]:
+    ours = ["--preload=torch"] if preload and launcher == "safelaunch" else []
+    return [launcher, "--standalone", f"--nproc-per-node={ranks}", *ours]
+
+
+@contextlib.contextmanager
+def _two_nodes(launcher: str) -> Iterator[tuple[list[subprocess.Popen], list[int]]]:
+    common = launcher, "--nnodes=2", f"--master-port={free_port()}"
+    with contextlib.ExitStack() as stack:
+        nodes = [
+            stack.enter_context(running(*common, f"--node-rank={n}", WORKER, "pause"))
+            for n in (0, 1)
+        ]
+        yield nodes, [int(hear(node, "pid")) for node in nodes]
+
+
+def _launchers_own(agent: subprocess.Popen, ranks: list[int]) -> list[psutil.Process]:
+    process = psutil.Process(agent.pid)
+    return [each for each in (process, *process.children(recursive=True)) if each.pid not in ranks]
+
+
+def cpu_seconds(processes: list[psutil.Process]) -> float:
+    """By clock_getcpuclockid(3), which counts nanoseconds."""
+    return sum(time.clock_gettime((~each.pid << 3) | 2) for each in processes)
+
+
+def _time(*command: object) -> float:
+    began = time.monotonic()
+    with running(*command):
+        pass
+    return time.monotonic() - began
+
+
+def launch(launcher: str, ranks: int, preload: bool = False) -> float:
+    return _time(*_one_node(launcher, ranks, preload), WORKER, "once")
+
+
+def show_help(launcher: str) -> float:
+    return _time(launcher, "--help")
+
+
+def restart(launcher: str, preload: bool = False) -> float:
+    reliable = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"} if launcher == "torchrun" else {}
+    command = *_one_node(launcher, 2, preload), "--max-restarts=1", WORKER, "restart"
+    with running(*command, **reliable) as job:
+        return -hear(job, "died") + hear(job, "recovered")
+
+
+def wind_down(launcher: str) -> float:
+    with _two_nodes(launcher) as (nodes, ranks):
+        ends = []
+        for handles in [
+            list(map(os.pidfd_open, pids)) for pids in (ranks, [each.pid for each in nodes])
+        ]:
+            for handle in handles:
+                select.select([handle], [], [])
+                os.close(handle)
+            ends.append(time.monotonic())
+    return ends[1] - ends[0]
+
+
+def memory(launcher: str, node: int) -> float:
+    """Resident, so pages that our processes share are counted more than once."""
+    with _two_nodes(launcher) as (nodes, ranks):
+        return sum(each.memory_info().rss for each in _launchers_own(nodes[node], ranks)) / 1e6
+
+
+def step_time(launcher: str) -> float:
+    with running(*_one_node(launcher, 2), WORKER, "steps") as job:
+        return 1000 * hear(job, "step")
+
+
+def agent_cpu(launcher: str) -> float:
+    with running(*_one_node(launcher, 8, preload=True), WORKER, "loop") as job:
+        own = _launchers_own(job, [int(hear(job, "pid")) for _ in range(8)])
+        time.sleep(2)
+        before = cpu_seconds(own)
+        time.sleep(20)
+        return 100 * (cpu_seconds(own) - before) / 20

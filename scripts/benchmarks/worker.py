@@ -1,0 +1,49 @@
+"""The training script of every benchmark. Its argument says what follows the first collective."""
+
+import os
+import statistics
+import sys
+import time
+
+import torch
+import torch.distributed as dist
+
+
+def tell(name: str, value: float) -> None:
+    os.write(1, f"{name} {value}\n".encode())
+
+
+dist.init_process_group("gloo")
+dist.all_reduce(torch.ones(1))
+mode, rank = sys.argv[1], dist.get_rank()
+
+if mode == "restart":
+    if os.environ["TORCHELASTIC_RESTART_COUNT"] != "0":
+        tell("recovered", time.monotonic())
+    elif rank == 1:
+        time.sleep(0.5)
+        tell("died", time.monotonic())
+        os._exit(1)
+    else:
+        time.sleep(600)
+elif mode == "pause":
+    tell("pid", os.getpid())
+    time.sleep(2)
+elif mode == "loop":
+    tell("pid", os.getpid())
+    for _ in range(600):
+        dist.all_reduce(torch.ones(1))
+        time.sleep(0.04)
+elif mode == "steps":
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(32, 32))
+    optimizer, batch = torch.optim.SGD(model.parameters(), lr=0.0), torch.ones(8, 32)
+    blocks = []
+    for _ in range(5):  # each long enough to hold a heartbeat
+        began = time.perf_counter()
+        for _ in range(1500):
+            model(batch).sum().backward()
+            optimizer.step()
+        blocks.append((time.perf_counter() - began) / 1500)
+    tell("step", statistics.median(blocks))
+dist.barrier()
+dist.destroy_process_group()

@@ -1,0 +1,67 @@
+"""Seeded nonsense for our own decoders and parsers: each may refuse it, and none may crash."""
+
+import contextlib
+import random
+
+import msgspec
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from safelaunch import grammar, hostlist, log_settings, parser, rendezvous
+from safelaunch_agent.diagnosis import dumps
+from safelaunch_agent.protocol.incidents import Cause, Incident
+from safelaunch_agent.protocol.messages import NodeStatus, RankEnd, Upward
+from safelaunch_agent.protocol.stacks import Frame, Stacks, ThreadStack
+from safelaunch_agent.protocol.standings import Activity, Standing, Wait, WaitKind
+from safelaunch_agent.runtime.spec import LaunchError
+from simulated_job import SimulatedJob
+
+FLAGS = parser.list_flags(parser.build_command())
+nonsense = st.text("-=:,[]%$ 019anrt\n\0²", max_size=8)
+
+
+@settings(max_examples=1000, deadline=None, derandomize=True)
+@given(nonsense, nonsense)
+def test_parsers(text, more):
+    for parse in (
+        lambda: grammar.normalise([text, more], FLAGS),
+        lambda: rendezvous.Size.parse(text, 2),
+        lambda: rendezvous.parse_endpoint(text, None),
+        lambda: rendezvous.RendezvousConf.parse(f"timeout={text}").join_timeout("static"),
+        lambda: log_settings.stream_masks("--tee", text, 2),
+    ):
+        with contextlib.suppress(LaunchError):
+            assert parse() is not None
+    with contextlib.suppress(ValueError):
+        assert isinstance(hostlist.expand(text), list)
+    assert dumps.read_faulthandler(text) == dumps.read_py_spy(text.encode(), 1) == ()
+
+
+def test_a_damaged_status_is_dropped_or_survived():
+    """Without a secret anybody may send one. It may end the job, but never crash the head."""
+    chance, decoded = random.Random(0), 0
+    wait = Wait(WaitKind.COLLECTIVE, "all_reduce", "g", "g", ((0, 2, 1),), 3, 3, timeout=1.0)
+    for _ in range(4000):
+        job = SimulatedJob(hang=2, shutdown=1)
+        status = NodeStatus(
+            job.nodes[1].info,
+            serial=99,
+            attempt=0,
+            incidents=(Incident(Cause.LOST_PEER, "h", "x", rank=1),) * chance.randrange(2),
+            standings=(
+                Standing(1, Activity.IDLE, waits=(wait,), in_wait=True, seat=1, timed_out=True),
+            ),
+            stacks=(Stacks((1,), (ThreadStack("t", (Frame("f", 1, "g"),)),)),),
+            ends=(RankEnd(1, 1, "how", {"exited": 1.0}),),
+            signals={10: 1},
+        )
+        data = bytearray(msgspec.msgpack.encode(status))
+        for _ in range(chance.randint(1, 2)):
+            data[chance.randrange(len(data))] = chance.choice(
+                [0, 1, 0x7F, 0xFF, 0x90, 0xC0, chance.randrange(256)]
+            )
+        with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):
+            job.handle(msgspec.msgpack.decode(data, type=Upward))
+            decoded += 1
+            job.wait(4)
+    assert decoded > 200
