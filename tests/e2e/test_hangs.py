@@ -240,6 +240,8 @@ def test_a_hang_uses_up_a_restart(lab):
 
 
 def test_py_spy_adds_the_native_frames(lab):
+    if not Path(sys.executable).with_name("py-spy").exists():
+        pytest.skip("py-spy is not installed")
     spy = lab.command(
         Path(sys.executable).with_name("py-spy"), "dump", "--native", f"--pid={os.getpid()}"
     )

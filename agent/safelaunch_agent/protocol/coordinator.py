@@ -157,6 +157,9 @@ class Coordinator:
         member = self._roster.members.get(status.node.id) or self._admit(status)
         if member is None or member.killed or status.serial < member.status.serial:
             return
+        if status.stage is Stage.LEAVING:  # it no longer repeats how its ranks ended
+            old = member.status
+            status = replace(status, standings=old.standings, stacks=old.stacks, ends=old.ends)
         member.hear(status, self._now)
         self._someone_is_still |= bool(status.standings)
         if member.progress and self.phase is not Phase.GATHERING:
@@ -476,11 +479,13 @@ class Coordinator:
 
     def _broadcast(self) -> None:
         directive = self._directive
-        beat_due = self._now - self._sent_at >= self._job.timeouts.beat_interval
+        beat_due = self._now - self._sent_at >= self._job.timeouts.heads_interval(
+            len(self._roster.members)
+        )
         if directive == self._sent and not beat_due:
             return
+        self._serial += directive != self._sent
         self._sent, self._sent_at = directive, self._now
-        self._serial += 1
         for node_id, member in self._roster.members.items():
             addressed = replace(directive, serial=self._serial, placement=member.placement)
             self._out.append(SendDirective(node_id, addressed))

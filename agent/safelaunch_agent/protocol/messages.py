@@ -122,7 +122,7 @@ class NodeStatus(Struct, frozen=True, tag=True, omit_defaults=True):
     standings: tuple[Standing, ...] = ()
     surveyed: int = 0  # the survey that `stacks` answers
     stacks: tuple[Stacks, ...] = ()
-    ends: tuple[RankEnd, ...] = ()  # once all the ranks have ended
+    ends: tuple[RankEnd, ...] = ()  # once the node is clear
 
 
 class LastWords(Struct, frozen=True, tag=True):

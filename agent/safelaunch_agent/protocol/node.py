@@ -88,7 +88,7 @@ class Node:
         """Whether it calls for a decision now. A mere heartbeat can wait for the next tick."""
         match event:
             case Directive():
-                repeated = replace(event, serial=self._directive.serial) == self._directive
+                repeated = event == self._directive
                 self._on_directive(event, now)
                 return not repeated
             case Signalled(number, source):
@@ -212,7 +212,8 @@ class Node:
 
     def _keep_history(self, now: float) -> None:
         if self._swept:
-            status = replace(self._status(), clock=now)
+            stacks, ends = self._swept.inquiry.stacks(), self._swept.ends
+            status = NodeStatus(self._info, clock=now, stacks=stacks, ends=ends)
             own = Testimony(self._info.host, range(0), status, now)
             self.history.close(self._blame(self._past_incidents), [own])
 
@@ -239,21 +240,21 @@ class Node:
                 demands=ranks.demands,
                 hold=ranks.hold,
             )
-        if ranks := self._ranks or self._swept:
+        if (ranks := self._ranks or self._swept) and (self._ranks or not self._verdict):
             inquiry = ranks.inquiry
             status = replace(
                 status,
                 standings=inquiry.standings,
                 surveyed=inquiry.surveyed,
                 stacks=inquiry.stacks(),
-                ends=ranks.ends,
+                ends=() if self._ranks else ranks.ends,
                 furthest_call=ranks.stop_agreement.furthest_call,
             )
         return status
 
     def _report(self, now: float) -> None:
         status = self._status()
-        if status != self._sent or now - self._sent_at >= self._timeouts.beat_interval:
+        if status != self._sent or now - self._sent_at >= 0.9 * self._timeouts.beat_interval:
             self._serial += status != self._sent
             self._sent, self._sent_at = status, now
             self._out.append(SendStatus(replace(status, serial=self._serial, clock=now)))

@@ -28,6 +28,10 @@ class Timeouts:
     def beat_interval(self) -> float:
         return min(0.5 if self.ends_hangs else 1.0, self.heartbeat / 4)
 
+    def heads_interval(self, nodes: int) -> float:
+        """The head beats less often in a large job, where each beat goes to thousands."""
+        return 0.9 * min(self.beat_interval * (1 + nodes / 2048), 3.0, self.heartbeat / 4)
+
     @property
     def ends_hangs(self) -> bool:
         return self.hang < float("inf")

@@ -1,5 +1,6 @@
 """The thread that beats, and carries out the agent's orders."""
 
+import math
 import signal
 import threading
 import time
@@ -85,7 +86,11 @@ class Heartbeat:
                         f"its destroy took over {DESTROY_TIMEOUT:g} s; it exits without",
                     )
                     self._ending.exit_now()
-                ready = dict(poller.poll(int(1000 * self._config.beat_interval)))
+                # All ranks beat at once, so a step is held up once and the agent wakes once.
+                interval = self._config.beat_interval
+                ready = dict(
+                    poller.poll(math.ceil(1000 * (interval - time.monotonic() % interval)))
+                )
         self._stopped.release()
 
     def _obey(self, message: OrderMessage) -> None:

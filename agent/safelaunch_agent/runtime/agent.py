@@ -21,7 +21,6 @@ from safelaunch_agent.protocol.rank_messages import RankMessage
 from safelaunch_agent.runtime import descriptors, health_check, linux, report_file
 from safelaunch_agent.runtime.attempt import Attempt, Surroundings
 from safelaunch_agent.runtime.channel import Channel
-from safelaunch_agent.runtime.clock import TICK
 from safelaunch_agent.runtime.console import Console
 from safelaunch_agent.runtime.file_timer import FileTimer
 from safelaunch_agent.runtime.guard import Guard
@@ -187,7 +186,9 @@ class Agent:
             self._post(Tick())
             if self._membership.head:
                 self._membership.head.tick()
-            await asyncio.sleep(min(TICK, self._site.spec.timeouts.beat_interval))
+            # Just after the ranks' beats, which all come on the same stroke of the clock.
+            interval = self._site.spec.timeouts.beat_interval / 2
+            await asyncio.sleep(interval - (time.monotonic() - interval / 50) % interval)
 
     def _hear_rank(self, route: zmq.Frame, message: RankMessage) -> None:
         if self._attempt and message.attempt == self._attempt.placement.attempt:

@@ -29,8 +29,10 @@ Socket: TypeAlias = "zmq.Socket[bytes]"
 Context: TypeAlias = "zmq.Context[Socket]"
 
 _HAS_IPV6 = sockets.has_dualstack_ipv6()
-_EVENTS, _POLLIN, _MORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.SNDMORE | zmq.DONTWAIT)
+_EVENTS, _POLLIN, _MORE = zmq.EVENTS, int(zmq.POLLIN), int(zmq.SNDMORE | zmq.DONTWAIT)
 _LAST = int(zmq.DONTWAIT)
+_send: Callable[..., object] = zmq.backend.Socket.send  # past pyzmq's conveniences
+_get: Callable[..., Any] = zmq.backend.Socket.get
 
 
 def tcp_address(host: str, port: int) -> str:
@@ -70,7 +72,7 @@ class Reader:
     def _drain(self) -> None:
         socket, self._due = self._socket, True
         for _ in range(BATCH):
-            if socket.closed or not zmq.backend.Socket.get(socket, _EVENTS) & _POLLIN:  # type: ignore[operator]
+            if socket.closed or not _get(socket, _EVENTS) & _POLLIN:
                 self._due = False
                 return
             frames = [socket.recv(copy=False)]
@@ -109,8 +111,8 @@ class Channel(Generic[Received]):
         if not self.socket.closed and len(body) <= LARGEST_MESSAGE:
             try:
                 if route:
-                    self.socket.send(route, _MORE)
-                self.socket.send(body, _LAST)
+                    _send(self.socket, route, _MORE)
+                _send(self.socket, body, _LAST)
             except zmq.Again:
                 pass
             self._reader.look_soon()

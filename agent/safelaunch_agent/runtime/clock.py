@@ -2,12 +2,11 @@
 
 import time
 
-TICK = 0.25
-LONGEST_STEP = 2 * TICK
+LONGEST_STEP = 1.0
 
 
 class AwakeClock:
-    """Time that the observer spent frozen counts against nobody. Read it at least once a tick."""
+    """Time that the observer spent frozen counts against nobody. Read it at least twice a second."""
 
     def __init__(self) -> None:
         self._last_reading = time.monotonic()

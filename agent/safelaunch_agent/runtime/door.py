@@ -13,13 +13,13 @@ import struct
 import msgspec
 
 from safelaunch_agent.protocol.messages import Greeting
-from safelaunch_agent.runtime import network
-from safelaunch_agent.runtime.tasks import spawn, within
+from safelaunch_agent.runtime import descriptors, network
+from safelaunch_agent.runtime.tasks import within
 
 GREETING_KEY = b"/safelaunch/greeting"
 KNOCK_TIMEOUT = 5.0
 LONGEST_GREETING = 4096
-MOST_CALLERS = 128
+BATCH = 64
 
 _LENGTH = struct.Struct("=Q")
 _VALIDATE, _SET, _GET = struct.pack("=BI", 0, 0x3C85F7CE), b"\x01", b"\x03"
@@ -40,42 +40,56 @@ class Door:
     def __init__(self, listener: socket.socket, greeting: Greeting) -> None:
         self.listener = listener
         self._greeting = greeting
-        self._callers: dict[socket.socket, asyncio.Task[None]] = {}
+        self._callers: dict[socket.socket, tuple[bytes, asyncio.TimerHandle]] = {}
+        self._most_callers = descriptors.soft_limit() // 4
+        self._loop = asyncio.get_running_loop()
 
     def open(self) -> None:
         self.listener.setblocking(False)
-        asyncio.get_running_loop().add_reader(self.listener, self._accept)
+        self._loop.add_reader(self.listener, self._accept)
 
     def make_way_for_store(self) -> None:
         """Leaves the greeting in the backlog, as the first request that the store will read."""
-        asyncio.get_running_loop().remove_reader(self.listener)
+        self._loop.remove_reader(self.listener)
         request = _VALIDATE + _SET + _sized(GREETING_KEY)
         address = network.own_address(self.listener)
         with contextlib.suppress(OSError), socket.create_connection(address, timeout=1) as store:
             store.sendall(request + _sized(msgspec.json.encode(self._greeting)))
 
     def close(self) -> None:
-        asyncio.get_running_loop().remove_reader(self.listener)
+        self._loop.remove_reader(self.listener)
         self.listener.close()
+        for caller in list(self._callers):
+            self._hang_up(caller)
 
     def _accept(self) -> None:
         with contextlib.suppress(OSError):
-            connection, _ = self.listener.accept()
-            self._callers[connection] = spawn(self._greet(connection))
-            self._callers[connection].add_done_callback(
-                lambda _: self._callers.pop(connection, None)
-            )
-            if len(self._callers) > MOST_CALLERS:  # a node speaks at once, so the oldest is none
-                self._callers.pop(next(iter(self._callers))).cancel()
+            for _ in range(BATCH):
+                caller, _ = self.listener.accept()
+                caller.setblocking(False)
+                timeout = self._loop.call_later(KNOCK_TIMEOUT, self._hang_up, caller)
+                self._callers[caller] = b"", timeout
+                self._loop.add_reader(caller.fileno(), self._listen_to, caller)
+                if len(self._callers) > self._most_callers:  # idle ones must not use up our own
+                    self._hang_up(next(iter(self._callers)))
 
-    async def _greet(self, connection: socket.socket) -> None:
-        with connection, contextlib.suppress(OSError, EOFError):
-            address = network.plain(connection.getsockname()[0])
-            reader, writer = await asyncio.open_connection(sock=connection)
-            with contextlib.closing(writer):
-                if await within(KNOCK_TIMEOUT, reader.readexactly(len(KNOCK))) == KNOCK:
-                    greeting = msgspec.structs.replace(self._greeting, address=address)
-                    writer.write(_sized(msgspec.json.encode(greeting)))
+    def _listen_to(self, caller: socket.socket) -> None:
+        heard, timeout = self._callers[caller]
+        with contextlib.suppress(OSError):
+            more = caller.recv(len(KNOCK) - len(heard))
+            if heard + more == KNOCK:
+                address = network.plain(caller.getsockname()[0])
+                greeting = msgspec.structs.replace(self._greeting, address=address)
+                caller.send(_sized(msgspec.json.encode(greeting)))
+            elif more and KNOCK.startswith(heard + more):
+                self._callers[caller] = heard + more, timeout
+                return
+        self._hang_up(caller)
+
+    def _hang_up(self, caller: socket.socket) -> None:
+        self._callers.pop(caller)[1].cancel()
+        self._loop.remove_reader(caller.fileno())
+        caller.close()
 
 
 async def knock(address: str, port: int) -> Greeting:

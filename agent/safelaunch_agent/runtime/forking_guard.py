@@ -5,6 +5,7 @@ only has to return from there, and the interpreter goes on to run the script by 
 """
 
 import contextlib
+import gc
 import os
 import signal
 import sys
@@ -33,6 +34,7 @@ class ForkingGuard(Guard):
         except preloading.Refusal as refusal:
             self._tell(messages.Loaded(str(refusal)))
             os._exit(1)
+        gc.freeze()  # or each fork's collections would copy every page of the modules
         watched = (signal.SIGCHLD, *linux.TREE_SIGNALS)
         self._handlers: dict[int, Any] = {each: signal.getsignal(each) for each in watched}
         self._tell(messages.Loaded())
@@ -96,7 +98,7 @@ class ForkingGuard(Guard):
 
         os.setsid()
         self._let_go(keep_console=False)
-        store_process.serve(listener, lifeline, request.patience)
+        store_process.serve(request.patience, listener, lifeline)
 
     def _let_go(self, keep_console: bool) -> None:
         signal.set_wakeup_fd(-1)

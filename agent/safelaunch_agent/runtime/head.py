@@ -41,7 +41,7 @@ class Head:
         self._store_listener = (listener if rendezvous.static else None) or network.listen(
             0, only_on
         )
-        self._store: Store | None = None
+        self._store = Store(site, guard, self._store_listener, self._on_store_end)
 
         job = Job(
             info,
@@ -69,8 +69,7 @@ class Head:
         if self._next_tick:
             self._next_tick.cancel()
             self._next_tick = None
-        if self._store:
-            self._store.check()
+        self._store.check()
         began = time.monotonic()
         orders = self.coordinator.handle(Tick(), self._site.clock())
         self._rests_until = began + min((1 + REST_PER_WORK) * (time.monotonic() - began), 0.25)
@@ -105,10 +104,8 @@ class Head:
                 case instructions.OpenStore():
                     if self._door and self._shares_port:
                         self._door.make_way_for_store()
-                    self._store = Store(
-                        self._site, self._guard, self._store_listener, self._on_store_end
-                    )
-                case instructions.CloseStore() if self._store:
+                    self._store.open()
+                case instructions.CloseStore():
                     self._store.close()
                 case instructions.ReleasePorts():
                     self._release_ports()
@@ -119,7 +116,6 @@ class Head:
                     self.finished.set()
 
     def _on_store_end(self, how: str) -> None:
-        self._store = None
         if self._door and self._shares_port:
             self._door.open()
         self.record(StoreExited(how))
@@ -128,4 +124,5 @@ class Head:
         if self._door:
             self._door.close()
             self._door = None
+        self._store.dismiss_standby()
         self._store_listener.close()

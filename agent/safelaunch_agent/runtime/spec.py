@@ -112,3 +112,7 @@ class JobSpec:
     shares_console: bool = False  # with the head, so that one line about a stop is enough
     timer_file: str | None = None  # an empty one leaves the path to the agent
     health_check_port: int | None = None
+
+    @property
+    def restarts_expected(self) -> bool:
+        return self.max_restarts > 0 or self.rendezvous.min_nodes < self.rendezvous.max_nodes

@@ -18,16 +18,22 @@ CLIENT_POLL = 0.1
 
 
 def main() -> None:
-    serve(int(sys.argv[1]), int(sys.argv[2]), float(sys.argv[3]))
+    serve(float(sys.argv[1]), *map(int, sys.argv[2:]))
 
 
-def serve(listener_fd: int, lifeline_fd: int, patience: float) -> NoReturn:
+def serve(
+    patience: float, listener_fd: int, lifeline_fd: int, standby_fd: int | None = None
+) -> NoReturn:
     for number in TREE_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     warnings.simplefilter("ignore")  # the ranks import torch too, and show them
 
     gc.disable()  # it slows the import down, and nothing runs in Python after that
+    sys.modules.setdefault("numpy", None)  # type: ignore[arg-type]  # likewise
     from torch.distributed import TCPStore
+
+    if standby_fd is not None:
+        _leave_standbys(standby_fd)
 
     with socket.socket(fileno=os.dup(listener_fd)) as listener:
         host, port = own_address(listener)
@@ -42,6 +48,15 @@ def serve(listener_fd: int, lifeline_fd: int, patience: float) -> NoReturn:
     while _count_clients(port) > 1 and time.monotonic() < deadline:  # one is `_store` itself
         time.sleep(CLIENT_POLL)
     os._exit(0)
+
+
+def _leave_standbys(link: int) -> None:
+    """Forks the next attempt's store, which then need not import torch. Returns in each in turn."""
+    while not os.fork():
+        os.write(link, str(os.getpid()).encode())
+        if not os.read(link, 1):
+            os._exit(0)
+    os.close(link)
 
 
 def _count_clients(port: int) -> int:
