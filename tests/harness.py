@@ -11,6 +11,7 @@ import sys
 import textwrap
 import threading
 import uuid
+from importlib import metadata
 from pathlib import Path
 
 import psutil
@@ -19,6 +20,8 @@ import pytest
 ROOT = Path(__file__).parent.parent
 CASES = ROOT / "tests" / "cases"
 SAFELAUNCH = str(Path(sys.executable).with_name("safelaunch"))
+TORCH = tuple(map(int, metadata.version("torch").split(".")[:2]))
+CTL = f"{SAFELAUNCH}-ctl"
 
 # Only there to turn a hang into a failure. Whatever must not be waited out is set to 600 s.
 PATIENCE = float(os.environ.get("TEST_PATIENCE", 120))

@@ -44,7 +44,8 @@ def _run(arguments: Sequence[str], legacy: bool) -> int:
         print(completion.script_for(options.print_completion, (flag.name for flag in flags)))
         return 0
 
-    sys.modules.setdefault("ssl", None)  # type: ignore[arg-type]  # asyncio would load it: 5 MB
+    if not options.metrics_file:  # asyncio would load it unasked, for 5 MB
+        sys.modules.setdefault("ssl", None)  # type: ignore[arg-type]
     from safelaunch.start import start
 
     return start(options, arguments, legacy, handed)

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import msgspec
 
@@ -43,15 +44,16 @@ TASK_VARIABLES = (
 READ_BY_SCRIPTS = ("SLURM_CPUS_PER_TASK",)
 
 
-def run(
-    allocation: Allocation,
-    size: Size,
-    options: Options,
-    timeouts: Timeouts,
-    arguments: Sequence[str],
-    legacy: bool,
-    secret: bytes,
-) -> int:
+@dataclass(frozen=True)
+class Srun:
+    command: list[str]
+    job_id: str
+    step_name: str
+
+
+def plan(
+    allocation: Allocation, size: Size, options: Options, timeouts: Timeouts, legacy: bool
+) -> Srun:
     if size.least > allocation.nodes:
         raise LaunchError(
             f"--nnodes is {options.nnodes}, but the allocation has {allocation.nodes} node(s); "
@@ -65,8 +67,10 @@ def run(
     survives_loss = size.least < size.most or options.max_restarts > 0
     # Only for an agent that is frozen, and would keep srun waiting after the others have left.
     wait = 0 if survives_loss else round(min(timeouts.last_straggler, 3600))
-    command = _srun_command(allocation, size.most, name, wait, legacy)
+    return Srun(_srun_command(allocation, size.most, name, wait, legacy), allocation.job_id, name)
 
+
+def run(planned: Srun, options: Options, arguments: Sequence[str], secret: bytes) -> int:
     stop_signals = settings.stop_signals(options)
     link = HeadLink(linux.not_ignored([*stop_signals, *FORWARDED_SIGNALS]))
     restored = {key: os.environ[key] for key in READ_BY_SCRIPTS if key in os.environ}
@@ -86,13 +90,13 @@ def run(
 
     # In a session of its own, so that Ctrl-C reaches the agents once, through us.
     srun = subprocess.Popen(
-        command,
+        planned.command,
         env=environment,
         start_new_session=True,
         preexec_fn=lambda: linux.signal_at_parents_death(signal.SIGTERM, parent),
     )
     for number in link.signals_until_exit_of(srun):
-        passed_on = link.pass_on(number) or _signal_step(allocation, name, number)
+        passed_on = link.pass_on(number) or _signal_step(planned, number)
         if not passed_on and number in stop_signals:
             say_now(f"stopped: received {signal_name(number)} while no step was running")
             srun.terminate()
@@ -151,13 +155,15 @@ def _count_gpus(gres: str) -> int:
     return sum(map(int, re.findall(r"\bgpu(?::[^:(,]+)?:(\d+)\(", gres)))
 
 
-def _signal_step(allocation: Allocation, name: str, number: int) -> bool:
+def _signal_step(planned: Srun, number: int) -> bool:
     """For when the head cannot be reached. Never through srun, which would kill its tasks."""
     try:
         steps = slurm_commands.run(
-            "squeue", "--steps", "--noheader", f"--jobs={allocation.job_id}", "-o%i %j"
+            "squeue", "--steps", "--noheader", f"--jobs={planned.job_id}", "-o%i %j"
         )
-        ours = [line.split()[0] for line in steps.splitlines() if line.endswith(f" {name}")]
+        ours = [
+            line.split()[0] for line in steps.splitlines() if line.endswith(f" {planned.step_name}")
+        ]
         if ours:
             slurm_commands.run("scancel", f"--signal={number}", *ours)
     except slurm_commands.SlurmError:

@@ -8,48 +8,41 @@ import traceback
 import uuid
 from dataclasses import replace
 
-from safelaunch import settings
 from safelaunch.options import Options
 from safelaunch.rendezvous import Size, parse_endpoint
 from safelaunch_agent.protocol.incidents import EXIT_FAILURE
-from safelaunch_agent.protocol.timeouts import Timeouts
 from safelaunch_agent.protocol.wording import exit_code
 from safelaunch_agent.runtime import linux, network
 from safelaunch_agent.runtime.agent import run_agent
 from safelaunch_agent.runtime.console import say_now
 from safelaunch_agent.runtime.spec import (
     FORWARDED_SIGNALS,
-    Command,
     JobSpec,
     LaunchError,
     Rendezvous,
-    SlurmJob,
 )
 
 LOOPBACK = "127.0.0.1"
 
 
-def run(
-    options: Options,
-    size: Size,
-    command: Command,
-    timeouts: Timeouts,
-    slurm_job: SlurmJob | None,
-    secret: bytes,
-) -> int:
+def plan(options: Options, size: Size) -> Rendezvous:
     if options.rdzv_endpoint or options.master_addr or options.node_rank is not None:
         raise LaunchError("--local-cluster places the nodes itself; drop the address and node rank")
     _, port = parse_endpoint(f"{LOOPBACK}:{options.master_port or 0}", None)
-    rendezvous = Rendezvous(
+    return Rendezvous(
         size.least,
         size.most,
         job_id=uuid.uuid4().hex,
         run_id=options.rdzv_id or uuid.uuid4().hex,
+        ports=(port,),
         static=port != 0,
         loopback_only=True,
     )
-    spec = settings.job_spec(options, command, rendezvous, timeouts)
-    spec = replace(spec, slurm_job=slurm_job, secret=secret, shares_console=True)
+
+
+def run(spec: JobSpec) -> int:
+    rendezvous = spec.rendezvous
+    port, nodes = rendezvous.ports[0], rendezvous.max_nodes
     try:
         listener = network.listen(port, LOOPBACK)
     except OSError:
@@ -62,16 +55,16 @@ def run(
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD, *passed_on])
     rendezvous = replace(rendezvous, ports=(network.port_of(listener),))
     agents = []
-    for index in range(size.most):
+    for index in range(nodes):
         place = replace(
             rendezvous,
             is_head=index == 0,
-            node_rank=index if size.least == size.most else None,
-            listener_fd=listener.fileno() if index == 0 and (port or size.most > 1) else None,
+            node_rank=index if rendezvous.min_nodes == nodes else None,
+            listener_fd=listener.fileno() if index == 0 and (port or nodes > 1) else None,
         )
         agents.append(_fork_agent(replace(spec, rendezvous=place)))
         listener.close()
-    return _await_agents(agents, passed_on, timeouts.last_straggler)
+    return _await_agents(agents, passed_on, spec.timeouts.last_straggler)
 
 
 def _fork_agent(spec: JobSpec) -> int:

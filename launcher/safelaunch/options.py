@@ -12,6 +12,7 @@ ENDING = "Failure and the ending"
 HANGS = "Hangs and reports"
 SLURM = "SLURM's time limit"
 OUTPUT = "Output"
+CHECKS = "Before a run"
 HELP = "Help"
 
 
@@ -258,6 +259,20 @@ class Options:
         str,
         torchruns("event-log-handler", OUTPUT, "console prints each step as JSON.", "NAME"),
     ] = "null"
+
+    metrics_file: Annotated[
+        str | None, ours("metrics-file", OUTPUT, "Keep a Prometheus text file up to date.", "PATH")
+    ] = None
+
+    preflight: Annotated[
+        bool, ours("preflight", CHECKS, "Check the nodes and one all_reduce, then run SCRIPT.")
+    ] = False
+    check: Annotated[bool, ours("check", CHECKS, "Only check them. SCRIPT may be left out.")] = (
+        False
+    )
+    dry_run: Annotated[
+        bool, ours("dry-run", CHECKS, "Print what would run, and where each setting came from.")
+    ] = False
 
     print_completion: Annotated[
         str | None, _option("print-completion", HELP, "For bash, zsh or tcsh.", "SHELL")

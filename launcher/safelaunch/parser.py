@@ -49,6 +49,21 @@ def parse(arguments: Sequence[str], legacy: bool = False) -> Options | None:
     return options if isinstance(options, Options) else None
 
 
+def sources(arguments: Sequence[str], legacy: bool) -> dict[str, str]:
+    """Where each option that is not at its default came from, by its field in `Options`."""
+    command = build_command()
+    plain = normalise(arguments, list_flags(command, legacy))
+    typed = {each.partition("=")[0] for each in plain[: plain.index("--")]}
+    found = {}
+    for parameter in command.params:
+        variables = [name for name in _variables(parameter) if os.getenv(name)]
+        if parameter.opts[0] in typed or variables:
+            found[parameter.name] = (
+                "the command line" if parameter.opts[0] in typed else variables[0]
+            )
+    return found
+
+
 def _variables(parameter: Any) -> list[str]:
     names = parameter.envvar or []
     return [names] if isinstance(names, str) else list(names)

@@ -1,5 +1,6 @@
 """Checks the options and resolves them into a `JobSpec`."""
 
+import importlib.util
 import math
 import os
 import shutil
@@ -9,6 +10,7 @@ import sys
 from safelaunch import devices, log_settings, slurm_settings
 from safelaunch.options import Options
 from safelaunch.rendezvous import RendezvousConf
+from safelaunch_agent.protocol.phases import Check
 from safelaunch_agent.protocol.timeouts import Timeouts
 from safelaunch_agent.runtime.console import say_now
 from safelaunch_agent.runtime.spec import Command, JobSpec, LaunchError, Rendezvous
@@ -20,6 +22,8 @@ RUN_PATH = "from safelaunch_agent.rank.run_path import main; main()"
 
 
 def command(options: Options, legacy: bool) -> Command:
+    if options.check and not options.command:
+        return Command((os.environ.get("PYTHON_EXEC", sys.executable),), (), True, script=None)
     if not options.command:
         raise LaunchError("no script was given; try: safelaunch --nproc-per-node 2 train.py")
     _choose("--start-method", options.start_method, START_METHODS)
@@ -114,10 +118,18 @@ def job_spec(
         print_events=options.event_log_handler == "console",
         error_file=os.environ.get("TORCHELASTIC_ERROR_FILE"),
         report=log_settings.writable_file("--report", options.report),
-        preload=_modules_to_preload(options, command),
+        preload=() if options.check else _modules_to_preload(options, command),
+        check=Check.ONLY if options.check else Check.FIRST if options.preflight else Check.NONE,
+        metrics_file=_metrics_file(options),
         timer_file=os.environ.get("TORCHELASTIC_TIMER_FILE", "") if has_timer else None,
         health_check_port=None if health_port is None else int(health_port),
     )
+
+
+def _metrics_file(options: Options) -> str | None:
+    if options.metrics_file and not importlib.util.find_spec("prometheus_client"):
+        raise LaunchError("--metrics-file needs prometheus-client; pip install it")
+    return log_settings.writable_file("--metrics-file", options.metrics_file)
 
 
 def _modules_to_preload(options: Options, command: Command) -> tuple[str, ...]:

@@ -1,15 +1,25 @@
 """Chooses how the job's agents come to run: this one alone, all of them here, or through srun."""
 
 import os
+import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 
-from safelaunch import fan_out, local_cluster, secret, settings, slurm, slurm_settings
+from safelaunch import (
+    dry_run,
+    fan_out,
+    local_cluster,
+    parser,
+    secret,
+    settings,
+    slurm,
+    slurm_settings,
+)
 from safelaunch.handover import Handover
 from safelaunch.options import Options
 from safelaunch.rendezvous import Size, names_no_place, plan_rendezvous
 from safelaunch_agent.runtime.agent import run_agent
-from safelaunch_agent.runtime.spec import Launcher
+from safelaunch_agent.runtime.spec import JobSpec, Launcher, Rendezvous
 
 
 def start(
@@ -18,41 +28,49 @@ def start(
     given_secret = handover.secret if handover else secret.take(options.secret_file)
     allocation = slurm.Allocation.from_environment(os.environ)
     step = slurm.Step.from_environment(os.environ)
-    all_nodes = len(step.hosts) if step else allocation.nodes if allocation else 1
-    size = Size.parse(options.nnodes, all_nodes)
+    size = Size.parse(
+        options.nnodes, len(step.hosts) if step else allocation.nodes if allocation else 1
+    )
     command = settings.command(options, legacy)
     timeouts = settings.timeouts(options, under_slurm=allocation is not None)
     slurm_job = slurm_settings.job(options, allocation, is_head=not options.node_rank)
-    if options.local_cluster:
+    # A node that left before joining would keep the others waiting, so these report it from within.
+    if not ((step and size.most > 1) or options.preflight or options.check):
         settings.check_program(command)
+
+    def spec_for(rendezvous: Rendezvous) -> JobSpec:
+        spec = settings.job_spec(options, command, rendezvous, timeouts)
+        return replace(spec, slurm_job=slurm_job, secret=given_secret)
+
+    def show(spec: JobSpec, how: str) -> int:
+        print(dry_run.describe(options, parser.sources(arguments, legacy), spec, how))
+        return 0
+
+    if options.local_cluster:
+        spec = spec_for(local_cluster.plan(options, size))
+        if options.dry_run:
+            return show(spec, f"{size.most} agent(s) run on this machine")
         return local_cluster.run(
-            options, size, command, timeouts, slurm_job, given_secret or secret.invent()
+            replace(spec, secret=spec.secret or secret.invent(), shares_console=True)
         )
 
     wants_nodes = size.most > 1 or options.nnodes == "auto"  # salloc's shell is on none of them
     if allocation and not step and not handover and wants_nodes and names_no_place(options):
-        settings.check_program(command)
-        return fan_out.run(
-            allocation, size, options, timeouts, arguments, legacy, given_secret or secret.invent()
-        )
+        srun = fan_out.plan(allocation, size, options, timeouts, legacy)
+        if options.dry_run:
+            spec = spec_for(Rendezvous(size.least, size.most, options.rdzv_id, options.rdzv_id))
+            return show(spec, f"the agents are started with:\n  {shlex.join(srun.command)}")
+        return fan_out.run(srun, options, arguments, given_secret or secret.invent())
 
-    rendezvous = plan_rendezvous(options, size, step)
-    # In a step the others are sure to come, and would wait for a node that left before joining.
-    if not (step and size.most > 1):
-        settings.check_program(command)
-    spec = replace(
-        settings.job_spec(options, command, rendezvous, timeouts),
-        slurm_job=slurm_job,
-        secret=given_secret,
-    )
+    spec = spec_for(plan_rendezvous(options, size, step))
+    if options.dry_run:
+        return show(spec, dry_run.describe_meeting(spec))
     if allocation:
         slurm_settings.warn_of_waste(options, step, size.most, spec.ranks)
     if handover:
         address = os.environ.get("SLURM_LAUNCH_NODE_IPADDR", "")
-        launcher = (
-            Launcher(address, handover.port, handover.token, handover.log_file)
-            if rendezvous.is_head
-            else None
+        launcher = Launcher(address, handover.port, handover.token, handover.log_file)
+        spec = replace(
+            spec, launcher=launcher if spec.rendezvous.is_head else None, shares_console=True
         )
-        spec = replace(spec, launcher=launcher, shares_console=True)
     return run_agent(spec)

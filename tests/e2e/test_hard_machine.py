@@ -139,10 +139,8 @@ WITHOUT_PIDFD = """
     prctl, word = ctypes.CDLL(None).prctl, ctypes.c_ulong
     assert prctl(38, word(1), word(0), word(0), word(0)) == 0  # no new privileges
     assert prctl(22, word(2), struct.pack("HP", len(steps), ctypes.addressof(code))) == 0
-    try:
-        os.pidfd_open(os.getpid())
-    except OSError:
-        os.execv(sys.argv[1], sys.argv[1:])
+    assert ctypes.CDLL(None).syscall(434, os.getpid(), 0) == -1
+    os.execv(sys.argv[1], sys.argv[1:])
 """
 ORPHAN_AND_FAILURE = "--no-python", "sh", "-c", "setsid sleep 600 & [ $RANK = 1 ] && exit 7; wait"
 

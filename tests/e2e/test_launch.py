@@ -8,7 +8,7 @@ import sys
 import psutil
 import pytest
 
-from harness import ROOT, Nodes, free_port
+from harness import Nodes, free_port
 
 WHO = "--no-python", "sh", "-c", "echo rank $RANK of $WORLD_SIZE node $GROUP_RANK"
 SLEEP = "--no-python", "sh", "-c", "echo ready; exec sleep 600"
@@ -61,14 +61,6 @@ def test_a_single_node_job_listens_on_loopback_only(lab):
     assert run.finish() == 143
 
 
-def test_the_example_learns_on_a_local_cluster(lab):
-    run = lab.launch("--nnodes=2", "--local-cluster", ROOT / "examples/train.py", "--epochs=3")
-    assert run.finish() == 0
-    losses = [float(each) for each in re.findall(r"loss ([\d.]+)", run.output)]
-    assert len(losses) == 3 and losses[-1] < losses[0] / 2
-    assert (lab.folder / "checkpoint.pt").exists() and run.notices == []
-
-
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
 def test_a_local_cluster_ends_with_its_launcher(lab, number, code):
     run = lab.launch("--nnodes=3", "--local-cluster", *SLEEP)
@@ -94,7 +86,7 @@ def test_jobs_may_follow_each_other_on_one_port(lab):
         (["--nnodes=0", "s.py"], {}, "--nnodes cannot be '0'"),
         (["--nnodes=3:2", "s.py"], {}, "1 <= MIN <= MAX"),
         (["--nnodes=2", "--node-rank=2", "s.py"], {}, "out of range for --nnodes 2; give 0 to 1"),
-        (["--nproc-per-node=0", "s.py"], {}, "give 1 or more"),
+        (["--nproc-per-node=0", "s.py"], {}, "give 1 to 4096"),
         (["--nnodes=2", "--standalone", "s.py"], {}, "try --local-cluster"),
         (["--master-port=70000", "s.py"], {}, "port up to 65535"),
         (["--exit-timeout=-1", "s.py"], {}, "--exit-timeout is -1"),

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import CASES, Nodes, assert_quiet, free_port
+from harness import CASES, TORCH, Nodes, assert_quiet, free_port
 
 REDUCE = """
 import os, torch, torch.distributed as dist
@@ -37,11 +37,29 @@ def test_own_tcp_address_with_file_system_sharing(lab):
     ids=["own MASTER_PORT", "file", "own server"],
 )
 def test_other_ways_to_init(lab, init):
+    if "TCPStore" in init and TORCH >= (2, 14):
+        pytest.skip("from 2.14 torch hosts this address itself, and fails under torchrun too")
     init = init.format(port=free_port(), folder=lab.folder)
     job = lab.nodes(lab.script(REDUCE.format(init=init)))
     assert job.finish() == [0, 0]
     assert job.output.count("total 2") == 2
-    assert not (lab.folder / "store").exists()
+    assert TORCH >= (2, 14) or not (lab.folder / "store").exists()  # 2.14 leaves it, torchrun too
+
+
+def test_a_private_group_on_the_agents_store_leaves_no_key_for_the_jobs_own(lab):
+    gate = lab.gate()
+    init = f"""
+if rank == 0:
+    dist.init_process_group("gloo", "env://", rank=0, world_size=1)
+    dist.distributed_c10d._get_default_store().set("mark", "private")
+    dist.destroy_process_group()
+open("{gate}", "wr"[rank]).close()
+dist.init_process_group("gloo")
+print("stale", dist.distributed_c10d._get_default_store().check(["mark"]))
+"""
+    job = lab.nodes(lab.script(REDUCE.format(init=init)))
+    assert job.finish() == [0, 0]
+    assert job.output.count("stale False") == 2
 
 
 def test_a_script_may_use_the_c10d_endpoint_as_its_store(lab):

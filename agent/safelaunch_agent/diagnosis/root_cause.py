@@ -13,7 +13,7 @@ CONSEQUENCES = [Cause.TIMED_OUT, Cause.LEFT_EARLY, Cause.FAILED_WHILE_STOPPING, 
 LOST_PEER_ERRORS = re.compile(
     r"gloo/transport.*(Connection closed by|Connection reset by|Read error|Broken pipe|writev)"
     r"|Application timeout caused pair closure"
-    r"|DistNetworkError|ncclRemoteError|remote process exited",
+    r"|DistNetworkError(?!.*failed to listen)|ncclRemoteError|remote process exited",
     re.DOTALL,
 )
 TIMEOUT_ERRORS = re.compile(

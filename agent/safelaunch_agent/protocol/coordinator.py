@@ -37,7 +37,7 @@ from safelaunch_agent.protocol.messages import (
     NodeStatus,
     Placement,
 )
-from safelaunch_agent.protocol.phases import TRANSITIONS, Phase, Stage
+from safelaunch_agent.protocol.phases import TRANSITIONS, Check, Phase, Stage
 from safelaunch_agent.protocol.reminder import Reminder
 from safelaunch_agent.protocol.roster import Member, Roster
 from safelaunch_agent.protocol.stacks import describe_stacks
@@ -45,6 +45,7 @@ from safelaunch_agent.protocol.timeouts import Timeouts
 from safelaunch_agent.protocol.wording import numbered, some_of
 
 MEMBERSHIP_CHANGES = {Cause.NODE_JOINED, Cause.NODE_LEFT, Cause.NODE_LOST}
+NO_FAILURES = {*MEMBERSHIP_CHANGES, Cause.RESTART_REQUESTED}
 NO_USE_RESTARTING = {Cause.BAD_INPUT, Cause.SIGNAL, Cause.NODE_BROKEN}
 STACKS_SHOWN = 6
 
@@ -58,6 +59,7 @@ class Job:
     store_port: int
     master_addr: str | None = None  # None takes the address by which the nodes reached the head
     max_restarts: int = 0
+    check: Check = Check.NONE
 
 
 class Coordinator:
@@ -75,13 +77,14 @@ class Coordinator:
         self.history = History()
         self._now = now
         self._out: list[CoordinatorInstruction] = []
-        self._roster = Roster(job.head)
+        self.roster = Roster(job.head)
         self._expelled: dict[str, Verdict] = {}
         self.phase = Phase.GATHERING
         self._reminder = Reminder(now)
         self._last_call_since: float | None = None
-        self._attempt = -1
-        self._restarts = 0
+        self.attempt = -1
+        self.restarts = 0
+        self._checking = job.check is not Check.NONE
         self._incidents: dict[tuple[str, int | None, Cause], Incident] = {}
         self._exit_clock = ExitClock(job.timeouts.exit, now)
         self._store_open = False
@@ -89,7 +92,7 @@ class Coordinator:
         self._kill_now = False
         self._signals: dict[int, int] = {}
         self._stop_call: int | None = None
-        self._verdict: Verdict | None = None
+        self.verdict: Verdict | None = None
         self._directive = Directive(self.phase)
         self._someone_waits = self._someone_is_still = False
         self._sent: Directive | None = None
@@ -108,7 +111,7 @@ class Coordinator:
             case LastWords():
                 self._on_last_words(event)
             case HungUp(node_id):
-                if member := self._roster.members.get(node_id):
+                if member := self.roster.members.get(node_id):
                     member.hung_up, member.heard = not member.killed, now
             case StoreExited(how):
                 self._store_open = False
@@ -128,7 +131,7 @@ class Coordinator:
 
     def _take_heartbeat(self, status: NodeStatus) -> bool:
         """The short way, for a status with nothing new. Standings keep until the next review."""
-        member = self._roster.members.get(status.node.id)
+        member = self.roster.members.get(status.node.id)
         if member is None or member.killed or status.stop_signal is not None:
             return False
         old = member.status
@@ -154,7 +157,7 @@ class Coordinator:
     # Membership
 
     def _on_status(self, status: NodeStatus) -> None:
-        member = self._roster.members.get(status.node.id) or self._admit(status)
+        member = self.roster.members.get(status.node.id) or self._admit(status)
         if member is None or member.killed or status.serial < member.status.serial:
             return
         if status.stage is Stage.LEAVING:  # it no longer repeats how its ranks ended
@@ -169,8 +172,8 @@ class Coordinator:
             self._signals = forwarding.merge([self._signals, status.signals])
         if status.stop_signal is not None:
             self._on_stop_request(member, status.stop_signal)
-        if status.stage is Stage.LEAVING and status.node.id in self._roster.members:
-            self._expel(member, self._verdict or Verdict(self._note_loss(member, "has left")))
+        if status.stage is Stage.LEAVING and status.node.id in self.roster.members:
+            self._expel(member, self.verdict or Verdict(self._note_loss(member, "has left")))
 
     def _admit(self, status: NodeStatus) -> Member | None:
         node = status.node
@@ -179,19 +182,19 @@ class Coordinator:
             return None
         own_job = (node.job_id, node.version) == (self._job.head.job_id, self._job.head.version)
         conflict = (
-            self._roster.conflict(node)
+            self.roster.conflict(node)
             if own_job
             else "belongs to another job, or has another safelaunch"
         )
         if conflict:
             refusal = Incident(Cause.BAD_INPUT, node.host, conflict, EXIT_BAD_INPUT)
-            if not own_job or self._attempt >= 0:
+            if not own_job or self.attempt >= 0:
                 self._send_away(node, Verdict(refusal))
                 return None
             # The job cannot become complete without this node, so nobody should wait for that.
             self._incidents[node.id, None, refusal.cause] = refusal
         member = Member(status, self._now)
-        self._roster.add(member)
+        self.roster.add(member)
         return member
 
     def _on_stop_request(self, member: Member, number: int) -> None:
@@ -208,7 +211,7 @@ class Coordinator:
             self._incidents[node.id, None, request.cause] = request
 
     def _on_last_words(self, words: LastWords) -> None:
-        if member := self._roster.members.get(words.node_id):
+        if member := self.roster.members.get(words.node_id):
             member.killed, member.heard, member.hung_up = True, self._now, False
             loss = self._note_loss(member, "the agent was killed")
             if words.clear or self._stage(member) >= Stage.CLEAR:
@@ -218,7 +221,7 @@ class Coordinator:
         impatient = self._stop_signal is not None or self.phase is Phase.FINISHED
         timeouts = self._job.timeouts
         recently = self._now - timeouts.silence_limit(impatient=True)
-        for member in [each for each in self._roster.members.values() if each.heard < recently]:
+        for member in [each for each in self.roster.members.values() if each.heard < recently]:
             if timeouts.is_lost(self._now - member.heard, impatient or member.hung_up):
                 limit = timeouts.silence_limit(impatient)
                 what = (
@@ -236,7 +239,7 @@ class Coordinator:
 
     def _expel(self, member: Member, verdict: Verdict) -> None:
         self.has_news = True
-        self._roster.remove(member)
+        self.roster.remove(member)
         self._expelled[member.node.id] = verdict
         self._send_away(member.node, verdict)
 
@@ -245,7 +248,7 @@ class Coordinator:
 
     def _can_replace_nodes(self) -> bool:
         head = self._job.head
-        has_spare = self.phase is not Phase.GATHERING and bool(self._roster.spares)
+        has_spare = self.phase is not Phase.GATHERING and bool(self.roster.spares)
         return head.min_nodes < head.max_nodes or has_spare
 
     # Phases
@@ -268,15 +271,15 @@ class Coordinator:
             self._gather()
         elif self.phase is not Phase.FINISHED:
             self._watch_the_ending()
-        if self._verdict and not self._roster.members:
-            self._out.append(Exit(self._verdict))
+        if self.verdict and not self.roster.members:
+            self._out.append(Exit(self.verdict))
 
     def _gather(self) -> None:
         head, timeouts = self._job.head, self._job.timeouts
         if cause := self._root_cause():
             self._finish(cause)
-        elif len(self._roster.members) >= head.min_nodes and head.id in self._roster.members:
-            if self._attempt >= 0 or self._last_call_is_over():
+        elif len(self.roster.members) >= head.min_nodes and head.id in self.roster.members:
+            if self.attempt >= 0 or self._last_call_is_over():
                 self._start()
         else:
             self._last_call_since = None
@@ -287,43 +290,44 @@ class Coordinator:
                 self._out.append(Say(f"waiting for {self._describe_missing()}"))
 
     def _describe_missing(self) -> str:
-        return f"{self._roster.describe_missing()}, listening on {self._job.listening_on}"
+        return f"{self.roster.describe_missing()}, listening on {self._job.listening_on}"
 
     def _last_call_is_over(self) -> bool:
         if self._last_call_since is None:
             self._last_call_since = self._now
-        full = len(self._roster.members) >= self._job.head.max_nodes
+        full = len(self.roster.members) >= self._job.head.max_nodes
         return full or self._now - self._last_call_since >= self._job.timeouts.last_call
 
     def _start(self) -> None:
         job = self._job
-        self._attempt += 1
+        self.attempt += 1
         self._stop_call = None
         self._last_call_since = None
         self._exit_clock = ExitClock(job.timeouts.exit, self._now)
-        addresses = (member.node.head_address for member in self._roster.members.values())
+        addresses = (member.node.head_address for member in self.roster.members.values())
         reached_at = next(filter(None, addresses), None)
         address = job.master_addr or reached_at or "127.0.0.1"
-        self._roster.place(
+        self.roster.place(
             Placement(
-                self._attempt,
-                self._restarts,
+                self.attempt,
+                self.restarts,
                 job.max_restarts,
                 job.run_id,
                 address,
                 job.store_port,
                 head_address=reached_at,
+                checking=self._checking,
             )
         )
         self._detective = self._new_detective(job.timeouts)
-        self._witnesses = self._roster.placed
-        self.history.begin(self._attempt)
+        self._witnesses = self.roster.placed
+        self.history.begin(self.attempt)
         self._store_open = True
         self._out.append(OpenStore())
         self._enter(Phase.RUNNING)
 
     def _consider_growing(self) -> None:
-        placed, spares = self._roster.placed, self._roster.spares
+        placed, spares = self.roster.placed, self.roster.spares
         ending = any(
             member.progress and (member.status.finishing or member.status.stage > Stage.RUNNING)
             for member in placed
@@ -364,15 +368,20 @@ class Coordinator:
     def _restart_or_finish(self) -> None:
         cause, budget = self._close_the_case(), self._job.max_restarts
         final = [each for each in self._incidents.values() if each.cause in NO_USE_RESTARTING]
-        if cause is None:
-            self._finish(None)
+        if self._checking and cause is None and self._job.check is Check.FIRST:
+            self._checking = False
+            self._regather("starting the script")
+        elif cause is None or self._checking:
+            self._finish(cause)
         elif final:
-            self._finish(final[0] if cause.cause in MEMBERSHIP_CHANGES else cause)
+            self._finish(final[0] if cause.cause in NO_FAILURES else cause)
+        elif cause.cause is Cause.RESTART_REQUESTED:
+            self._regather("restarting, as safelaunch-ctl has asked")
         elif cause.cause in MEMBERSHIP_CHANGES and self._can_replace_nodes():
             self._regather(f"restarting with other nodes after {cause}")
-        elif self._restarts < budget:
-            self._restarts += 1
-            self._regather(f"restart {self._restarts} of {budget} after {cause.in_full()}")
+        elif self.restarts < budget:
+            self.restarts += 1
+            self._regather(f"restart {self.restarts} of {budget} after {cause.in_full()}")
         else:
             self._finish(cause)
 
@@ -383,11 +392,11 @@ class Coordinator:
 
     def _finish(self, cause: Incident | None) -> None:
         heeded = any(end.heeded_warning for each in self._statuses() for end in each.ends)
-        self._verdict = Verdict(cause, after_warning=heeded and cause is None)
+        self.verdict = Verdict(cause, after_warning=heeded and cause is None)
         # Before any node can leave: its next command may be a new job on the same port.
         self._out.append(ReleasePorts())
         self._enter(Phase.FINISHED)
-        self._out.append(WriteReport(self._verdict))
+        self._out.append(WriteReport(self.verdict))
 
     def _enter(self, phase: Phase) -> None:
         assert phase in TRANSITIONS[self.phase], f"{self.phase} -> {phase}"
@@ -413,7 +422,7 @@ class Coordinator:
             self._out.append(Say(f"waiting for {self._describe_awaited()}"))
 
     def _describe_awaited(self) -> str:
-        late = [member for member in self._roster.placed if self._stage(member) < Stage.CLEAR]
+        late = [member for member in self.roster.placed if self._stage(member) < Stage.CLEAR]
         busy = [member for member in late if member.status.unfinished]
         hosts = some_of(dict.fromkeys(member.node.host for member in busy or late))
         if busy:
@@ -431,9 +440,6 @@ class Coordinator:
             self._out.append(notice)
             self.history.note(notice.text.partition("\n")[0], self._now)
 
-    def knows(self, node_id: str) -> bool:
-        return node_id in self._roster.members
-
     def testimonies(self) -> list[Testimony]:
         return [member.testimony() for member in self._witnesses]
 
@@ -446,14 +452,14 @@ class Coordinator:
         return member.status.stage if member.progress else Stage.RUNNING
 
     def _slowest_stage(self) -> Stage:
-        return min(map(self._stage, self._roster.placed), default=Stage.CLEAR)
+        return min(map(self._stage, self.roster.placed), default=Stage.CLEAR)
 
     def _statuses(self) -> list[NodeStatus]:
-        return [member.status for member in self._roster.placed if member.progress]
+        return [member.status for member in self.roster.placed if member.progress]
 
     def _compose_directive(self) -> None:
         statuses = self._statuses()
-        everyone_started = len(statuses) == len(self._roster.placed)
+        everyone_started = len(statuses) == len(self.roster.placed)
         wants_stop = signal.SIGUSR1 in self._signals or self._stop_signal is not None
         if wants_stop and everyone_started and self.phase is not Phase.GATHERING:
             self._stop_call = self._stop_call or stop_agreement.choose_call(
@@ -461,7 +467,7 @@ class Coordinator:
             )
         self._directive = Directive(
             self.phase,
-            attempt=self._attempt,
+            attempt=self.attempt,
             barrier=min((each.barrier for each in statuses), default=0) if everyone_started else 0,
             finishing=any(each.finishing for each in statuses),
             demands=demands.merge(demand for each in statuses for demand in each.demands),
@@ -474,18 +480,18 @@ class Coordinator:
             stop_call=self._stop_call,
             inquiring=self.phase is Phase.RUNNING and self._detective.inquiring,
             survey=self._detective.survey,
-            verdict=self._verdict,
+            verdict=self.verdict,
         )
 
     def _broadcast(self) -> None:
         directive = self._directive
         beat_due = self._now - self._sent_at >= self._job.timeouts.heads_interval(
-            len(self._roster.members)
+            len(self.roster.members)
         )
         if directive == self._sent and not beat_due:
             return
         self._serial += directive != self._sent
         self._sent, self._sent_at = directive, self._now
-        for node_id, member in self._roster.members.items():
+        for node_id, member in self.roster.members.items():
             addressed = replace(directive, serial=self._serial, placement=member.placement)
             self._out.append(SendDirective(node_id, addressed))

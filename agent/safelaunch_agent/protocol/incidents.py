@@ -19,6 +19,7 @@ class Cause(enum.Enum):
     JOIN_TIMEOUT = "join timeout"
     NODE_JOINED = "node joined"
     NODE_LEFT = "node left"
+    RESTART_REQUESTED = "restart requested"
     NODE_LOST = "node lost"
     STORE_DIED = "store died"
     RANK_FAILED = "rank failed"

@@ -42,6 +42,7 @@ from safelaunch_agent.protocol.rank_messages import (
     Destroyed,
     Evidence,
     Finalizing,
+    Initialised,
     Initialising,
     InSections,
     Order,
@@ -161,8 +162,6 @@ class LocalRanks:
                 rank.stopped_since, rank.traced = None, False
                 if rank.pulse.hear(report, now) and not self.stopping.begun:
                     rank.evidence = Evidence()
-                if report.initialised:
-                    rank.moments.setdefault("initialised", now)
             case Evidence():
                 rank.evidence = report
             case Initialising():
@@ -170,6 +169,8 @@ class LocalRanks:
                 rank.pulse.advance(now)
                 rank.broken_wait, rank.evidence = None, Evidence()
                 rank.moments.setdefault("initialising", now)
+            case Initialised():
+                rank.moments.setdefault("initialised", now)
             case InSections(sections):
                 rank.pulse.set_sections(sections, now)
             case AsksForStop():

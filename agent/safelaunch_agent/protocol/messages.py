@@ -5,6 +5,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from safelaunch_agent.protocol.control import JobAnswer, NodeAnswer, Query, Request
 from safelaunch_agent.protocol.incidents import Incident, Verdict
 from safelaunch_agent.protocol.phases import Phase, Stage
 from safelaunch_agent.protocol.stacks import Stacks
@@ -65,6 +66,7 @@ class Placement(Struct, frozen=True):
     world_size: int = 1
     first_role_rank: int = 0
     role_size: int = 1
+    checking: bool = False  # the ranks run the preflight check, and not the script
     head_address: str | None = None  # None while every node is on the head's machine
 
 
@@ -152,5 +154,5 @@ class Directive(Struct, frozen=True, tag=True, omit_defaults=True):
     verdict: Verdict | None = None
 
 
-Upward = NodeStatus | LastWords | TurnedAway
-Downward = Directive
+Upward = NodeStatus | LastWords | TurnedAway | Request | NodeAnswer
+Downward = Directive | Query | JobAnswer

@@ -44,3 +44,11 @@ TRANSITIONS: dict[Phase, set[Phase]] = {
     Phase.CLOSING: {Phase.GATHERING, Phase.FINISHED},
     Phase.FINISHED: set(),
 }
+
+
+class Check(enum.Enum):
+    """The preflight check is an attempt like any other, with another command."""
+
+    NONE = "none"
+    FIRST = "first"
+    ONLY = "only"

@@ -90,6 +90,10 @@ class Initialising(Struct, frozen=True, tag=True):
     """The script has called `init_process_group()`."""
 
 
+class Initialised(Struct, frozen=True, tag=True):
+    """The default group has been made."""
+
+
 class InSections(Struct, frozen=True, tag=True):
     """The sections that are open, each by a number of its own."""
 
@@ -104,6 +108,13 @@ class CallsMade(Struct, frozen=True, tag=True):
     """The answer to `Order.HOLD_CALLS`."""
 
     count: int
+
+
+class Sample(Struct, frozen=True, tag=True):
+    """The answer to `Order.SAMPLE`."""
+
+    waiting_share: float
+    collectives_per_second: float
 
 
 class Returned(Struct, frozen=True, tag=True):
@@ -135,8 +146,10 @@ Report = (
     | AsksForStop
     | CallsMade
     | Beat
+    | Sample
     | Evidence
     | Initialising
+    | Initialised
     | InSections
     | Returned
     | Arrived
@@ -155,6 +168,7 @@ class RankMessage(Struct, frozen=True):
 class Order(enum.Enum):
     PROBE = "probe"
     SURVEY = "survey"  # a probe that spares no cost, with every thread's stack
+    SAMPLE = "sample"  # watch for a while how much of its time it waits
     STOP_WAITING = "stop waiting"  # give up on what holds the exit, and finalise normally
     EXIT_NOW = "exit now"  # flush, and leave without finalising
     CARRY_ON = "carry on"  # this and the next two are about `stop_requested()`

@@ -10,7 +10,7 @@ import msgspec
 
 from safelaunch_agent.import_hooks import after_import
 from safelaunch_agent.protocol.messages import PROTOCOL_VERSION
-from safelaunch_agent.protocol.rank_messages import Initialising, InSections, RankConfig
+from safelaunch_agent.protocol.rank_messages import InSections, RankConfig
 from safelaunch_agent.protocol.standings import Section
 from safelaunch_agent.protocol.wording import printable
 from safelaunch_agent.rank import (
@@ -53,7 +53,7 @@ def start(encoded_config: str) -> None:
         raise RuntimeError("it cannot reach the agent's socket")
 
     link = Link(config)
-    groups = Groups(config)
+    groups = Groups(config, link)
     waits = WaitFinder(config, groups)
     stop_request = StopRequest(link)
     ending = Ending(config, link, groups, waits, stop_request)
@@ -67,7 +67,6 @@ def start(encoded_config: str) -> None:
     _at_exit.extend([ending.finish, heartbeat.stop, whole_lines.uninstall])
     ending.install()
     groups.install(
-        lambda: None if link.inherited else link.call(Initialising()),
         around_destroy=ending.script_destroys,
     )
     stacks.install(config)

@@ -8,7 +8,6 @@ import stat
 
 
 def open_files() -> None:
-    gc.unfreeze()  # what `--preload` has opened
     for candidate in gc.get_objects():
         # Not isinstance(), which would wake lazy proxies by asking for their `__class__`.
         if issubclass(type(candidate), io.IOBase):

@@ -10,15 +10,17 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from safelaunch_agent.import_hooks import after_import
-from safelaunch_agent.protocol.rank_messages import RankConfig
+from safelaunch_agent.protocol.rank_messages import Initialised, Initialising, RankConfig, Report
 from safelaunch_agent.rank import torch_private
+from safelaunch_agent.rank.link import Link
 from safelaunch_agent.rank.stores import Stores
 from safelaunch_agent.rank.torch_private import Hook
 
 
 class Groups:
-    def __init__(self, config: RankConfig) -> None:
+    def __init__(self, config: RankConfig, link: Link) -> None:
         self._config = config
+        self._link = link
         self._c10d: Any = None  # `sys.modules` is empty by the time that destructors call us
         self._stores = Stores(config)
         self._has_jobs_size = self.job_wide = False
@@ -32,11 +34,10 @@ class Groups:
 
     def install(
         self,
-        before_init: Callable[[], object],
         around_destroy: Callable[[], AbstractContextManager[None]],
     ) -> None:
         def rendezvous(*args: Any, **kwargs: Any) -> Any:
-            before_init()
+            self._report(Initialising())
             return self._stores.rendezvous(*args, **kwargs)
 
         def destroy(original: Callable[..., None], group: Any = None) -> None:
@@ -98,6 +99,11 @@ class Groups:
             simulated = self._c10d.get_backend(group) == "fake"
             self._has_jobs_size = group.size() == self._config.world_size > 1 and not simulated
             self.spans_job()  # now, while the store is sure to be there
+            self._report(Initialised())
+
+    def _report(self, report: Report) -> None:
+        if not self._link.inherited:
+            self._link.call(report)
 
     def _capture(self, begin: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with self.lock:

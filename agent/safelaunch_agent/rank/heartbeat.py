@@ -16,7 +16,7 @@ from safelaunch_agent.protocol.rank_messages import (
     OrderMessage,
     RankConfig,
 )
-from safelaunch_agent.rank import background, progress, stacks
+from safelaunch_agent.rank import background, progress, sampling, stacks
 from safelaunch_agent.rank.ending import DESTROY_TIMEOUT, Ending
 from safelaunch_agent.rank.groups import Groups
 from safelaunch_agent.rank.link import REPLY_TIMEOUT, Link, receive_order
@@ -46,6 +46,7 @@ class Heartbeat:
         self._socket = link.open()
         self._wake = self._socket.context.socket(zmq.PULL)
         self._wake.bind(WAKE_ADDRESS)
+        self._sampling: sampling.Sampling | None = None
         self._known = threading.Event()
         self._stopped = threading.Lock()
 
@@ -70,33 +71,39 @@ class Heartbeat:
         poller = zmq.Poller()
         poller.register(self._socket, zmq.POLLIN)
         poller.register(self._wake, zmq.POLLIN)
-        ready: dict[object, int] = {}
+        interval, next_beat = self._config.beat_interval, 0.0
         with self._socket, self._wake:
             self._link.send(self._socket, self._beat())
             self._link.send(self._socket, Hello())
-            while self._wake not in ready:
-                self._link.send(self._socket, self._beat())
-                if self._socket in ready:
+            while True:
+                pause = sampling.INTERVAL if self._sampling else next_beat - time.monotonic()
+                ready = dict(poller.poll(max(math.ceil(1000 * pause), 0)))
+                if self._wake in ready:
+                    break
+                now = time.monotonic()
+                if now >= next_beat or ready:
+                    self._link.send(self._socket, self._beat())
+                    # All ranks beat at once, so a step is held up once and the agent wakes once.
+                    next_beat = now + interval - now % interval
+                if ready:
                     self._known.set()
                     if message := receive_order(self._socket):
                         self._obey(message)
-                if time.monotonic() > self._ending.destroy_deadline:
-                    background.warn(
-                        self._config.rank,
-                        f"its destroy took over {DESTROY_TIMEOUT:g} s; it exits without",
-                    )
+                if self._sampling and (sample := self._sampling.look()):
+                    self._sampling = None
+                    self._link.send(self._socket, sample)
+                if now > self._ending.destroy_deadline:
+                    text = f"its destroy took over {DESTROY_TIMEOUT:g} s; it exits without"
+                    background.warn(self._config.rank, text)
                     self._ending.exit_now()
-                # All ranks beat at once, so a step is held up once and the agent wakes once.
-                interval = self._config.beat_interval
-                ready = dict(
-                    poller.poll(math.ceil(1000 * (interval - time.monotonic() % interval)))
-                )
         self._stopped.release()
 
     def _obey(self, message: OrderMessage) -> None:
         match order := message.order:
             case Order.PROBE | Order.SURVEY:
                 self._link.send(self._socket, self._gather_evidence(order is Order.SURVEY))
+            case Order.SAMPLE:
+                self._sampling = self._sampling or sampling.Sampling(self._waits)
             case Order.STOP_WAITING:
                 self._ending.stop_waiting()
             case Order.EXIT_NOW:

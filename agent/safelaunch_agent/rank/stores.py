@@ -66,7 +66,8 @@ class Stores:
                 self._store, self._slot = store, f"safelaunch/generation/{size}/{rank}"
                 generation = store.add(self._slot, 0) if scheme != "file" else 0
                 self._attendance = f"safelaunch/{self._config.job_nonce}/{size}/{generation}"
-                if generation:
+                # A private group on the agent's store must not leave keys for the job's own.
+                if generation or (store is self._agents_store and not self.is_for_whole_job):
                     prefix = f"generation_{size}_{generation}"
                     store = sys.modules["torch.distributed"].PrefixStore(prefix, store)
                 if self._store is not self._agents_store:

@@ -42,6 +42,11 @@ class WaitFinder:
         self._spots: set[tuple[int, tuple[int, int]]] = set()
         self._records: dict[str, list[Record]] | None = None
 
+    @property
+    def started(self) -> int:
+        """How many operations it had started at the last pulse."""
+        return self._counters.started
+
     def pulse(self) -> tuple[int, bool]:
         """A number that changes with progress, and whether the rank seems to wait."""
         with self._shielded():

@@ -5,7 +5,6 @@ import contextlib
 import signal
 import socket
 import time
-import uuid
 from typing import Any
 
 import zmq
@@ -22,6 +21,7 @@ from safelaunch_agent.runtime import descriptors, health_check, linux, report_fi
 from safelaunch_agent.runtime.attempt import Attempt, Surroundings
 from safelaunch_agent.runtime.channel import Channel
 from safelaunch_agent.runtime.console import Console
+from safelaunch_agent.runtime.control_desk import ControlDesk
 from safelaunch_agent.runtime.file_timer import FileTimer
 from safelaunch_agent.runtime.guard import Guard
 from safelaunch_agent.runtime.joining import Membership, join
@@ -32,7 +32,6 @@ from safelaunch_agent.runtime.site import Site
 from safelaunch_agent.runtime.spec import FORWARDED_SIGNALS, JobSpec, LaunchError
 from safelaunch_agent.runtime.sweep import sweep
 from safelaunch_agent.runtime.tasks import first_of, in_thread, spawn
-from safelaunch_agent.runtime.time_limit import TimeLimit
 
 FLUSH_AFTER_SIGNAL = 2.0
 TERM_AFTER_REQUEUE = 5.0
@@ -76,7 +75,11 @@ class Agent:
         self._sweeping: asyncio.Task[None] | None = None
         self._is_head = False
         self._launcher = LauncherLink()
-        self._time_limit = site.spec.slurm_job and TimeLimit(site.spec.slurm_job, site.console.say)
+        self._desk = ControlDesk(
+            site,
+            lambda: self._attempt,
+            lambda: self._post(Signalled(signal.SIGTERM, Source.CONTROL)),
+        )
         self._guard: Guard
         self._membership: Membership
 
@@ -88,6 +91,7 @@ class Agent:
             cleanup.callback(lambda: self._guard.close(clean=self._verdict.done()))
             cleanup.callback(site.context.destroy)
             cleanup.callback(self._ranks_channel.close)
+            cleanup.callback(self._desk.close)
             try:
                 await self._offer_services(cleanup)
                 verdict = await self._take_part(cleanup)
@@ -133,11 +137,12 @@ class Agent:
 
     async def _take_part(self, cleanup: contextlib.ExitStack) -> Verdict:
         site = self._site
-        joining = join(site, uuid.uuid4().hex, self._guard, self._post, cleanup)
+        joining = join(site, self._guard, self._post, self._desk, cleanup)
         joined = await first_of(joining, asyncio.shield(self._first_signal))
         if isinstance(joined, int):
             return Verdict(stop_request(site.host, joined))
         self._membership, site.job, self._is_head = joined, joined.head_id, bool(joined.head)
+        self._desk.to_head = joined.uplink.send
         if joined.last_words:
             self._guard.send(joined.last_words)
         self._node = Node(
@@ -147,19 +152,23 @@ class Agent:
         cleanup.callback(spawn(self._keep_time()).cancel)
         if (
             joined.head
-            and self._time_limit
+            and self._site.time_limit
             and site.spec.slurm_job
             and site.spec.slurm_job.warn_before
         ):
             warning = Notified(signal.SIGUSR1, Source.TIME_LIMIT)
-            cleanup.callback(spawn(self._time_limit.watch(lambda: self._post(warning))).cancel)
+            cleanup.callback(spawn(self._site.time_limit.watch(lambda: self._post(warning))).cancel)
         verdict = await asyncio.shield(self._verdict)
         if joined.head:  # it leaves last
-            await joined.head.finished.wait()
+            await joined.head.wait_until_finished()
         return verdict
 
     async def _requeue(self) -> None:
-        if self._time_limit and not self._first_signal.done() and await self._time_limit.requeue():
+        if (
+            self._site.time_limit
+            and not self._first_signal.done()
+            and await self._site.time_limit.requeue()
+        ):
             # Or the batch script's next line would start, as if the training were complete.
             await first_of(asyncio.shield(self._first_signal), asyncio.sleep(TERM_AFTER_REQUEUE))
 
@@ -196,7 +205,10 @@ class Agent:
 
     def _post(self, event: NodeEvent) -> None:
         if isinstance(event, Signalled):
-            if event.number not in self._site.spec.stop_signals:
+            if (
+                event.number not in self._site.spec.stop_signals
+                and event.source is not Source.CONTROL
+            ):
                 if event.number not in FORWARDED_SIGNALS:
                     return
                 event = Notified(event.number, event.source)
@@ -231,8 +243,8 @@ class Agent:
                     self._verdict.set_result(verdict)
                 case _:
                     assert self._attempt
-                    if self._time_limit and isinstance(instruction, instructions.NotifyRank):
-                        self._time_limit.note_signal()
+                    if self._site.time_limit and isinstance(instruction, instructions.NotifyRank):
+                        self._site.time_limit.note_signal()
                     self._attempt.perform(instruction)
 
     def _start_ranks(self, placement: Placement) -> None:

@@ -6,10 +6,12 @@ import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import psutil
 
 from safelaunch_agent.protocol import events, instructions
+from safelaunch_agent.protocol.control import NodeAnswer, Query, Verb
 from safelaunch_agent.protocol.incidents import EXIT_BAD_INPUT, Cause, Incident
 from safelaunch_agent.protocol.messages import PROTOCOL_VERSION, Placement
 from safelaunch_agent.protocol.rank_messages import (
@@ -24,7 +26,9 @@ from safelaunch_agent.protocol.rank_messages import (
     OrderMessage,
     RankConfig,
     RankMessage,
+    Sample,
 )
+from safelaunch_agent.protocol.stacks import Stacks, fold
 from safelaunch_agent.runtime import (
     descendants,
     environment,
@@ -67,6 +71,8 @@ class Attempt:
         self._around = around
         self._site, self._post = around.site, around.post
         self.placement = placement
+        spec = around.site.spec
+        self._command = environment.check_command(spec) if placement.checking else spec.command
         files = f"{around.site.folder}/{placement.attempt}"
         self._ranks = [
             RankProcess(i, placement.first_rank + i, f"{files}-stacks-{i}", f"{files}-crash-{i}")
@@ -101,8 +107,8 @@ class Attempt:
 
     async def _start_ranks(self) -> None:
         spec, around = self._site.spec, self._around
-        if spec.command.script and not os.path.exists(spec.command.script):
-            raise LaunchError(f"{spec.command.script} does not exist here; check the path")
+        if self._command.script and not os.path.exists(self._command.script):
+            raise LaunchError(f"{self._command.script} does not exist here; check the path")
         shared = around.variables | await own_name.remedies(self.placement)
         variables = [
             environment.torchrun_variables(spec, self.placement, rank.local_rank) | shared
@@ -119,12 +125,13 @@ class Attempt:
         config = self._configure(rank, shares_console=logs.hides_stdout(rank.local_rank))
         variables |= environment.bootstrap_variables(config)
         request = Spawn(
-            [os.fsencode(each) for each in environment.argv(spec.command, rank.local_rank)],
+            [os.fsencode(each) for each in environment.argv(self._command, rank.local_rank)],
             {os.fsencode(name): os.fsencode(value) for name, value in variables.items()},
             spec.cpus[rank.local_rank] if spec.cpus else None,
             shares_console=config.console_fd is not None,
+            fresh=self.placement.checking,
             descriptor_limit=self._site.ranks_descriptor_limit,
-            script_arguments=len(spec.command.arguments) - 1,
+            script_arguments=len(self._command.arguments) - 1,
         )
         try:
             with logs.open_streams(rank.local_rank) as stdio:
@@ -140,13 +147,13 @@ class Attempt:
         with contextlib.suppress(psutil.Error):
             rank.watch = LingerWatch(descendants.Process(rank.pid), config.stack_file)
         if rank.signal_received:
-            rank.stop(rank.signal_received, spec.command.is_python)
+            rank.stop(rank.signal_received, self._command.is_python)
 
     def _configure(self, rank: RankProcess, shares_console: bool) -> RankConfig:
         site, placement = self._site, self.placement
         return RankConfig(
             version=PROTOCOL_VERSION,
-            announce_fallback=site.spec.command.is_python and rank.local_rank == 0,
+            announce_fallback=self._command.is_python and rank.local_rank == 0,
             agent_socket=site.rank_socket,
             stack_file=rank.stack_file,
             crash_file=rank.crash_file,
@@ -171,15 +178,13 @@ class Attempt:
         self._post(events.RankSaid(rank.local_rank, report, wrapped))
         if rank.watch and not wrapped and isinstance(report, Evidence | Finalizing):
             rank.watch.evidence = report if isinstance(report, Evidence) else Evidence()
+        rank.hear(report)
         match report:
             case Beat():
                 rank.route, rank.last_beat = route, self._site.clock()
-                rank.beating_pid, rank.own_threads = message.pid, report.own_threads
-            case Evidence():
-                if report.surveyed and rank.survey and not rank.survey.done():
-                    rank.survey.set_result(report)
-            case InSections() | CallsMade():
-                pass
+                rank.beating_pid = message.pid
+            case Evidence() | Sample() | InSections() | CallsMade():
+                pass  # it waits for no reply
             case AsksForStop():
                 rank.question_route = route
             case Arrived() if not (rank.exited or rank.barrier_route):
@@ -200,7 +205,7 @@ class Attempt:
             case instructions.SignalRank(_, number, only_if_caught=True):
                 rank.notify(number, only_if_caught=True)
             case instructions.SignalRank(_, number):
-                rank.stop(number, self._site.spec.command.is_python)
+                rank.stop(number, self._command.is_python)
             case instructions.Release() if rank.barrier_route:
                 self._site.console.event("rank released", rank=rank.rank)
                 self._around.channel.send(b"", rank.barrier_route)
@@ -213,6 +218,25 @@ class Attempt:
                 spawn(self._inspect(rank, rank.watch))
             case instructions.ShowHolders(_, heading) if rank.watch:
                 self._site.console.say(f"{heading}\n{rank.watch.describe()}")
+
+    async def answer(self, query: Query, node_id: str) -> NodeAnswer:
+        async def stacks(rank: RankProcess) -> Stacks:
+            how, ask = (
+                instructions.TakeStacks(rank.local_rank),
+                partial(self._order, rank, Order.SURVEY),
+            )
+            return Stacks((rank.rank,), await examination.take_stacks(rank, how, ask))
+
+        if query.verb is Verb.STACKS:
+            taken = await asyncio.gather(*(stacks(rank) for rank in self._ranks if not rank.exited))
+            return NodeAnswer(query.id, node_id, stacks=fold(taken))
+        vitals = (
+            examination.take_vitals(
+                rank, partial(self._order, rank, Order.SAMPLE), self._site.clock
+            )
+            for rank in self._ranks
+        )
+        return NodeAnswer(query.id, node_id, tuple(await asyncio.gather(*vitals)))
 
     def _order(self, rank: RankProcess, order: Order, call: int = 0) -> None:
         """Probes would pile up for a rank that holds the GIL, and be answered all at once."""

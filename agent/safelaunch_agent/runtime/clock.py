@@ -6,7 +6,7 @@ LONGEST_STEP = 1.0
 
 
 class AwakeClock:
-    """Time that the observer spent frozen counts against nobody. Read it at least twice a second."""
+    """Time that the observer spent frozen counts against nobody. Read it twice a second."""
 
     def __init__(self) -> None:
         self._last_reading = time.monotonic()

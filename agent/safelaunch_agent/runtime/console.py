@@ -11,6 +11,7 @@ import time
 from safelaunch_agent.protocol.wording import printable
 
 MOST_QUEUED_NOTICES = 1000
+COLOURS = {"root cause:": "1;31", "error:": "1;31", "warning:": "33", "stopped:": "1"}
 
 
 def write_all(descriptor: int, data: bytes) -> None:
@@ -25,7 +26,16 @@ def write_all(descriptor: int, data: bytes) -> None:
 
 def format_notice(text: str) -> bytes:
     lines = map(printable, f"safelaunch: {text}\n".split("\n"))
-    return "\n".join(lines).encode()
+    first, *rest = lines
+    colour = next((code for start, code in COLOURS.items() if text.startswith(start)), None)
+    if (
+        colour
+        and os.isatty(2)
+        and not os.environ.get("NO_COLOR")
+        and os.environ.get("TERM") != "dumb"
+    ):
+        first = f"\x1b[{colour}m{first}\x1b[0m"
+    return "\n".join([first, *rest]).encode()
 
 
 def say_now(text: str) -> None:

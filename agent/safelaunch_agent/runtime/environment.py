@@ -1,6 +1,7 @@
 """A rank's command line and variables, as torchrun sets them."""
 
 import os
+import sys
 from pathlib import Path
 from string import Template
 
@@ -11,12 +12,22 @@ from safelaunch_agent.protocol.messages import Placement
 from safelaunch_agent.protocol.rank_messages import CONFIG_VARIABLE, RankConfig
 from safelaunch_agent.runtime.spec import Command, JobSpec
 
+CHECK = "from safelaunch_agent.rank.preflight import main; main()"
 BOOTSTRAP_FOLDER = str(Path(safelaunch_agent.__file__).parent / "rank" / "site")
 
 
 def argv(command: Command, local_rank: int) -> list[str]:
     expanded = (Template(each).safe_substitute(local_rank=local_rank) for each in command.arguments)
     return [*command.program, *expanded]
+
+
+def check_command(spec: JobSpec) -> Command:
+    """With the script's own interpreter, since that is the one whose torch counts."""
+    command = spec.command
+    python = command.program[0] if command.is_python else sys.executable
+    script = (command.script or "").replace("$", "$$")
+    sharers = "1" if spec.devices else str(spec.ranks)  # of the GPUs that a rank can see
+    return Command((python, "-u", "-c", CHECK), (script, sharers), is_python=True, script=None)
 
 
 def shared_variables(spec: JobSpec) -> dict[str, str]:

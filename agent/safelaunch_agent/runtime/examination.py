@@ -1,4 +1,4 @@
-"""Looks at running ranks for the hang diagnosis: are they at work, and where do they stand?"""
+"""Looks at running ranks: are they at work, and where do they stand?"""
 
 import asyncio
 import contextlib
@@ -7,8 +7,10 @@ from collections.abc import Callable, Sequence
 import psutil
 
 from safelaunch_agent.diagnosis.work import got_anything_done
+from safelaunch_agent.protocol.control import SAMPLE_SECONDS, RankVitals
 from safelaunch_agent.protocol.events import WorkSeen
 from safelaunch_agent.protocol.instructions import TakeStacks
+from safelaunch_agent.protocol.rank_messages import Sample
 from safelaunch_agent.protocol.stacks import ThreadStack
 from safelaunch_agent.runtime import descendants, procfs, stack_dumps, tcp_traffic, usage
 from safelaunch_agent.runtime.rank_process import RankProcess
@@ -44,12 +46,10 @@ async def take_stacks(
     native = asyncio.ensure_future(in_thread(stack_dumps.native, pid)) if how.native else None
     threads: tuple[ThreadStack, ...] = ()
     if procfs.state(pid) != "T":
-        rank.survey = asyncio.get_running_loop().create_future()
+        rank.surveys.append(answer := asyncio.get_running_loop().create_future())
         ask()
         with contextlib.suppress(TimeoutError):
-            threads = tuple(
-                view.stack for view in (await within(ANSWER_TIMEOUT, rank.survey)).threads
-            )
+            threads = tuple(view.stack for view in (await within(ANSWER_TIMEOUT, answer)).threads)
     beneath = await native if native else ()  # first, since it holds the process still
     if not threads and not rank.exited:
         beating_thread = rank.own_threads[0]
@@ -57,3 +57,40 @@ async def take_stacks(
             stack_dumps.by_signal, pid, beating_thread, rank.stack_file, how.fatal
         )
     return threads + beneath
+
+
+async def take_vitals(
+    rank: RankProcess, ask: Callable[[], None], clock: Callable[[], float]
+) -> RankVitals:
+    if rank.pid is None or rank.exited:
+        return RankVitals(rank.rank, "exited" if rank.exited else rank.state, rank.pid)
+    cpu_before, _ = await in_thread(_cpu_and_memory, rank.pid)
+    began, sample = clock(), None
+    answer: asyncio.Future[Sample] = asyncio.get_running_loop().create_future()
+    rank.samples.append(answer)
+    ask()
+    with contextlib.suppress(TimeoutError):
+        sample = await within(SAMPLE_SECONDS + ANSWER_TIMEOUT, answer)
+    cpu, memory = await in_thread(_cpu_and_memory, rank.pid)
+    beats = rank.beating_pid is not None
+    return RankVitals(
+        rank.rank,
+        "stopped" if "T" in map(procfs.state, rank.pids) else rank.state if beats else "running",
+        rank.pid,
+        clock() - rank.last_beat if beats else None,
+        sample.collectives_per_second if sample else None,
+        rank.step,
+        100 * max(cpu - cpu_before, 0) / max(clock() - began, 0.01),
+        memory,
+        sample.waiting_share if sample else None,
+    )
+
+
+def _cpu_and_memory(pid: int) -> tuple[float, int]:
+    """Of the process and its descendants."""
+    cpu, memory = 0.0, 0
+    with contextlib.suppress(psutil.Error):
+        for process in (descendants.Process(pid), *descendants.below(pid)):
+            with contextlib.suppress(psutil.Error):
+                cpu, memory = cpu + sum(process.cpu_times()[:4]), memory + process.memory_info().rss
+    return cpu, memory

@@ -5,7 +5,6 @@ only has to return from there, and the interpreter goes on to run the script by 
 """
 
 import contextlib
-import gc
 import os
 import signal
 import sys
@@ -34,7 +33,7 @@ class ForkingGuard(Guard):
         except preloading.Refusal as refusal:
             self._tell(messages.Loaded(str(refusal)))
             os._exit(1)
-        gc.freeze()  # or each fork's collections would copy every page of the modules
+        # Not `gc.freeze()`: forks would exit sooner, but leave `__main__`'s files unflushed.
         watched = (signal.SIGCHLD, *linux.TREE_SIGNALS)
         self._handlers: dict[int, Any] = {each: signal.getsignal(each) for each in watched}
         self._tell(messages.Loaded())
@@ -42,6 +41,8 @@ class ForkingGuard(Guard):
     def _start(self, request: messages.Spawn | messages.ForkStore, descriptors: list[int]) -> int:
         if isinstance(request, messages.ForkStore):
             return self._fork_store(request, descriptors)
+        if request.fresh:
+            return super()._start(request, descriptors)
         guard = os.getpid()
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, linux.TREE_SIGNALS)
         try:

@@ -20,6 +20,7 @@ class Spawn(Struct, tag=True):
     environment: dict[bytes, bytes]  # on top of the guard's own
     cpus: frozenset[int] | None
     shares_console: bool
+    fresh: bool  # even under `--preload`
     descriptor_limit: int
     script_arguments: int  # how many of `argv`, from its end, are the script's own
 

@@ -1,15 +1,28 @@
 """Runs the coordinator, and gives it its hands: the switchboard, the door and the store."""
 
 import asyncio
+import signal
 import socket
 import time
+from collections.abc import Callable
 
 from safelaunch_agent.diagnosis.hang_watch import HangWatch
 from safelaunch_agent.diagnosis.root_cause import root_cause
 from safelaunch_agent.protocol import instructions
+from safelaunch_agent.protocol.control import NodeAnswer, Request, Verb
 from safelaunch_agent.protocol.coordinator import Coordinator, Job
-from safelaunch_agent.protocol.events import CoordinatorEvent, Fault, HungUp, StoreExited, Tick
-from safelaunch_agent.protocol.incidents import Incident
+from safelaunch_agent.protocol.events import (
+    CoordinatorEvent,
+    Fault,
+    HungUp,
+    NodeEvent,
+    Notified,
+    Signalled,
+    Source,
+    StoreExited,
+    Tick,
+)
+from safelaunch_agent.protocol.incidents import Cause, Incident
 from safelaunch_agent.protocol.messages import (
     PROTOCOL_VERSION,
     Greeting,
@@ -18,23 +31,30 @@ from safelaunch_agent.protocol.messages import (
     Upward,
 )
 from safelaunch_agent.protocol.wording import host_and_port
-from safelaunch_agent.runtime import network, report_file
+from safelaunch_agent.runtime import metrics, network, report_file
 from safelaunch_agent.runtime.door import Door
 from safelaunch_agent.runtime.guard import Guard
+from safelaunch_agent.runtime.inspector import Inspector
 from safelaunch_agent.runtime.site import Site
 from safelaunch_agent.runtime.store import Store
 from safelaunch_agent.runtime.switchboard import Switchboard
+from safelaunch_agent.runtime.tasks import first_of, spawn
 
 REST_PER_WORK = 4  # a tick goes through every node, so in a burst it must leave time to read
 
 
 class Head:
     def __init__(
-        self, site: Site, info: NodeInfo, listener: socket.socket | None, guard: Guard
+        self,
+        site: Site,
+        info: NodeInfo,
+        listener: socket.socket | None,
+        guard: Guard,
+        post: Callable[[NodeEvent], None],
     ) -> None:
         self._site = site
-        self._guard = guard
-        self.finished = asyncio.Event()
+        self._post = post
+        self._finished = asyncio.Event()
         rendezvous = site.spec.rendezvous
         only_on = network.loopback_for(rendezvous.host) if rendezvous.loopback_only else None
         self._shares_port = rendezvous.static
@@ -51,15 +71,22 @@ class Head:
             store_port=network.port_of(self._store_listener),
             master_addr=rendezvous.local_addr or only_on,
             max_restarts=site.spec.max_restarts,
+            check=site.spec.check,
         )
-        self.coordinator = Coordinator(job, root_cause, HangWatch, site.clock())
+        self._coordinator = Coordinator(job, root_cause, HangWatch, site.clock())
         self._next_tick: asyncio.TimerHandle | None = None
         self._rests_until = 0.0
 
-        self.switchboard = Switchboard(site, self._receive, self.coordinator.knows)
+        self._switchboard = Switchboard(site, self._receive, self._coordinator.roster.members)
+        self._inspector = Inspector(site, self._coordinator, self._switchboard.send, self._obey)
+        self._metrics = (
+            spawn(metrics.keep_up_to_date(site, self._coordinator, self._finished))
+            if site.spec.metrics_file
+            else None
+        )
         self._door: Door | None = None
         if listener and rendezvous.max_nodes > 1:
-            port, secured = self.switchboard.listen(only_on), site.keys is not None
+            port, secured = self._switchboard.listen(only_on), site.keys is not None
             self._door = Door(
                 listener, Greeting(PROTOCOL_VERSION, info.job_id, info.id, info.host, port, secured)
             )
@@ -71,26 +98,45 @@ class Head:
             self._next_tick = None
         self._store.check()
         began = time.monotonic()
-        orders = self.coordinator.handle(Tick(), self._site.clock())
+        orders = self._coordinator.handle(Tick(), self._site.clock())
         self._rests_until = began + min((1 + REST_PER_WORK) * (time.monotonic() - began), 0.25)
         self._carry_out(orders)
 
+    async def wait_until_finished(self) -> None:
+        await self._finished.wait()
+        if self._metrics:
+            await first_of(self._metrics, asyncio.sleep(metrics.INTERVAL))
+
     def give_up(self, reason: Incident) -> None:
-        self.record(Fault(reason))
+        self._record(Fault(reason))
 
     def close(self) -> None:
         if self._next_tick:
             self._next_tick.cancel()
         self._release_ports()
-        self.switchboard.close()
+        self._switchboard.close()
 
     def _receive(self, message: Upward | HungUp) -> None:
-        assert not isinstance(message, TurnedAway)
-        self.record(message)
+        if isinstance(message, Request | NodeAnswer):
+            self._inspector.receive(message)
+        elif not isinstance(message, TurnedAway):
+            self._record(message)
 
-    def record(self, event: CoordinatorEvent) -> None:
-        self._carry_out(self.coordinator.handle(event, self._site.clock()))
-        if self.coordinator.has_news and not self._next_tick:
+    def _obey(self, request: Request) -> None:
+        if request.verb is Verb.RESTART:
+            self.give_up(
+                Incident(Cause.RESTART_REQUESTED, self._site.host, "a restart was asked for")
+            )
+        elif request.verb is Verb.STOP:
+            self._post(Signalled(signal.SIGTERM, Source.CONTROL))
+        elif request.signal in self._site.spec.stop_signals:
+            self._post(Signalled(request.signal, Source.CONTROL))
+        elif request.signal in signal.valid_signals():
+            self._post(Notified(request.signal, Source.CONTROL))
+
+    def _record(self, event: CoordinatorEvent) -> None:
+        self._carry_out(self._coordinator.handle(event, self._site.clock()))
+        if self._coordinator.has_news and not self._next_tick:
             rest = max(self._rests_until - time.monotonic(), 0)
             self._next_tick = asyncio.get_running_loop().call_later(rest, self.tick)
 
@@ -98,7 +144,7 @@ class Head:
         for instruction in orders:
             match instruction:
                 case instructions.SendDirective():
-                    self.switchboard.send(instruction.node_id, instruction.directive)
+                    self._switchboard.send(instruction.node_id, instruction.directive)
                 case instructions.Say(text):
                     self._site.console.say(text)
                 case instructions.OpenStore():
@@ -110,15 +156,15 @@ class Head:
                 case instructions.ReleasePorts():
                     self._release_ports()
                 case instructions.WriteReport(verdict):
-                    attempts = self.coordinator.history.attempts
+                    attempts = self._coordinator.history.attempts
                     report_file.write(self._site, verdict, attempts, whole_job=True)
                 case instructions.Exit():
-                    self.finished.set()
+                    self._finished.set()
 
     def _on_store_end(self, how: str) -> None:
         if self._door and self._shares_port:
             self._door.open()
-        self.record(StoreExited(how))
+        self._record(StoreExited(how))
 
     def _release_ports(self) -> None:
         if self._door:

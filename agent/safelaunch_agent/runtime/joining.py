@@ -9,6 +9,7 @@ from safelaunch_agent.protocol.messages import Directive, NodeInfo, NodeStatus, 
 from safelaunch_agent.protocol.phases import Stage
 from safelaunch_agent.runtime import descriptors, network
 from safelaunch_agent.runtime.backend import BackendAdapter
+from safelaunch_agent.runtime.control_desk import ControlDesk
 from safelaunch_agent.runtime.curve import Keys
 from safelaunch_agent.runtime.guard import Guard
 from safelaunch_agent.runtime.guard_messages import SetLastWords
@@ -32,12 +33,12 @@ class Membership:
 
 async def join(
     site: Site,
-    node_id: str,
     guard: Guard,
     post: Callable[[NodeEvent], None],
+    desk: ControlDesk,
     cleanup: contextlib.ExitStack,
 ) -> Membership:
-    rendezvous = site.spec.rendezvous
+    rendezvous, node_id = site.spec.rendezvous, site.node_id
     sort_key = rendezvous.local_addr or site.host
     if rendezvous.backend:
         adapter = BackendAdapter(site)
@@ -78,9 +79,9 @@ async def join(
 
     if isinstance(found, HeadHere):
         descriptors.raise_limit(site.spec, rendezvous.min_nodes)
-        head = Head(site, info, found.listener, guard)
+        head = Head(site, info, found.listener, guard, post)
         cleanup.callback(head.close)
-        uplink = Uplink(site.context, None, None, post)
+        uplink = Uplink(site.context, None, None, post, desk.hear_head)
         cleanup.callback(uplink.close)
         if rendezvous.static and rendezvous.max_nodes > 1:
             cleanup.callback(spawn(_yield_to_rival(site, meeting, info, head, cleanup)).cancel)
@@ -88,7 +89,7 @@ async def join(
         return Membership(info, uplink, node_id, endpoint, head)
 
     control = found.address, found.greeting.control_port
-    uplink = Uplink(site.context, control, site.keys, post)
+    uplink = Uplink(site.context, control, site.keys, post, desk.hear_head)
     cleanup.callback(uplink.close)
     return Membership(
         info,

@@ -26,7 +26,7 @@ class Logs:
         self._spec = site.spec.logs
         self._run_folder: Path | None = None
         self._layout = Layout([], ("", ""), [])
-        self._first_rank = 0
+        self._first_rank = self._checks = 0
         self._relays: list[Relay] = []
 
     async def begin_attempt(self, placement: Placement, variables: list[dict[str, str]]) -> None:
@@ -42,6 +42,9 @@ class Logs:
 
     def _lay_out(self, placement: Placement, variables: list[dict[str, str]]) -> Layout:
         spec = self._spec
+        if placement.checking:
+            self._checks += 1
+            return default_layout(spec, None)
         if spec.plugin:
             return torch_queries.plugin_layout(spec, variables)
         if spec.directory == os.devnull:
@@ -52,7 +55,9 @@ class Logs:
             prefix = placement.run_id.replace("/", "_")
             self._run_folder = Path(tempfile.mkdtemp(prefix=f"{prefix}_", dir=root))
             self._site.log_folder = self._run_folder if spec.directory else None
-        return default_layout(spec, self._run_folder / f"attempt_{placement.attempt}")
+        return default_layout(
+            spec, self._run_folder / f"attempt_{placement.attempt - self._checks}"
+        )
 
     def _choose_root(self) -> str:
         """Unasked, a folder outlasts the job only if it holds output that is nowhere else."""

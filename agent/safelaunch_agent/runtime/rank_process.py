@@ -4,13 +4,36 @@ import asyncio
 import contextlib
 import signal
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import psutil
 
 from safelaunch_agent.diagnosis.work import Usage
-from safelaunch_agent.protocol.rank_messages import Evidence
+from safelaunch_agent.protocol.rank_messages import (
+    Arrived,
+    Beat,
+    Destroyed,
+    Evidence,
+    Finalizing,
+    Initialised,
+    Initialising,
+    Report,
+    Returned,
+    Sample,
+)
 from safelaunch_agent.runtime import descendants, procfs
 from safelaunch_agent.runtime.linger import LingerWatch
+
+STATES = {
+    Initialising: "in init",
+    Initialised: "running",
+    Returned: "returned",
+    Arrived: "at the barrier",
+    Destroyed: "running",
+    Finalizing: "exiting",
+}
+
+Answer = TypeVar("Answer")
 
 
 @dataclass
@@ -30,13 +53,30 @@ class RankProcess:
     beating_pid: int | None = None
     own_threads: tuple[int, ...] = ()
     usage: Usage | None = None
-    survey: asyncio.Future[Evidence] | None = None
+    state: str = "starting"
+    step: int | None = None
+    surveys: list[asyncio.Future[Evidence]] = field(default_factory=list)
+    samples: list[asyncio.Future[Sample]] = field(default_factory=list)
     signal_received: int | None = None
     exited: bool = False
 
     @property
     def pids(self) -> list[int]:
         return [self.pid, *(each.pid for each in self.wrapped)] if self.pid else []
+
+    def hear(self, report: Report) -> None:
+        """Keeps what `safelaunch-ctl` shows, and wakes those who wait for an answer."""
+        match report:
+            case Beat():
+                self.own_threads, self.step = report.own_threads, report.step
+                if self.state == "starting":
+                    self.state = "running"
+            case Evidence(surveyed=True):
+                _answer(self.surveys, report)
+            case Sample():
+                _answer(self.samples, report)
+            case _:
+                self.state = STATES.get(type(report), self.state)
 
     def note_wrapped(self, pid: int) -> None:
         if all(each.pid != pid for each in self.wrapped):
@@ -70,3 +110,10 @@ class RankProcess:
         chosen = list(dict.fromkeys([*chosen, *self.wrapped]))
         self.stopping = list(self.wrapped) if is_python else chosen
         descendants.send_signal(chosen, number)
+
+
+def _answer(questions: list[asyncio.Future[Answer]], answer: Answer) -> None:
+    for question in questions:
+        if not question.done():
+            question.set_result(answer)
+    questions.clear()

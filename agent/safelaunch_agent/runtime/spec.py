@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from safelaunch_agent.protocol.incidents import EXIT_BAD_INPUT
+from safelaunch_agent.protocol.phases import Check
 from safelaunch_agent.protocol.timeouts import Timeouts
 
 
@@ -106,6 +107,8 @@ class JobSpec:
     error_file: str | None = None
     report: str | None = None
     secret: bytes | None = field(default=None, repr=False)
+    check: Check = Check.NONE
+    metrics_file: str | None = None
     preload: tuple[str, ...] = ()
     slurm_job: SlurmJob | None = None
     launcher: Launcher | None = None
@@ -115,4 +118,8 @@ class JobSpec:
 
     @property
     def restarts_expected(self) -> bool:
-        return self.max_restarts > 0 or self.rendezvous.min_nodes < self.rendezvous.max_nodes
+        return (
+            self.check is Check.FIRST
+            or self.max_restarts > 0
+            or self.rendezvous.min_nodes < self.rendezvous.max_nodes
+        )

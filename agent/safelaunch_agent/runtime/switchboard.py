@@ -1,10 +1,11 @@
 """The head's control socket: who is on which connection, and who is turned away."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 import zmq
 
+from safelaunch_agent.protocol.control import NodeAnswer, Request
 from safelaunch_agent.protocol.events import HungUp
 from safelaunch_agent.protocol.messages import Downward, NodeStatus, TurnedAway, Upward
 from safelaunch_agent.protocol.wording import printable
@@ -23,11 +24,11 @@ class Switchboard:
         self,
         site: Site,
         deliver: Callable[[Upward | HungUp], None],
-        is_member: Callable[[str], bool],
+        members: Container[str],
     ) -> None:
         self._site = site
         self._deliver = deliver
-        self._is_member = is_member
+        self._members = members
         self._channel: Channel[Upward] = Channel(
             site.context, zmq.ROUTER, Upward, self._receive, MOST_PER_SECOND
         )
@@ -59,6 +60,12 @@ class Switchboard:
     def _receive(self, frame: zmq.Frame, message: Upward) -> None:
         if isinstance(message, TurnedAway):
             self._complain(printable(f"{message.host} was turned away: {message.why}"))
+        elif isinstance(message, Request | NodeAnswer):
+            if (
+                message.node_id in self._members
+                and self._routes.get(message.node_id) == frame.bytes
+            ):
+                self._deliver(message)
         elif (
             not isinstance(message, NodeStatus) or self._routes.get(message.node.id) == frame.bytes
         ):
@@ -70,7 +77,7 @@ class Switchboard:
         node = status.node
         is_new, self._routes[node.id] = node.id not in self._routes, frame.bytes
         self._deliver(status)
-        if not self._is_member(node.id):  # it has had its answer
+        if node.id not in self._members:  # it has had its answer
             del self._routes[node.id]
             return
         if is_new:

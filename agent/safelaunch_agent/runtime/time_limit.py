@@ -9,7 +9,7 @@ from collections.abc import Callable
 from safelaunch_agent.runtime import slurm_commands
 from safelaunch_agent.runtime.slurm_commands import SlurmError
 from safelaunch_agent.runtime.spec import SlurmJob
-from safelaunch_agent.runtime.tasks import in_thread
+from safelaunch_agent.runtime.tasks import in_thread, spawn
 
 SHORTEST_POLL, LONGEST_POLL = 3.0, 30.0
 TIME_TO_START = 20.0  # before a script has its handler, the warning would kill it
@@ -26,7 +26,7 @@ class TimeLimit:
             math.inf if job.end_time is None else time.monotonic() + job.end_time - time.time()
         )
         self._complained = self._warned = False
-        self._signalled_at = -math.inf
+        self._signalled_at = self._asked_at = -math.inf
 
     @property
     def seconds_left(self) -> float:
@@ -50,14 +50,19 @@ class TimeLimit:
             self._warned = until_warning <= (poll if self._warned else 1)
             await asyncio.sleep(poll if self._warned else min(poll, until_warning))
 
+    def refresh_soon(self) -> None:
+        if time.monotonic() - self._asked_at > LONGEST_POLL:
+            spawn(self.ask_for_end())
+
     async def ask_for_end(self) -> None:
+        self._asked_at = time.monotonic()
         if not shutil.which("squeue"):
             return
         try:
             left = await in_thread(slurm_commands.seconds_left, self._job.id)
             self._end = time.monotonic() + left
         except SlurmError as error:
-            if not self._complained:
+            if self._job.warn_before and not self._complained:
                 self._say(f"warning: cannot learn when the allocation ends: {error}")
             self._complained = True
 

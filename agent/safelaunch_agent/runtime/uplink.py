@@ -5,8 +5,9 @@ from collections.abc import Callable
 
 import zmq
 
+from safelaunch_agent.protocol.control import JobAnswer, Query
 from safelaunch_agent.protocol.events import HeadGone, NodeEvent, Refused
-from safelaunch_agent.protocol.messages import Downward, Upward
+from safelaunch_agent.protocol.messages import Directive, Downward, Upward
 from safelaunch_agent.runtime import curve, door
 from safelaunch_agent.runtime.channel import Channel, Context, tcp_address
 from safelaunch_agent.runtime.tasks import spawn
@@ -30,10 +31,12 @@ class Uplink:
         head: tuple[str, int] | None,
         keys: curve.Keys | None,
         post: Callable[[NodeEvent], None],
+        ask: Callable[[Query | JobAnswer], None] = lambda _: None,
     ) -> None:
         """`head` is None on the head itself."""
         self._head = head
         self._post = post
+        self._ask = ask
         self._channel: Channel[Downward] = Channel(context, zmq.DEALER, Downward, self._receive)
         self._probe: asyncio.Task[None] | None = None
         self._failed_handshakes: int | None = 0 if keys else None  # None once they prove nothing
@@ -55,7 +58,10 @@ class Uplink:
 
     def _receive(self, _: zmq.Frame, message: Downward) -> None:
         self._failed_handshakes = None
-        self._post(message)
+        if isinstance(message, Directive):
+            self._post(message)
+        else:
+            self._ask(message)
 
     def _on_trouble(self, event: int, _: int) -> None:
         if event & HANDSHAKE_FAILED and self._failed_handshakes is not None:

@@ -1,0 +1,26 @@
+"""Measures for `safelaunch-ctl status` how much of its time this rank waits for the others."""
+
+import time
+
+from safelaunch_agent.protocol.control import SAMPLE_SECONDS
+from safelaunch_agent.protocol.rank_messages import Sample
+from safelaunch_agent.rank.waits import WaitFinder
+
+INTERVAL = 0.007  # no round number, which might keep time with the steps
+
+
+class Sampling:
+    def __init__(self, waits: WaitFinder) -> None:
+        self._waits = waits
+        self._began = time.monotonic()
+        self._looks = [waits.pulse()[1]]
+        self._started_before = waits.started
+
+    def look(self) -> Sample | None:
+        """None until it has seen enough."""
+        self._looks.append(self._waits.pulse()[1])
+        seconds = time.monotonic() - self._began
+        if seconds < SAMPLE_SECONDS:
+            return None
+        started = max(self._waits.started - self._started_before, 0)
+        return Sample(sum(self._looks) / len(self._looks), started / seconds)

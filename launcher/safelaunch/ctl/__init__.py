@@ -1,0 +1,1 @@
+"""`safelaunch-ctl`, a command of its own so that `safelaunch` can keep torchrun's grammar."""

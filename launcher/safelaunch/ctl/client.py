@@ -1,0 +1,136 @@
+"""Finds the user's jobs, here or through SLURM, and puts requests to them."""
+
+import contextlib
+import os
+import re
+import subprocess
+import sys
+import time
+import uuid
+from dataclasses import dataclass
+
+import msgspec
+import zmq
+
+from safelaunch import hostlist
+from safelaunch_agent.protocol.control import SOCKET_NAME, Identity, JobAnswer, Request, Verb
+from safelaunch_agent.runtime import procfs, slurm_commands
+
+IDENTIFY_TIMEOUT, ANSWER_TIMEOUT, STEP_TIMEOUT = 2.0, 15.0, 60.0
+EXIT_NO_JOB = 3
+
+
+class ControlError(Exception):
+    exit_code = 1
+
+
+class NoJob(ControlError):
+    exit_code = EXIT_NO_JOB
+
+
+@dataclass(frozen=True)
+class Agent:
+    socket: str
+    identity: Identity
+
+    def is_called(self, name: str) -> bool:
+        by_id = len(name) >= 8 and self.identity.job.startswith(name)
+        return by_id or name in self.identity.slurm_jobs
+
+    def __str__(self) -> str:
+        slurm = "".join(f", SLURM job {each}" for each in self.identity.slurm_jobs[:1])
+        return f"{self.identity.job[:8]} (pid {self.identity.pid}{slurm}): {self.identity.command}"
+
+
+def ask(job: str | None, verb: Verb, signal: int = 0, only_here: bool = False) -> JobAnswer:
+    agents = [each for each in local_jobs() if job is None or each.is_called(job)]
+    if len(agents) > 1:
+        raise ControlError("name one of these jobs:\n" + "\n".join(f"  {each}" for each in agents))
+    if agents:
+        answer = _request(agents[0].socket, verb, signal, ANSWER_TIMEOUT)
+        if answer is None:
+            if not os.path.exists(agents[0].socket):
+                raise NoJob("the job has just ended")
+            raise ControlError("the job's head does not answer; see the job's log")
+    elif job and not only_here and re.fullmatch(r"\d+(_\d+)?", job):
+        answer = _ask_through_slurm(job, verb, signal)
+    else:
+        wanted = f"job {job}" if job else "job"
+        raise NoJob(f"you have no {wanted} on this machine; for one elsewhere, give its SLURM id")
+    if answer.error:
+        raise ControlError(answer.error)
+    return answer
+
+
+def local_jobs() -> list[Agent]:
+    """One agent for each. The kernel's list has the sockets whatever TMPDIR a job was given."""
+    jobs: dict[str, Agent] = {}
+    paths = re.findall(rf"(?m) (/.*/safelaunch-[^/]*/{SOCKET_NAME})$", procfs.read("net/unix"))
+    for path in dict.fromkeys(paths):
+        with contextlib.suppress(OSError):
+            if os.stat(os.path.dirname(path)).st_uid == os.geteuid():
+                answer = _request(path, Verb.IDENTIFY, 0, IDENTIFY_TIMEOUT)
+                if answer and answer.identity:
+                    jobs.setdefault(answer.identity.job, Agent(path, answer.identity))
+    return list(jobs.values())
+
+
+def _request(path: str, verb: Verb, signal: int, timeout: float) -> JobAnswer | None:
+    with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
+        socket.linger = 0
+        socket.connect(f"ipc://{path}")
+        socket.send(msgspec.msgpack.encode(Request(uuid.uuid4().hex, verb, signal)))
+        deadline = time.monotonic() + timeout
+        while not socket.poll(100):
+            if time.monotonic() > deadline or not os.path.exists(path):
+                return None
+        return msgspec.msgpack.decode(socket.recv(), type=JobAnswer)
+
+
+def _ask_through_slurm(job: str, verb: Verb, signal: int) -> JobAnswer:
+    """By a step of our own beside the job's, so SLURM sees to it that the job is the user's."""
+    try:
+        plain_id = slurm_commands.run(
+            "squeue", "--noheader", f"--jobs={job}", "--states=R", "-o%A"
+        ).split()
+        steps = slurm_commands.run(
+            "squeue", "--steps", "--noheader", f"--jobs={job}", "-o%N"
+        ).split()
+    except slurm_commands.SlurmError as error:
+        raise NoJob(f"SLURM does not know job {job}: {error}") from None
+    environment = {
+        key: value
+        for key, value in os.environ.items()
+        if key == "SLURM_CONF" or not key.startswith(("SLURM_", "SRUN_"))
+    }
+    trouble = "no step of it runs safelaunch" if plain_id else "it is not running"
+    for node in dict.fromkeys(hostlist.expand(each)[0] for each in steps if plain_id):
+        srun = (
+            "srun",
+            f"--jobid={plain_id[0]}",
+            "--overlap",
+            "-N1",
+            "-n1",
+            f"--nodelist={node}",
+            "--input=none",
+        )
+        relay = sys.executable, "-m", "safelaunch.ctl", "relay", job, verb.value, str(signal)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            done = subprocess.run(
+                [*srun, *relay], env=environment, capture_output=True, timeout=STEP_TIMEOUT
+            )
+            with contextlib.suppress(msgspec.DecodeError):
+                return msgspec.json.decode(done.stdout.strip().rpartition(b"\n")[2], type=JobAnswer)
+            if verb is Verb.STOP and _has_ended(job):  # and has taken our step along
+                return JobAnswer("")
+            if done.returncode != EXIT_NO_JOB:
+                lines = done.stderr.decode(errors="replace").splitlines()
+                trouble = "\n".join(each for each in lines if "Exited with exit code" not in each)
+    raise NoJob(f"cannot reach job {job}: {trouble}")
+
+
+def _has_ended(job: str) -> bool:
+    try:
+        return slurm_commands.state_of(job) != "RUNNING"
+    except slurm_commands.SlurmError:
+        return False

@@ -1,0 +1,148 @@
+"""The commands of `safelaunch-ctl`."""
+
+import contextlib
+import signal as signals
+import sys
+import time
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import typer
+from rich.console import Console
+
+from safelaunch.ctl import client, report_view, status_view
+from safelaunch.ctl.client import ControlError
+from safelaunch_agent.protocol.control import Verb
+from safelaunch_agent.protocol.stacks import describe_stacks
+from safelaunch_agent.protocol.wording import printable
+from safelaunch_agent.runtime.console import say_now
+
+LOCAL_PAUSE, REMOTE_PAUSE = 1.0, 10.0  # a look through SLURM costs its controller a step
+STATUS_FIELDS = ("phase", "attempt", "seconds_left", "nodes", "straggler")
+
+app = typer.Typer(
+    help="See into your running safelaunch jobs, and steer them.",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+
+Job = Annotated[
+    str | None,
+    typer.Argument(
+        help="A SLURM job id, or an id from `list`. Not needed for the only job here.",
+        show_default=False,
+    ),
+]
+
+
+@app.command("list")
+def list_jobs() -> None:
+    """List your jobs on this machine."""
+    for job in client.local_jobs():
+        _print(str(job))
+
+
+@app.command()
+def status(
+    job: Job = None,
+    watch: Annotated[bool, typer.Option("--watch", help="Go on until the job ends.")] = False,
+    json: Annotated[bool, typer.Option("--json", help="One line of JSON for each look.")] = False,
+) -> None:
+    """Show every node and rank, and who waits for whom."""
+    console = Console(highlight=False, markup=False, emoji=False)
+    answer = client.ask(job, Verb.STATUS)
+    here = (
+        [each for each in client.local_jobs() if job is None or each.is_called(job)]
+        if watch
+        else []
+    )
+    while True:
+        if json:
+            print(
+                msgspec.json.encode(
+                    {name: getattr(answer, name) for name in STATUS_FIELDS}
+                ).decode(),
+                flush=True,
+            )
+        else:
+            if watch:
+                console.clear()
+            status_view.show(answer, console)
+        if not watch:
+            return
+        time.sleep(LOCAL_PAUSE if here else REMOTE_PAUSE)
+        try:
+            answer = client.ask(
+                here[0].identity.job if here else job, Verb.STATUS, only_here=bool(here)
+            )
+        except client.NoJob:
+            return
+
+
+@app.command()
+def stacks(job: Job = None) -> None:
+    """Show where every thread of every rank stands now."""
+    _print(describe_stacks(client.ask(job, Verb.STACKS).stacks) or "no rank is running")
+
+
+@app.command()
+def stop(job: Job = None) -> None:
+    """Stop the whole job, as SIGTERM would."""
+    client.ask(job, Verb.STOP)
+    print("the job is stopping")
+
+
+@app.command()
+def restart(job: Job = None) -> None:
+    """End all ranks and start them again. It uses up none of --max-restarts."""
+    client.ask(job, Verb.RESTART)
+    print("the job is restarting")
+
+
+@app.command()
+def signal(name: Annotated[str, typer.Argument(help="Such as USR1.")], job: Job = None) -> None:
+    """Send a signal to every rank."""
+    number = signals.Signals.__members__.get(f"SIG{name.upper().removeprefix('SIG')}")
+    if number is None:
+        raise ControlError(f"there is no signal {name}; try USR1")
+    client.ask(job, Verb.SIGNAL, number)
+    print(f"sent {number.name}")
+
+
+@app.command()
+def report(
+    path: Annotated[Path, typer.Argument(help="A file that --report has written.")],
+    trace: Annotated[
+        Path | None, typer.Option(help="Write its timeline here, as a Chrome trace for Perfetto.")
+    ] = None,
+) -> None:
+    """Show a saved report."""
+    saved = report_view.load(path)
+    if trace:
+        if trace.exists() and trace.samefile(path):
+            raise ControlError("--trace would overwrite the report; name another file")
+        try:
+            trace.write_bytes(report_view.trace(saved))
+        except OSError as error:
+            raise ControlError(f"cannot write {trace}: {error.strerror}") from None
+    _print(report_view.describe(saved))
+
+
+@app.command(hidden=True)
+def relay(job: str, verb: Verb, number: int) -> None:
+    """What the login node runs on one of the job's nodes."""
+    print(msgspec.json.encode(client.ask(job, verb, number, only_here=True)).decode(), flush=True)
+
+
+def _print(text: str) -> None:
+    with contextlib.suppress(BrokenPipeError):
+        print("\n".join(map(printable, text.split("\n"))), flush=True)
+
+
+def main() -> None:
+    try:
+        app(prog_name="safelaunch-ctl")
+    except ControlError as error:
+        say_now(f"error: {error}")
+        sys.exit(error.exit_code)

@@ -1,0 +1,147 @@
+"""`safelaunch-ctl`. Other tests' jobs share the machine, so each test names its own."""
+
+import json
+import os
+import pty
+import re
+
+import pytest
+
+from harness import CASES, CTL, assert_quiet
+
+UNTIL_GO = """
+    import os, signal, time
+    signal.signal(signal.SIGUSR2, lambda *_: print("got USR2"))
+    print("ready after", os.environ["TORCHELASTIC_RESTART_COUNT"])
+    while not os.path.exists("go"):
+        time.sleep(0.1)  # PLACE
+"""
+
+
+def ctl(lab, *arguments, code=0):
+    run = lab.command(CTL, *arguments)
+    assert run.finish() == code
+    return run.output
+
+
+def start(lab, script, *options):
+    job = lab.nodes(*options, script)
+    for run in job:
+        run.expect("ready")
+    (name,) = re.findall(rf"(\w+) \(pid .*{script}", ctl(lab, "list"))
+    return job, name
+
+
+def test_status_points_out_a_rank_that_is_30_percent_slower(lab):
+    script = lab.torch_script("""
+        import safelaunch
+        stop, step = torch.zeros(1), 0
+        while not stop:
+            time.sleep(0.26 if rank == 2 else 0.2)
+            stop += os.path.exists("go")
+            dist.all_reduce(stop)
+            safelaunch.heartbeat(step := step + 1)
+            if step == 1:
+                print("ready")
+    """)
+    job, name = start(lab, script, "--nproc-per-node=2", "--preload=torch")
+    status = json.loads(ctl(lab, "status", name, "--json"))
+    ranks = [rank for node in status["nodes"] for rank in node["ranks"]]
+    assert (status["phase"], status["attempt"], status["straggler"]) == ("running", 0, 2)
+    assert [(rank["rank"], rank["state"]) for rank in ranks] == [(n, "running") for n in range(4)]
+    for rank in ranks:
+        assert rank["collectives_per_second"] > 0 and rank["step"] and rank["memory_bytes"] > 10**7
+    text = ctl(lab, "status", name)
+    assert "straggler: rank 2 on" in text and "\x1b" not in text
+    (lab.folder / "go").touch()
+    assert job.finish() == [0, 0]
+    assert_quiet(job)
+
+
+def test_status_and_stacks_of_a_hung_job(lab):
+    script = lab.torch_script("print('ready'); time.sleep(600 * rank); dist.barrier()")
+    job, name = start(lab, script, "--preload=torch")
+    watch = lab.command(CTL, "status", name, "--watch")
+    watch.expect("rank 0 on .*waits for rank 1 in barrier #1 of the default group")
+    stacks = ctl(lab, "stacks", name)
+    assert "  rank 0:" in stacks and "  rank 1:" in stacks and "in barrier" in stacks
+    assert "stopping" in ctl(lab, "stop", name)
+    assert job.finish() == [143, 143] and watch.finish() == 0
+
+
+def test_signal_and_restart_reach_the_whole_job(lab):
+    job, name = start(lab, lab.script(UNTIL_GO))
+    ctl(lab, "signal", "usr2", name)
+    for run in job:
+        run.expect("got USR2")
+    ctl(lab, "restart", name)
+    for run in job:
+        run.expect("ready after 0", count=2)
+    (lab.folder / "go").touch()
+    assert job.finish() == [0, 0]
+    assert job.output.count("got USR2") == 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "words"),
+    [
+        (["status", "deadbeefdeadbeef"], 3, "you have no job"),
+        (["signal", "NOPE"], 1, "there is no signal"),
+        (["report", "missing.json"], 1, "cannot read"),
+        (["report", __file__], 1, "is no report"),
+    ],
+)
+def test_bad_input(lab, arguments, code, words):
+    (line,) = ctl(lab, *arguments, code=code).splitlines()
+    assert words in line
+
+
+def test_a_report_is_shown_and_traced(lab):
+    job = lab.nodes("--report=r.json", "--preload=torch", CASES / "no_destroy.py")
+    assert job.finish() == [0, 0]
+    text = ctl(lab, "report", "r.json", "--trace", "trace.json")
+    assert "ranks 0-1: exited with code 0" in text and text.endswith("succeeded, exit code 0\n")
+    events = json.loads((lab.folder / "trace.json").read_text())["traceEvents"]
+    spans = [each["name"] for each in events if each["ph"] == "X" and each["tid"] == 1]
+    assert spans == [
+        "start",
+        "init",
+        "training",
+        "threads and exit handlers",
+        "barrier",
+        "destroy",
+        "exit",
+    ]
+
+
+def test_a_report_of_format_one_still_opens(lab):
+    text = ctl(lab, "report", CASES / "report-format-1.json")
+    assert "root cause: rank 1 on node02: never arrived at all_reduce #4" in text
+    assert "last stacks" in text and "time.sleep(600)" in text
+
+
+@pytest.mark.parametrize("no_color", ["", "1"])
+def test_colour_on_a_terminal_unless_it_is_turned_off(lab, no_color):
+    screen, terminal = pty.openpty()
+    env = {"NO_COLOR": no_color, "TERM": "xterm"}
+    run = lab.launch("--no-python", "false", env=env, stderr=terminal)
+    assert run.finish() == 1
+    assert os.read(screen, 4096).startswith(b"safelaunch: root" if no_color else b"\x1b[1;31msafe")
+    os.close(screen)
+    os.close(terminal)
+
+
+def test_the_metrics_file_ends_with_the_exit_code(lab):
+    families = pytest.importorskip("prometheus_client.parser").text_string_to_metric_families
+    job = lab.nodes(
+        "--metrics-file=job.prom", "--max-restarts=1", "--no-python", "sh", "-c", "exit 7"
+    )
+    assert job.finish() == [7, 7]
+    samples = [
+        each
+        for family in families((lab.folder / "job.prom").read_text())
+        for each in family.samples
+    ]
+    values = {each.labels.get("phase", each.name): each.value for each in samples}
+    assert values["finished"] == values["safelaunch_restarts"] == 1
+    assert (values["running"], values["safelaunch_exit_code"]) == (0, 7)

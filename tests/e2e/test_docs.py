@@ -1,0 +1,50 @@
+"""The docs keep in step with the code."""
+
+import os
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+from harness import ROOT, SAFELAUNCH
+
+README = (ROOT / "README.md").read_text()
+SHOWN = re.findall(r"(?m)^(safelaunch [^#\n]*)", README)
+
+
+def test_the_option_reference_is_current(lab):
+    run = lab.command(sys.executable, ROOT / "scripts/options-page")
+    assert run.finish() == 0
+    assert run.output == (ROOT / "docs/options.md").read_text(), "rerun scripts/options-page"
+
+
+@pytest.mark.parametrize("command", SHOWN)
+def test_the_readmes_commands(lab, command):
+    for folder in ("examples", "tests"):
+        (lab.folder / folder).symlink_to(ROOT / folder)
+    path = f"{Path(SAFELAUNCH).parent}{os.pathsep}{lab.env['PATH']}"
+    run = lab.command("sh", "-c", command, env={"PATH": path, "CUDA_VISIBLE_DEVICES": ""})
+    if "stalled_rank" in command:
+        assert run.finish() == 1
+        shown = re.search(r"root cause: rank 1 on \S+ (.*;)", README)[1]
+        assert shown in run.output
+    else:
+        assert run.finish() == 0
+        losses = [float(each) for each in re.findall(r"loss (\S+)", run.output)]
+        assert losses[-1] < losses[0] / 2 and run.notices == []
+
+
+def test_the_batch_scripts_that_are_shown_are_those_that_the_tests_run():
+    page = (ROOT / "docs/slurm.md").read_text()
+    scripts = [each.read_text() for each in sorted(ROOT.glob("examples/*.sbatch"))]
+    assert sorted(re.findall(r"(?s)```bash\n(#!/bin/bash.*?)```", page)) == sorted(scripts)
+    assert re.search(r"(?s)```bash\n(#!/bin/bash.*?)```", README)[1] in scripts
+
+
+def test_every_page_is_listed_and_every_link_leads_somewhere():
+    pages = list(ROOT.glob("docs/*.md"))
+    assert SHOWN and all(f"(docs/{page.name})" in README for page in pages)
+    for page in (ROOT / "README.md", *pages):
+        for target in re.findall(r"\]\(([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"
