@@ -7,7 +7,8 @@ from safelaunch_agent.diagnosis.hang_watch import HangWatch
 from safelaunch_agent.diagnosis.root_cause import root_cause
 from safelaunch_agent.protocol import events
 from safelaunch_agent.protocol import instructions as do
-from safelaunch_agent.protocol.coordinator import Coordinator, Job
+from safelaunch_agent.protocol.coordinator import Coordinator
+from safelaunch_agent.protocol.job_state import Job
 from safelaunch_agent.protocol.messages import NodeInfo
 from safelaunch_agent.protocol.node import Node
 from safelaunch_agent.protocol.timeouts import Timeouts
@@ -107,7 +108,7 @@ class SimulatedJob:
                     event if target is self else [event], self.now
                 ):
                     target.perform(instruction)
-            if not self.queue and self.running and self.machine.has_news:
+            if not self.queue and self.running and self.machine.state.has_news:
                 self.queue.append((self, events.Tick()))
 
     def perform(self, instruction):

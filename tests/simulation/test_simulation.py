@@ -4,7 +4,7 @@ import inspect
 
 import pytest
 
-from safelaunch_agent.protocol import coordinator, node
+from safelaunch_agent.protocol import coordinator, node, roster
 from simulation.transcript import Transcript
 from simulation.world import World
 
@@ -25,31 +25,31 @@ def test_a_seed_replays_as_the_same_story():
 
 BUGS = {
     "the store closes before the nodes are clear": (
-        coordinator,
-        "self._slowest_stage() >= Stage.CLEAR",
-        "self._slowest_stage() >= Stage.RETURNED",
+        coordinator.Coordinator,
+        "state.slowest_stage() >= Stage.CLEAR",
+        "state.slowest_stage() >= Stage.RETURNED",
         "the store closes",
     ),
     "a status from the last attempt counts for this one": (
-        coordinator,
-        "member.status.stage if member.progress else Stage.RUNNING",
-        "member.status.stage",
+        roster.Member,
+        "self.status.stage if self.progress else Stage.RUNNING",
+        "self.status.stage",
         "the store closes|success for unfinished work",
     ),
     "a silent node is never given up": (
-        coordinator,
-        "self._drop_silent_nodes()",
+        coordinator.Coordinator,
+        "self._membership.drop_silent_nodes()",
         "pass",
         "does not end",
     ),
     "a node that is cut off assumes the best": (
-        node,
+        node.Node,
         "self._directive.phase is not Phase.SWEEPING",
         "self._directive.phase is Phase.GATHERING",
         "success for unfinished work|does not end",
     ),
     "a node prefers its own failure to the head's verdict": (
-        node,
+        node.Node,
         "self._verdict = directive.verdict\n",
         "self._verdict = Verdict(self._blame(self._incidents()) or directive.verdict.root_cause)\n",
         "another verdict",
@@ -57,13 +57,14 @@ BUGS = {
 }
 
 
-@pytest.mark.parametrize(("module", "right", "wrong", "complaint"), BUGS.values(), ids=BUGS)
-def test_a_planted_bug_is_caught(monkeypatch, module, right, wrong, complaint):
-    source, name = inspect.getsource(module), module.__name__.rpartition(".")[2].title()
+@pytest.mark.parametrize(("victim", "right", "wrong", "complaint"), BUGS.values(), ids=BUGS)
+def test_a_planted_bug_is_caught(monkeypatch, victim, right, wrong, complaint):
+    source, names = inspect.getsource(victim), dict(vars(inspect.getmodule(victim)))
     assert source.count(right) == 1
-    mutant = {"__name__": module.__name__}
-    exec(source.replace(right, wrong), mutant)
-    monkeypatch.setattr(module, name, mutant[name])
+    exec(source.replace(right, wrong), names)
+    for name, method in vars(names[victim.__name__]).items():
+        if not name.startswith("__"):
+            monkeypatch.setattr(victim, name, method)
     with pytest.raises(AssertionError, match=complaint):
         for seed in range(1, 2000):
             World(seed).run()

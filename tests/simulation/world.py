@@ -11,6 +11,7 @@ from safelaunch_agent.diagnosis.hang_watch import HangWatch
 from safelaunch_agent.diagnosis.root_cause import root_cause
 from safelaunch_agent.protocol import coordinator, events
 from safelaunch_agent.protocol import instructions as do
+from safelaunch_agent.protocol.job_state import Job
 from safelaunch_agent.protocol.messages import LastWords, NodeInfo, NodeStatus
 from safelaunch_agent.protocol.timeouts import Timeouts
 from simulation import faults, promises
@@ -26,7 +27,7 @@ class Head:
 
     def __init__(self, world, host):
         self.world, self.host = world, host
-        job = coordinator.Job(host.info, TIMEOUTS, "run", "node0:1", 2, max_restarts=world.restarts)
+        job = Job(host.info, TIMEOUTS, "run", "node0:1", 2, max_restarts=world.restarts)
         self.machine = coordinator.Coordinator(job, root_cause, HangWatch, host.clock())
         self.store_open = self.exited = self.tick_is_due = False
         self.store_number = 0
@@ -48,7 +49,7 @@ class Head:
         for instruction in self.machine.handle(event, self.host.clock()):
             self.world.log(self, "does", instruction)
             self.perform(instruction)
-        if self.machine.has_news and not self.tick_is_due:
+        if self.machine.state.has_news and not self.tick_is_due:
             self.tick_is_due = True
             self.world.after(0.02, self.handle, events.Tick())
 

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from safelaunch_agent.protocol.detective import Testimony
 from safelaunch_agent.protocol.messages import NodeInfo, NodeStatus, Placement
+from safelaunch_agent.protocol.phases import Stage
 from safelaunch_agent.protocol.wording import numbered, some_of
 
 
@@ -33,6 +34,12 @@ class Member:
     @property
     def node(self) -> NodeInfo:
         return self.status.node
+
+    @property
+    def stage(self) -> Stage:
+        if self.placement is None:
+            return Stage.CLEAR
+        return self.status.stage if self.progress else Stage.RUNNING
 
     @property
     def progress(self) -> NodeStatus | None:

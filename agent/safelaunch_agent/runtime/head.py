@@ -10,7 +10,7 @@ from safelaunch_agent.diagnosis.hang_watch import HangWatch
 from safelaunch_agent.diagnosis.root_cause import root_cause
 from safelaunch_agent.protocol import instructions
 from safelaunch_agent.protocol.control import NodeAnswer, Request, Verb
-from safelaunch_agent.protocol.coordinator import Coordinator, Job
+from safelaunch_agent.protocol.coordinator import Coordinator
 from safelaunch_agent.protocol.events import (
     CoordinatorEvent,
     Fault,
@@ -23,6 +23,7 @@ from safelaunch_agent.protocol.events import (
     Tick,
 )
 from safelaunch_agent.protocol.incidents import Cause, Incident
+from safelaunch_agent.protocol.job_state import Job
 from safelaunch_agent.protocol.messages import (
     PROTOCOL_VERSION,
     Greeting,
@@ -77,7 +78,7 @@ class Head:
         self._next_tick: asyncio.TimerHandle | None = None
         self._rests_until = 0.0
 
-        self._switchboard = Switchboard(site, self._receive, self._coordinator.roster.members)
+        self._switchboard = Switchboard(site, self._receive, self._coordinator.state.roster.members)
         self._inspector = Inspector(site, self._coordinator, self._switchboard.send, self._obey)
         self._metrics = (
             spawn(metrics.keep_up_to_date(site, self._coordinator, self._finished))
@@ -136,7 +137,7 @@ class Head:
 
     def _record(self, event: CoordinatorEvent) -> None:
         self._carry_out(self._coordinator.handle(event, self._site.clock()))
-        if self._coordinator.has_news and not self._next_tick:
+        if self._coordinator.state.has_news and not self._next_tick:
             rest = max(self._rests_until - time.monotonic(), 0)
             self._next_tick = asyncio.get_running_loop().call_later(rest, self.tick)
 

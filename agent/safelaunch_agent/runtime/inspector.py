@@ -54,7 +54,7 @@ class Inspector:
         self._rounds: dict[str, _Round] = {}
 
     def receive(self, message: Request | NodeAnswer) -> None:
-        phase = self._coordinator.phase
+        phase = self._coordinator.state.phase
         if isinstance(message, NodeAnswer):
             if (round_ := self._rounds.get(message.id)) and message.node_id in round_.awaited:
                 round_.answers[message.node_id] = message
@@ -71,7 +71,7 @@ class Inspector:
     async def _gather(self, request: Request) -> None:
         coordinator, limit = self._coordinator, self._site.time_limit
         round_ = self._rounds[request.id] = _Round(
-            {each.node.id for each in coordinator.roster.placed}
+            {each.node.id for each in coordinator.state.roster.placed}
         )
         for node_id in round_.awaited:
             self._send(node_id, Query(request.id, request.verb))
@@ -83,13 +83,13 @@ class Inspector:
         answers, waits = round_.answers, self._who_waits_for_whom()
         ranks = [rank for answer in answers.values() for rank in answer.ranks]
         members = sorted(
-            coordinator.roster.members.values(),
+            coordinator.state.roster.members.values(),
             key=lambda each: each.placement.node_rank if each.placement else math.inf,
         )
         answer = JobAnswer(
             request.id,
-            coordinator.phase.value,
-            max(coordinator.attempt, 0),
+            coordinator.state.phase.value,
+            max(coordinator.state.attempt, 0),
             limit.seconds_left if limit and limit.seconds_left < math.inf else None,
             tuple(self._view(each, answers.get(each.node.id), waits) for each in members),
             find_straggler(
@@ -101,7 +101,7 @@ class Inspector:
 
     def _view(self, member: Member, answer: NodeAnswer | None, waits: dict[int, str]) -> NodeView:
         if member.placement is None:
-            state = "waiting" if self._coordinator.phase is Phase.GATHERING else "spare"
+            state = "waiting" if self._coordinator.state.phase is Phase.GATHERING else "spare"
         else:
             state = member.status.stage.name.lower() if answer else "silent"
         ranks = (

@@ -31,22 +31,22 @@ async def keep_up_to_date(site: Site, coordinator: Coordinator, finished: asynci
 def _render(site: Site, coordinator: Coordinator) -> bytes:
     from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
-    registry, now, roster = CollectorRegistry(), site.clock(), coordinator.roster
+    registry, now, roster = CollectorRegistry(), site.clock(), coordinator.state.roster
     run = site.spec.slurm_job.id if site.spec.slurm_job else site.spec.rendezvous.run_id
-    nodes = coordinator.testimonies() if coordinator.phase is Phase.RUNNING else []
+    nodes = coordinator.testimonies() if coordinator.state.phase is Phase.RUNNING else []
     waits = [
         now - node.on_heads_clock(each.wait_at)
         for node in nodes
         for each in node.status.standings
         if each.waits
     ]
-    verdict = coordinator.verdict
+    verdict = coordinator.state.verdict
     phase = Gauge("safelaunch_phase", "1 for the job's phase.", ["run", "phase"], registry=registry)
     for each in Phase:
-        phase.labels(run, each.value).set(each is coordinator.phase)
+        phase.labels(run, each.value).set(each is coordinator.state.phase)
     for name, meaning, value in [
-        ("attempt", "The attempt, from 0.", max(coordinator.attempt, 0)),
-        ("restarts", "Restarts after a failure.", coordinator.restarts),
+        ("attempt", "The attempt, from 0.", max(coordinator.state.attempt, 0)),
+        ("restarts", "Restarts after a failure.", coordinator.state.restarts),
         ("nodes", "Nodes that run ranks.", len(roster.placed)),
         ("spare_nodes", "Nodes that wait for a place.", len(roster.spares)),
         ("ranks", "The world size.", sum(each.node.ranks for each in roster.placed)),

@@ -1,0 +1,141 @@
+"""Takes in what the nodes say, admits them, and gives them up."""
+
+from msgspec.structs import replace
+
+from safelaunch_agent.protocol import forwarding
+from safelaunch_agent.protocol.incidents import (
+    EXIT_BAD_INPUT,
+    Cause,
+    Incident,
+    Verdict,
+    stop_request,
+)
+from safelaunch_agent.protocol.instructions import (
+    SendDirective,
+)
+from safelaunch_agent.protocol.job_state import JobState
+from safelaunch_agent.protocol.messages import (
+    Directive,
+    LastWords,
+    NodeInfo,
+    NodeStatus,
+)
+from safelaunch_agent.protocol.phases import Phase, Stage
+from safelaunch_agent.protocol.roster import Member
+
+
+class Membership:
+    def __init__(self, state: JobState) -> None:
+        self._state = state
+        self._expelled: dict[str, Verdict] = {}
+
+    def take_heartbeat(self, status: NodeStatus) -> bool:
+        """The short way, for a status with nothing new. Standings keep until the next review."""
+        state = self._state
+        member = state.roster.members.get(status.node.id)
+        if member is None or member.killed or status.stop_signal is not None:
+            return False
+        old = member.status
+        if status.serial != old.serial:
+            but_for_standings = replace(
+                status, serial=old.serial, clock=old.clock, standings=old.standings
+            )
+            if status.serial < old.serial or but_for_standings != old:
+                return False
+        member.hear(status, state.now)
+        state.someone_is_still |= bool(status.standings)
+        return True
+
+    def on_status(self, status: NodeStatus) -> None:
+        state = self._state
+        member = state.roster.members.get(status.node.id) or self._admit(status)
+        if member is None or member.killed or status.serial < member.status.serial:
+            return
+        if status.stage is Stage.LEAVING:  # it no longer repeats how its ranks ended
+            old = member.status
+            status = replace(status, standings=old.standings, stacks=old.stacks, ends=old.ends)
+        member.hear(status, state.now)
+        state.someone_is_still |= bool(status.standings)
+        if member.progress and state.phase is not Phase.GATHERING:
+            for incident in status.incidents:
+                state.incidents[status.node.id, incident.rank, incident.cause] = incident
+        if status.signals:
+            state.signals = forwarding.merge([state.signals, status.signals])
+        if status.stop_signal is not None:
+            self._on_stop_request(member, status.stop_signal)
+        if status.stage is Stage.LEAVING and status.node.id in state.roster.members:
+            self._expel(member, state.verdict or Verdict(self._note_loss(member, "has left")))
+
+    def on_last_words(self, words: LastWords) -> None:
+        if member := self._state.roster.members.get(words.node_id):
+            member.killed, member.heard, member.hung_up = True, self._state.now, False
+            loss = self._note_loss(member, "the agent was killed")
+            if words.clear or member.stage >= Stage.CLEAR:
+                self._expel(member, Verdict(loss))
+
+    def drop_silent_nodes(self) -> None:
+        state = self._state
+        impatient = state.stop_signal is not None or state.phase is Phase.FINISHED
+        timeouts = state.job.timeouts
+        recently = state.now - timeouts.silence_limit(impatient=True)
+        for member in [each for each in state.roster.members.values() if each.heard < recently]:
+            if timeouts.is_lost(state.now - member.heard, impatient or member.hung_up):
+                limit = timeouts.silence_limit(impatient)
+                what = (
+                    "the agent is gone"
+                    if member.hung_up
+                    else f"the node was silent for {limit:g} s"
+                )
+                self._expel(member, Verdict(self._note_loss(member, what)))
+
+    def _admit(self, status: NodeStatus) -> Member | None:
+        state = self._state
+        node = status.node
+        if node.id in self._expelled:
+            self._send_away(node, self._expelled[node.id])
+            return None
+        own_job = (node.job_id, node.version) == (state.job.head.job_id, state.job.head.version)
+        conflict = (
+            state.roster.conflict(node)
+            if own_job
+            else "belongs to another job, or has another safelaunch"
+        )
+        if conflict:
+            refusal = Incident(Cause.BAD_INPUT, node.host, conflict, EXIT_BAD_INPUT)
+            if not own_job or state.attempt >= 0:
+                self._send_away(node, Verdict(refusal))
+                return None
+            # The job cannot become complete without this node, so nobody should wait for that.
+            state.incidents[node.id, None, refusal.cause] = refusal
+        member = Member(status, state.now)
+        state.roster.add(member)
+        return member
+
+    def _on_stop_request(self, member: Member, number: int) -> None:
+        state = self._state
+        node, request = member.node, stop_request(member.node.host, number)
+        is_spare = not member.placement and state.phase is not Phase.GATHERING
+        if node.id != state.job.head.id and (is_spare or state.can_replace_nodes()):
+            if member.placement and state.phase is Phase.RUNNING:
+                state.note(node, Cause.NODE_LEFT, request.what)
+            if member.stage >= Stage.CLEAR and state.stop_signal is None:
+                self._expel(member, Verdict(request))
+        else:
+            state.stop_signal = state.stop_signal or number
+            state.kill_now |= member.status.kill_now
+            state.incidents[node.id, None, request.cause] = request
+
+    def _note_loss(self, member: Member, what: str) -> Incident:
+        """A node whose ranks have all ended takes no work with it."""
+        if member.stage < Stage.REAPED:
+            return self._state.note(member.node, Cause.NODE_LOST, what)
+        return Incident(Cause.NODE_LOST, member.node.host, what)
+
+    def _expel(self, member: Member, verdict: Verdict) -> None:
+        self._state.has_news = True
+        self._state.roster.remove(member)
+        self._expelled[member.node.id] = verdict
+        self._send_away(member.node, verdict)
+
+    def _send_away(self, node: NodeInfo, verdict: Verdict) -> None:
+        self._state.out.append(SendDirective(node.id, Directive(Phase.FINISHED, verdict=verdict)))
