@@ -48,6 +48,9 @@ def skip_outside_ci(reason):
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
+needs_recorder = pytest.mark.skipif(TORCH < (2, 8), reason="it has no flight recorder for gloo")
+
+
 class Run:
     """One command. stdout and stderr are read into `output` together, unless one is given."""
 

@@ -28,8 +28,8 @@ def section(name: str, timeout: float | None = None) -> Iterator[None]:
 
     Inside, `timeout` takes the place of `--hang-timeout`. With 0, neither applies.
     """
-    if timeout is not None and not timeout >= 0:
-        raise ValueError(f"timeout is {timeout}; give a number of seconds, 0 or more")
+    if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
+        raise ValueError(f"timeout is {timeout!r}; give a number of seconds, 0 or more")
     number = _progress.enter_section(
         str(name), None if timeout is None else float(timeout or math.inf)
     )

@@ -32,6 +32,7 @@ def describe(options: Options, sources: Mapping[str, str], spec: JobSpec, how: s
         "with RANK, WORLD_SIZE, MASTER_ADDR and their kin set once the nodes have met, and:"
     )
     lines += [f"  {name}={value}" for name, value in environment.shared_variables(spec).items()]
+    lines.append(f"a secret is {'given' if spec.secret else 'not given'}")
     lines.append("settings:")
     for name, value in dataclasses.asdict(options).items():
         shown = resolved.get(name, value)

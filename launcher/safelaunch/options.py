@@ -38,7 +38,7 @@ def _option(
         f"--{name}",
         *short,
         help=help,
-        metavar=metavar,
+        metavar=metavar or " ",  # typer would show a switch as taking a <bool>
         envvar=variable,
         show_envvar=False,
         rich_help_panel=panel,
@@ -49,18 +49,27 @@ def _option(
 class Options:
     """Run SCRIPT on every rank of a job that always ends cleanly.
 
-    Takes every option of torchrun, with dashes or underscores, or as PET_<OPTION>. Its own
-    options can be set as SAFELAUNCH_<OPTION>. Timeouts are in seconds.
+    Takes every option of torchrun, also as PET_<OPTION>.
+
+    Its own can be set as SAFELAUNCH_<OPTION>. Times are in seconds.
     """
 
     command: Annotated[
-        list[str] | None, typer.Argument(metavar="SCRIPT [ARGUMENTS]...", show_default=False)
+        list[str] | None,
+        typer.Argument(
+            metavar="SCRIPT [ARGUMENTS]",
+            help="All that follows SCRIPT is its own.",
+            show_default=False,
+        ),
     ] = None
 
     nnodes: Annotated[
         str | None,
         torchruns(
-            "nnodes", NODES, "How many nodes: 1. MIN:MAX is elastic; auto is all of SLURM's.", "N"
+            "nnodes",
+            NODES,
+            "How many nodes; 1 by default. MIN:MAX is elastic, and auto is all of SLURM's.",
+            "N",
         ),
     ] = None
     nproc_per_node: Annotated[
@@ -149,7 +158,8 @@ class Options:
         ours(
             "heartbeat-timeout",
             ENDING,
-            "A node silent, or a rank stopped, for this long has failed: 60. 0 is never.",
+            "A node silent, or a rank stopped, for this long has failed. "
+            "60 by default; 0 is never.",
             "S",
         ),
     ] = None
@@ -172,7 +182,7 @@ class Options:
         _option(
             "shutdown-timeout",
             ENDING,
-            "From the stop signal to SIGKILL: 30; after SLURM's SIGTERM, its KillWait less 2.",
+            "From the stop signal to SIGKILL. By default 30, or SLURM's KillWait less 2.",
             "S",
             variable=[
                 "PET_SHUTDOWN_TIMEOUT",
@@ -194,7 +204,11 @@ class Options:
     hang_timeout: Annotated[
         float,
         ours(
-            "hang-timeout", HANGS, "End the job after this long without progress. 0 is never.", "S"
+            "hang-timeout",
+            HANGS,
+            "End the job after this long with no collective, heartbeat() or unawaited work. "
+            "0 is never.",
+            "S",
         ),
     ] = 0
     hang_warning: Annotated[

@@ -1,5 +1,6 @@
 """From the command line and the environment to `Options`."""
 
+import difflib
 import os
 import re
 from collections.abc import Sequence
@@ -7,8 +8,10 @@ from typing import Any
 
 import typer
 
+from safelaunch import secret
 from safelaunch.grammar import Flag, normalise
 from safelaunch.options import Options
+from safelaunch_agent.runtime.console import say_now
 from safelaunch_agent.runtime.spec import LaunchError
 
 # torchrun 2.13 has these beside the ones that it also reads as PET_ variables.
@@ -36,6 +39,7 @@ def list_flags(command: Any, legacy: bool = False) -> list[Flag]:
 def parse(arguments: Sequence[str], legacy: bool = False) -> Options | None:
     """None if all that was asked for is the help, which has then been printed."""
     command = build_command()
+    _warn_of_misspelt_variables(command)
     plain = [*_switches_set_by_number(command), *normalise(arguments, list_flags(command, legacy))]
     try:
         options = command.main(plain, prog_name="safelaunch", standalone_mode=False)
@@ -62,6 +66,14 @@ def sources(arguments: Sequence[str], legacy: bool) -> dict[str, str]:
                 "the command line" if parameter.opts[0] in typed else variables[0]
             )
     return found
+
+
+def _warn_of_misspelt_variables(command: Any) -> None:
+    known = [secret.VARIABLE, *(name for each in command.params for name in _variables(each))]
+    for name in os.environ:
+        if name.startswith("SAFELAUNCH_") and name not in known:
+            for close in difflib.get_close_matches(name, known, n=1, cutoff=0.9):
+                say_now(f"warning: {name} has no effect; did you mean {close}?")
 
 
 def _variables(parameter: Any) -> list[str]:

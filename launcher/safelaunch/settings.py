@@ -129,7 +129,10 @@ def job_spec(
 def _metrics_file(options: Options) -> str | None:
     if options.metrics_file and not importlib.util.find_spec("prometheus_client"):
         raise LaunchError("--metrics-file needs prometheus-client; pip install it")
-    return log_settings.writable_file("--metrics-file", options.metrics_file)
+    path = log_settings.writable_file("--metrics-file", options.metrics_file)
+    if path and path == log_settings.writable_file("--report", options.report):
+        raise LaunchError("--metrics-file and --report name the same file; give each its own")
+    return path
 
 
 def _modules_to_preload(options: Options, command: Command) -> tuple[str, ...]:

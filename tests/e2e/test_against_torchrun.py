@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from harness import Nodes, free_port
+from harness import TORCH, Nodes, free_port
 
 REPORTER = """
     import json, os, sys
@@ -84,6 +84,7 @@ def observe(lab, module, lines, env, port):
     return ranks, tree, console
 
 
+@pytest.mark.skipif(TORCH < (2, 13), reason="we follow the torchrun of 2.13")
 @pytest.mark.parametrize("case", CASES)
 def test_same_as_torchrun(lab, case):
     lab.script(REPORTER, "s.py")

@@ -96,3 +96,10 @@ def test_a_killed_agent_leaves_no_fork_behind(lab):
     os.kill(run.process.pid, signal.SIGKILL)
     run.finish()
     assert not is_running(pid)
+
+
+def test_an_import_that_hangs_is_subject_to_the_hang_timeout(lab):
+    lab.script("import time; time.sleep(600)", "common.py")
+    run = lab.launch("--preload=common", "--hang-timeout=2", lab.script(""))
+    assert run.finish() == 1
+    assert "made no progress" in run.notices[-1]

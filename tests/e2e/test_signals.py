@@ -73,6 +73,13 @@ def test_stop_requested_turns_true_on_the_same_call_for_ranks_far_apart(lab, num
     assert len(steps) == 4 and len(set(steps)) == 1
 
 
+def test_usr1_straight_to_one_rank_stops_them_all(lab):
+    kick = "\n    import os, safelaunch\n    if os.environ['RANK'] == '1': os.kill(os.getpid(), 10)"
+    job = lab.nodes(lab.script(kick + STEPPER))
+    assert job.finish() == [0, 0]
+    assert len(set(re.findall(r"stopped at (\d+) True", job.output))) == 1
+
+
 def test_a_rank_that_has_not_yet_asked_stops_at_the_same_call(lab):
     gate = lab.gate()
     late = f"""

@@ -205,6 +205,7 @@ def test_one_warning_and_then_reminders_that_back_off():
         ([waiter] * 3 + [rank(section=Section("load", None))], 30),
         ([waiter] * 3 + [rank(section=Section("load", math.inf))], math.inf),
         ([waiter] * 3 + [None], math.inf),
+        ([rank(calls_heartbeat=True), rank(section=Section("save", 900)), None, None], math.inf),
         ([rank(), None, None, None], math.inf),
         ([rank(activity=Activity.FROZEN)] * 4, math.inf),
         ([rank(returned=True)] * 4, math.inf),

@@ -73,6 +73,8 @@ def find_idlers(scene: Scene, stalls: list[Stall]) -> tuple[list[int], float]:
         if each.activity in QUIET and not _has_own_limit(each) and not is_waiting(each)
     }
     idlers = [rank for rank in quiet if rank not in involved and not scene.standing(rank).returned]
+    if any(map(_has_own_limit, running)):  # the others may be polling for its checkpoint
+        return [], scene.now
     if fallen_silent := [rank for rank in idlers if scene.standing(rank).calls_heartbeat]:
         first = min(quiet[rank] for rank in fallen_silent)
         return [rank for rank in fallen_silent if quiet[rank] <= first + 1], first

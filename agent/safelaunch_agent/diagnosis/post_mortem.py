@@ -27,6 +27,10 @@ CURES = {
 SIGNAL_CURES = {
     signal.SIGKILL: "no cgroup counted a memory kill; look in the node's dmesg for who sent it",
     signal.SIGSEGV: "suspect the native code that this line calls; `ulimit -c` keeps a core",
+    **dict.fromkeys(
+        (signal.SIGUSR1, signal.SIGUSR2),
+        "give the script a handler: safelaunch passes this signal on",
+    ),
     signal.SIGBUS: "check that /dev/shm is not full, and that no mapped file has shrunk",
     signal.SIGABRT: "read the rank's last lines on stderr, where native code says why it aborts",
 }
@@ -122,4 +126,5 @@ def _describe_stop(nodes: Sequence[Testimony]) -> str:
         return f"{numbered('rank', killed)} had to be killed"
     if struck:
         return f"{numbered('rank', struck)} died of the signal"
-    return "the ranks ended by themselves"
+    started = any(end.returncode is not None for end in ends)
+    return "the ranks ended by themselves" if started else "no rank had started"

@@ -32,7 +32,8 @@ class Director:
         if self._directive.attempt != state.attempt:
             self._stop_call = None
         everyone_started = len(statuses) == len(state.roster.placed)
-        wants_stop = signal.SIGUSR1 in state.signals or state.stop_signal is not None
+        warned = signal.SIGUSR1 in state.signals or any(each.warned for each in statuses)
+        wants_stop = warned or state.stop_signal is not None
         if wants_stop and everyone_started and state.phase is not Phase.GATHERING:
             self._stop_call = self._stop_call or stop_agreement.choose_call(
                 each.furthest_call for each in statuses

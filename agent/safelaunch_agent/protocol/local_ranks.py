@@ -48,6 +48,7 @@ from safelaunch_agent.protocol.rank_messages import (
     Order,
     Returned,
     ScriptError,
+    Warned,
 )
 from safelaunch_agent.protocol.rank_state import RankState
 from safelaunch_agent.protocol.stop_agreement import StopAgreement
@@ -116,6 +117,10 @@ class LocalRanks:
         return tuple(self._incidents.values())
 
     @property
+    def warned(self) -> bool:
+        return any(rank.warned for rank in self._ranks)
+
+    @property
     def ends(self) -> tuple[RankEnd, ...]:
         return () if self._alive else tuple(rank.end() for rank in self._ranks)
 
@@ -176,6 +181,8 @@ class LocalRanks:
             case AsksForStop():
                 rank.asks_for_stop, rank.calls_made = True, None
                 self.stop_agreement.tell(rank)
+            case Warned():
+                rank.warned = True
             case CallsMade(count):
                 rank.calls_made = count
             case Returned():

@@ -120,6 +120,7 @@ class NodeStatus(Struct, frozen=True, tag=True, omit_defaults=True):
     stop_signal: int | None = None
     kill_now: bool = False
     signals: dict[int, int] = {}  # how many of each it has passed to its ranks
+    warned: bool = False  # one of them has had SIGUSR1
     furthest_call: int | None = None  # of `stop_requested()`, once its ranks hold still
     standings: tuple[Standing, ...] = ()
     surveyed: int = 0  # the survey that `stacks` answers

@@ -248,6 +248,7 @@ class Node:
                 surveyed=inquiry.surveyed,
                 stacks=inquiry.stacks(),
                 ends=() if self._ranks else ranks.ends,
+                warned=ranks.warned,
                 furthest_call=ranks.stop_agreement.furthest_call,
             )
         return status

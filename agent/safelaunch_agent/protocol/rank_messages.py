@@ -104,6 +104,10 @@ class AsksForStop(Struct, frozen=True, tag=True):
     """Comes before the first `stop_requested()`. The reply is an order."""
 
 
+class Warned(Struct, frozen=True, tag=True):
+    """SIGUSR1 has reached a script with no handler of its own, perhaps not through us."""
+
+
 class CallsMade(Struct, frozen=True, tag=True):
     """The answer to `Order.HOLD_CALLS`."""
 
@@ -145,6 +149,7 @@ Report = (
     Hello
     | AsksForStop
     | CallsMade
+    | Warned
     | Beat
     | Sample
     | Evidence

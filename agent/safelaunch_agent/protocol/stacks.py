@@ -76,6 +76,8 @@ def describe_stacks(stacks: Sequence[Stacks], most: int | None = None) -> str:
     lines = []
     for each in shown:
         lines.append(f"  {numbered('rank', each.ranks)}:")
+        if not each.threads:
+            lines.append("    no stack: stopped by a signal, not yet started, or not Python")
         for thread in each.threads:
             handling = f", handling {thread.handling}" if thread.handling else ""
             lines += [f"    {thread.name}{handling}", *describe_frames(thread.frames, " " * 6)]

@@ -5,12 +5,14 @@ import signal
 import threading
 from types import FrameType
 
-from safelaunch_agent.protocol.rank_messages import AsksForStop, CallsMade, Order, OrderMessage
+from safelaunch_agent.protocol.rank_messages import (
+    AsksForStop,
+    CallsMade,
+    Order,
+    OrderMessage,
+    Warned,
+)
 from safelaunch_agent.rank.link import Link
-
-
-def _survive_warning(number: int, frame: FrameType | None) -> None:
-    """Not "ignore", which the script's subprocesses would inherit."""
 
 
 class StopRequest:
@@ -24,7 +26,10 @@ class StopRequest:
     def expect_warning(self) -> None:
         if signal.getsignal(signal.SIGUSR1) is signal.SIG_DFL:
             with contextlib.suppress(ValueError):  # in a thread; then the agent withholds it
-                signal.signal(signal.SIGUSR1, _survive_warning)
+                signal.signal(signal.SIGUSR1, self._on_warning)
+
+    def _on_warning(self, number: int, frame: FrameType | None) -> None:
+        self._link.post(Warned())
 
     def poll(self) -> bool:
         if self._link.inherited:
@@ -53,5 +58,5 @@ class StopRequest:
     @property
     def heeds_warning(self) -> bool:
         """Otherwise a script that ends after a warning has simply finished."""
-        deaf = (signal.SIG_DFL, signal.SIG_IGN, _survive_warning)
+        deaf = (signal.SIG_DFL, signal.SIG_IGN, self._on_warning)
         return self._is_true or signal.getsignal(signal.SIGUSR1) not in deaf

@@ -14,7 +14,7 @@ from safelaunch_agent.diagnosis.root_cause import root_cause
 from safelaunch_agent.protocol import instructions
 from safelaunch_agent.protocol.events import NodeEvent, Notified, Signalled, Source, Swept, Tick
 from safelaunch_agent.protocol.incidents import Cause, Incident, Verdict, stop_request
-from safelaunch_agent.protocol.messages import Directive, Placement
+from safelaunch_agent.protocol.messages import Placement
 from safelaunch_agent.protocol.node import Node
 from safelaunch_agent.protocol.rank_messages import RankMessage
 from safelaunch_agent.runtime import descriptors, health_check, linux, report_file
@@ -214,9 +214,6 @@ class Agent:
                 event = Notified(event.number, event.source)
             elif not self._first_signal.done():
                 self._first_signal.set_result(event.number)
-                self._guard.abandon_loading()
-        if isinstance(event, Directive) and (event.stop_signal or event.verdict):
-            self._guard.abandon_loading()
         self._events.append(event)
         if not self._flush_is_due:
             self._flush_is_due = True

@@ -27,6 +27,7 @@ from safelaunch_agent.protocol.rank_messages import (
     RankConfig,
     RankMessage,
     Sample,
+    Warned,
 )
 from safelaunch_agent.protocol.stacks import Stacks, fold
 from safelaunch_agent.runtime import (
@@ -46,7 +47,7 @@ from safelaunch_agent.runtime.logs import Logs
 from safelaunch_agent.runtime.rank_process import RankProcess
 from safelaunch_agent.runtime.site import Site
 from safelaunch_agent.runtime.spec import LaunchError
-from safelaunch_agent.runtime.tasks import in_thread, spawn
+from safelaunch_agent.runtime.tasks import first_of, in_thread, spawn
 
 WRAPPED_POLL = 0.05
 STOP_ORDERS = (Order.CARRY_ON, Order.HOLD_CALLS, Order.STOP_AT_CALL)
@@ -79,6 +80,7 @@ class Attempt:
             for i in range(around.site.spec.ranks)
         ]
         self._store_host = placement.master_addr
+        self._stopped = asyncio.Event()
         self._memory = MemoryWatch()
         self._measuring: asyncio.Task[None] | None = None
         spawn(self._run())
@@ -116,8 +118,9 @@ class Attempt:
         ]
         self._store_host = variables[0]["MASTER_ADDR"]
         await around.logs.begin_attempt(self.placement, variables)
+        await first_of(around.guard.loaded.wait(), self._stopped.wait())
         for rank, own_variables in zip(self._ranks, variables, strict=True):
-            if rank.signal_received is None:
+            if not self._stopped.is_set():
                 await self._start(rank, own_variables)
 
     async def _start(self, rank: RankProcess, variables: dict[str, str]) -> None:
@@ -183,7 +186,7 @@ class Attempt:
             case Beat():
                 rank.route, rank.last_beat = route, self._site.clock()
                 rank.beating_pid = message.pid
-            case Evidence() | Sample() | InSections() | CallsMade():
+            case Evidence() | Sample() | InSections() | CallsMade() | Warned():
                 pass  # it waits for no reply
             case AsksForStop():
                 rank.question_route = route
@@ -205,6 +208,7 @@ class Attempt:
             case instructions.SignalRank(_, number, only_if_caught=True):
                 rank.notify(number, only_if_caught=True)
             case instructions.SignalRank(_, number):
+                self._stopped.set()
                 rank.stop(number, self._command.is_python)
             case instructions.Release() if rank.barrier_route:
                 self._site.console.event("rank released", rank=rank.rank)
@@ -249,7 +253,9 @@ class Attempt:
 
     async def _measure(self, local_ranks: tuple[int, ...]) -> None:
         ranks = [self._ranks[each] for each in local_ranks]
-        for seen in await in_thread(examination.measure_work, ranks):
+        guard = self._around.guard
+        loader = None if guard.loaded.is_set() else guard.pid
+        for seen in await in_thread(examination.measure_work, ranks, loader):
             if not self._ranks[seen.local_rank].exited:
                 self._post(seen)
 

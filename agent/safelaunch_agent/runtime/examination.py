@@ -20,13 +20,13 @@ ANSWER_TIMEOUT = 0.6
 LONGEST_SAMPLE = 3.0
 
 
-def measure_work(ranks: Sequence[RankProcess]) -> list[WorkSeen]:
-    """It may block on `/proc`."""
+def measure_work(ranks: Sequence[RankProcess], loader: int | None) -> list[WorkSeen]:
+    """It may block on `/proc`. While `--preload` imports, that `loader` stands in for the ranks."""
     sockets, seen = tcp_traffic.bytes_by_inode(), []
     for rank in ranks:
         with contextlib.suppress(psutil.Error):
-            if rank.pid:
-                tree = [descendants.Process(rank.pid), *descendants.below(rank.pid)]
+            if pid := rank.pid or loader:
+                tree = [descendants.Process(pid), *descendants.below(pid)]
                 before, after = rank.usage, usage.measure(tree, rank.own_threads, sockets)
                 rank.usage = after
                 if before and after.time - before.time < LONGEST_SAMPLE:

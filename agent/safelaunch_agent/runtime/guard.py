@@ -13,10 +13,14 @@ import msgspec
 
 from safelaunch_agent.protocol.events import Fault, NodeEvent, Signalled, Source
 from safelaunch_agent.protocol.incidents import EXIT_BAD_INPUT, Cause, Incident
+from safelaunch_agent.protocol.reminder import Reminder
 from safelaunch_agent.protocol.wording import describe_end
 from safelaunch_agent.runtime import descendants, environment, linux
 from safelaunch_agent.runtime import guard_messages as messages
 from safelaunch_agent.runtime.site import Site
+from safelaunch_agent.runtime.tasks import spawn, wait_at_most
+
+USUAL_IMPORT = 20.0
 
 ExitHandler = Callable[[int | None], None]
 
@@ -34,7 +38,7 @@ class Guard:
         self.childless = asyncio.Event()
         self.childless.set()
         self.alive = True
-        self._loading = bool(site.spec.preload)
+        self.loaded = asyncio.Event()  # or dead
         self._death_explained = False
         self.console_fd = os.dup(1)
         self.lifeline, held_end = os.pipe()  # it reads as ended once agent and guard are dead
@@ -47,6 +51,22 @@ class Guard:
             config = messages.GuardConfig(*descriptors, spec.keep_descendants, folder, spec.preload)
             self._process = self._start(msgspec.json.encode(config).decode(), descriptors)
         asyncio.get_running_loop().add_reader(self._link, self._read)
+        if spec.preload:
+            spawn(self._remind_of_loading())
+        else:
+            self.loaded.set()
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    async def _remind_of_loading(self) -> None:
+        site = self._site
+        reminder = Reminder(site.clock() + USUAL_IMPORT)
+        while not await wait_at_most(self.loaded, 0.5):
+            if reminder.due(site.clock()):
+                modules = ", ".join(site.spec.preload)
+                site.console.say(f"{site.host} waits for --preload to import {modules}")
 
     def _start(self, config: str, descriptors: tuple[int, ...]) -> subprocess.Popen[Any]:
         spec = self._site.spec
@@ -90,15 +110,10 @@ class Guard:
             return descendants.below(self._process.pid)
         return descendants.adopted(other_than=self._site.helpers)
 
-    def abandon_loading(self) -> None:
-        """An import may take minutes, and a job that is stopped for good must not wait for it."""
-        if self._loading:
-            self._death_explained = True
-            self._process.kill()
-
     def close(self, clean: bool) -> None:
         """Unless all is `clean`, the guard acts as if the agent had died."""
-        self.abandon_loading()
+        if not self.loaded.is_set():  # an import may take minutes
+            self._process.kill()
         if clean:
             self.send(messages.Farewell())
         asyncio.get_running_loop().remove_reader(self._link)
@@ -113,7 +128,7 @@ class Guard:
             return
         match notice:
             case messages.Loaded(error):
-                self._loading = False
+                self.loaded.set()
                 if error:
                     self._refuse(error)
             case messages.Spawned():
@@ -143,11 +158,11 @@ class Guard:
         self.alive = False
         asyncio.get_running_loop().remove_reader(self._link)
         returncode = self._process.wait()
-        if self._loading and not self._death_explained:
+        if not self.loaded.is_set():
             self._refuse(f"the process that imports the modules {describe_end(returncode)}")
         elif not self._death_explained:
             self._post(Fault(Incident(Cause.NODE_BROKEN, self._site.host, "the guard was killed")))
-        self._loading = False
+        self.loaded.set()
         while self._spawning:
             self._finish_spawning(messages.Spawned(None, "the guard is dead"))
         while self._exit_handlers:

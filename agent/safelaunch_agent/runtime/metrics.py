@@ -32,7 +32,7 @@ def _render(site: Site, coordinator: Coordinator) -> bytes:
     from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
     registry, now, roster = CollectorRegistry(), site.clock(), coordinator.state.roster
-    run = site.spec.slurm_job.id if site.spec.slurm_job else site.spec.rendezvous.run_id
+    run = site.spec.slurm_job.id if site.spec.slurm_job else site.job[:8]
     nodes = coordinator.testimonies() if coordinator.state.phase is Phase.RUNNING else []
     waits = [
         now - node.on_heads_clock(each.wait_at)

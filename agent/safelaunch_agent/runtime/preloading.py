@@ -6,6 +6,7 @@ import os
 import random
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
@@ -30,14 +31,19 @@ def load(modules: Sequence[str]) -> Callable[[], None]:
             try:
                 importlib.import_module(name)
             except BaseException as error:
-                hint = (
-                    "RANK and its kin are not yet set, so " if isinstance(error, KeyError) else ""
-                )
-                raise Refusal(f"importing {name} raised {error!r}; {hint}{MEND}") from None
+                raise Refusal(f"importing {name} raised {error!r}{_explain(error)}") from None
             _check_forkable(name)
     for stream in (sys.stdout, sys.stderr):
         stream.flush()
     return seeds.renew
+
+
+def _explain(error: BaseException) -> str:
+    if isinstance(error, ModuleNotFoundError):
+        return "; check the name, and the environment"
+    last = traceback.extract_tb(error.__traceback__)[-1]
+    hint = f"; RANK and its kin are not yet set, so {MEND}" if isinstance(error, KeyError) else ""
+    return f" at {last.filename}:{last.lineno}{hint}"
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from safelaunch_agent.runtime import linux, procfs
 from safelaunch_agent.runtime.guard import Guard, SpawnError
 from safelaunch_agent.runtime.guard_messages import ForkStore
 from safelaunch_agent.runtime.site import Site
-from safelaunch_agent.runtime.tasks import in_thread, spawn
+from safelaunch_agent.runtime.tasks import first_of, in_thread, spawn
 
 LOOK_INTERVAL = 2.0
 
@@ -67,6 +67,10 @@ class Store:
             self.close()
 
     async def _run(self) -> None:
+        await first_of(self._guard.loaded.wait(), self._closing.wait())
+        if not self._guard.loaded.is_set():
+            self._on_end("was never started")
+            return
         try:
             pid = self._pid = self._wake_standby() or await self._start()
         except (OSError, SpawnError) as error:

@@ -37,9 +37,11 @@ def serve(
 
     with socket.socket(fileno=os.dup(listener_fd)) as listener:
         host, port = own_address(listener)
-    _store = TCPStore(
-        host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener_fd
-    )
+    options = {"is_master": True, "wait_for_workers": False, "master_listen_fd": listener_fd}
+    try:
+        _store = TCPStore(host, port, **options)
+    except RuntimeError:  # in an older torch, only the older server takes a socket
+        _store = TCPStore(host, port, use_libuv=False, **options)
 
     # An agent that lives ends us with SIGKILL. This returns once it and its guard are both dead,
     # which means that this node's ranks are gone. Those of the other nodes may not be.

@@ -30,6 +30,7 @@ app = typer.Typer(
 Job = Annotated[
     str | None,
     typer.Argument(
+        metavar="JOB",
         help="A SLURM job id, or an id from `list`. Not needed for the only job here.",
         show_default=False,
     ),
@@ -101,7 +102,9 @@ def restart(job: Job = None) -> None:
 
 
 @app.command()
-def signal(name: Annotated[str, typer.Argument(help="Such as USR1.")], job: Job = None) -> None:
+def signal(
+    name: Annotated[str, typer.Argument(metavar="NAME", help="Such as USR1.")], job: Job = None
+) -> None:
     """Send a signal to every rank."""
     number = signals.Signals.__members__.get(f"SIG{name.upper().removeprefix('SIG')}")
     if number is None:
@@ -112,7 +115,7 @@ def signal(name: Annotated[str, typer.Argument(help="Such as USR1.")], job: Job 
 
 @app.command()
 def report(
-    path: Annotated[Path, typer.Argument(help="A file that --report has written.")],
+    path: Annotated[Path, typer.Argument(metavar="PATH", help="A file that --report has written.")],
     trace: Annotated[
         Path | None, typer.Option(help="Write its timeline here, as a Chrome trace for Perfetto.")
     ] = None,
