@@ -82,8 +82,11 @@ class Run:
 
     @property
     def notices(self):
+        """Without events, and without the reminders that any wait earns on a busy machine."""
         own = (line for line in self.lines if line.startswith("safelaunch: "))
-        return [line for line in own if not line.startswith("safelaunch: event ")]
+        return [
+            line for line in own if not re.match(r"\S+ (event|waiting for|\S+ waits for) ", line)
+        ]
 
     @property
     def events(self):

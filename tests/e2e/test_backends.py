@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from harness import Nodes, Run, free_port, skip_outside_ci
+from harness import TORCH, Nodes, Run, free_port, skip_outside_ci
 
 WHO = """
     import os, time
@@ -63,6 +63,7 @@ def test_file(lab):
     grow_from_one_node_to_two(lab, "--rdzv-backend=c10d", "--rdzv-endpoint=meeting")
 
 
+@pytest.mark.skipif(TORCH < (2, 6), reason="it loads no rendezvous plugins")
 def test_plugin(lab):
     env = lab.plugin("torchrun.handlers", "c10d-file", PLUGIN, "get_handler")
     meeting = "--nnodes=2", "--rdzv-backend=c10d-file", "--rdzv-endpoint=meeting"

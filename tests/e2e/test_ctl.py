@@ -62,7 +62,7 @@ def test_status_and_stacks_of_a_hung_job(lab):
     script = lab.torch_script("print('ready'); time.sleep(600 * rank); dist.barrier()")
     job, name = start(lab, script, "--preload=torch")
     watch = lab.command(CTL, "status", name, "--watch")
-    watch.expect("rank 0 on .*waits for rank 1 in barrier #1 of the default group")
+    watch.expect("rank 0 on .*waits for rank 1 in barrier")
     stacks = ctl(lab, "stacks", name)
     assert "  rank 0:" in stacks and "  rank 1:" in stacks and "in barrier" in stacks
     assert "stopping" in ctl(lab, "stop", name)

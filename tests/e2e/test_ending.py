@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from harness import CASES, assert_quiet, free_port
+from harness import CASES, TORCH, assert_quiet, free_port, needs_recorder
 
 pytestmark = pytest.mark.usefixtures("both_starts")
 
@@ -139,6 +139,7 @@ def test_a_released_rank_keeps_its_own_exit_code(lab):
     assert lab.nodes(LONG_BARRIER, script).finish() == [9, 9]
 
 
+@needs_recorder
 def test_waits_among_other_ranks_release_nobody(lab):
     script = lab.torch_script(
         """
@@ -155,6 +156,7 @@ def test_waits_among_other_ranks_release_nobody(lab):
     assert max(job.times("rank arrived")) < min(job.times("rank released"))
 
 
+@needs_recorder
 def test_a_collective_that_a_blocked_rank_will_never_join_fails_the_job(lab):
     job = lab.nodes(LONG_BARRIER, "--exit-timeout=600", CASES / "destroy_hang.py")
     assert job.finish() == [1, 1]
@@ -183,6 +185,7 @@ def test_subgroups_and_private_groups_pass_straight_through(lab):
     assert_quiet(job)
 
 
+@pytest.mark.skipif(TORCH < (2, 6), reason="it prefixes a rank's keys, and not the outsider's")
 def test_a_group_of_the_jobs_size_with_other_members_passes_straight_through(lab):
     gate, address = lab.gate(), f"tcp://127.0.0.1:{free_port()}"
     join = f"""

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from harness import CASES, assert_quiet
+from harness import CASES, TORCH, assert_quiet
 
 
 def test_abandoned_loader(lab):
@@ -95,6 +95,7 @@ def test_other_hangs_at_exit_are_ended(lab, hang):
     assert "thread 'MainThread'" in run.output and "warning: ending rank 0" in run.output
 
 
+@pytest.mark.skipif(TORCH < (2, 8), reason="its destroy does not wait for pending work")
 def test_a_destroy_that_never_returns_to_the_script_is_no_success(lab):
     script = lab.torch_script("""
         dist.ProcessGroup.shutdown = lambda group: threading.Event().wait()

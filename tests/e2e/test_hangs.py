@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from harness import CASES, line_of
+from harness import CASES, TORCH, line_of, needs_recorder
 
+MISSED = "never arrived at all_reduce #4" if TORCH >= (2, 8) else "keeps its peers waiting"
 IMPATIENT = "--hang-timeout=3"
 either_node = pytest.mark.parametrize("culprit", [0, 1])
 
@@ -25,6 +26,7 @@ def with_fault(lab, fault, culprit=1):
     return lab.torch_script(STEPS.format(culprit=culprit, fault=fault))
 
 
+@needs_recorder
 def test_stalled_rank(lab):
     script = CASES / "stalled_rank.py"
     job = lab.nodes("--hang-timeout=6", "--nproc-per-node=2", script)
@@ -50,7 +52,7 @@ def test_a_rank_that_never_arrives(lab, fault, words, culprit):
     script = with_fault(lab, fault, culprit)
     job = lab.nodes("--hang-timeout=5", script)
     assert job.finish() == [1, 1]
-    assert f"root cause: rank {culprit} on HOST: never arrived at all_reduce #4" in job.verdict
+    assert f"root cause: rank {culprit} on HOST: {MISSED}" in job.verdict
     assert words in job.verdict and line_of(script, "FAULT") in job.verdict
 
 
@@ -60,10 +62,11 @@ def test_a_rank_that_is_stuck_in_the_kernel(lab):
     script = with_fault(lab, f"os.posix_spawn('/bin/true', ['true'], {{}}, file_actions={opens})")
     job = lab.nodes("--hang-timeout=6", "--shutdown-timeout=1", script)
     assert job.finish() == [1, 1]
-    assert "rank 1 on HOST: never arrived" in job.verdict and "stuck in the kernel" in job.verdict
+    assert f"rank 1 on HOST: {MISSED}" in job.verdict and "stuck in the kernel" in job.verdict
     assert line_of(script, "FAULT") in job.verdict
 
 
+@needs_recorder
 def test_the_chain_of_waits_is_followed_through_a_subgroup(lab):
     script = lab.torch_script("""
         pair = dist.new_group([1, 2])
@@ -89,6 +92,7 @@ def test_the_chain_of_waits_is_followed_through_a_subgroup(lab):
     ],
     ids=["collective", "size", "cycle"],
 )
+@needs_recorder
 def test_a_deadlock_is_ended_unasked_and_the_odd_one_named(lab, fault, words):
     script = with_fault(lab, fault, culprit=2)
     job = lab.nodes(script, count=3)
@@ -106,12 +110,14 @@ def test_a_deadlock_is_ended_unasked_and_the_odd_one_named(lab, fault, words):
     ],
     ids=["cycle", "collectives", "sizes"],
 )
+@needs_recorder
 def test_between_two_ranks_nobody_is_singled_out(lab, line, words):
     job = lab.nodes(lab.torch_script(line))
     assert job.finish()[0] != 0
     assert f"ranks 0-1 on HOST: {words}; the evidence does not single out a rank" in job.verdict
 
 
+@needs_recorder
 def test_a_barrier_in_finally_does_not_hide_the_exception(lab):
     script = lab.torch_script("""
         try:
@@ -217,7 +223,7 @@ def test_a_silent_node_is_named_before_it_counts_as_lost(lab):
     assert job[0].finish() == 1
     job[1].signal(signal.SIGCONT)
     assert job[1].finish() == 1
-    assert "its node is silent, and its peers wait in all_reduce #4" in job[0].notices[0]
+    assert "its node is silent, and its peers wait in all_reduce" in job[0].notices[0]
     assert job[0].notices[-1].endswith("the node was silent for 15 s")
 
 

@@ -49,6 +49,17 @@ def test_a_section_has_a_limit_of_its_own_even_with_the_gil_held(lab):
     assert line_of(script, "FAULT") in job.verdict
 
 
+def test_a_burst_of_sections_leaves_none_open(lab):
+    script = lab.script("""
+        import time, safelaunch
+        for _ in range(50_000):
+            with safelaunch.section("step", timeout=3):
+                pass
+        time.sleep(6)
+    """)
+    assert lab.launch(script).finish() == 0
+
+
 def test_it_is_cheap_and_harmless_in_plain_python(lab):
     script = lab.script("""
         import sys, safelaunch

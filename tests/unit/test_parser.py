@@ -14,6 +14,7 @@ from safelaunch_agent.runtime.spec import LaunchError
 # Options that we leave unset where torchrun fills in a default, to tell that none was given.
 FILLED_IN_LATER = {
     "nnodes": "1:1",
+    "master_port": 29500,
     "node_rank": 0,
     "master_addr": "127.0.0.1",
     "log_line_prefix_template": "",

@@ -42,6 +42,7 @@ from safelaunch_agent.protocol.rank_messages import (
     Destroyed,
     Evidence,
     Finalizing,
+    Hello,
     Initialised,
     Initialising,
     InSections,
@@ -176,8 +177,10 @@ class LocalRanks:
                 rank.moments.setdefault("initialising", now)
             case Initialised():
                 rank.moments.setdefault("initialised", now)
-            case InSections(sections):
-                rank.pulse.set_sections(sections, now)
+            case InSections():
+                rank.pulse.set_sections(report, now)
+            case Hello():
+                rank.pulse.start_over()
             case AsksForStop():
                 rank.asks_for_stop, rank.calls_made = True, None
                 self.stop_agreement.tell(rank)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from safelaunch_agent.protocol.events import WorkSeen
-from safelaunch_agent.protocol.rank_messages import Beat
+from safelaunch_agent.protocol.rank_messages import Beat, InSections
 from safelaunch_agent.protocol.standings import Section
 
 KERNEL_LOOKS = 3  # any read from a disk is in the kernel for a moment
@@ -19,6 +19,7 @@ class Pulse:
     work: WorkSeen | None = None
     inits: int = 0
     _kernel_looks: int = 0
+    _section_changes: int = 0
     _sections: dict[int, tuple[Section, float]] = field(default_factory=dict)
 
     def hear(self, beat: Beat, now: float) -> bool:
@@ -26,6 +27,8 @@ class Pulse:
         progressed = beat.progress != self.beat.progress
         if progressed:
             self.advance(now)
+        if beat.sections:
+            self.set_sections(beat.sections, now)
         if not beat.waiting:
             self.wait_at = None
         elif self.wait_at is None:
@@ -42,10 +45,17 @@ class Pulse:
         if work.working:
             self.work_at = now
 
-    def set_sections(self, sections: dict[int, Section], now: float) -> None:
-        known = self._sections
-        self._sections = {key: known.get(key, (each, now)) for key, each in sections.items()}
-        self.progress_at = now
+    def set_sections(self, news: InSections, now: float) -> None:
+        if news.changes > self._section_changes:
+            known, self._section_changes = self._sections, news.changes
+            self._sections = {
+                key: known.get(key, (each, now)) for key, each in news.sections.items()
+            }
+            self.progress_at = now
+
+    def start_over(self) -> None:
+        """Beneath a wrapper, one Python may follow another."""
+        self._sections, self._section_changes = {}, 0
 
     @property
     def in_kernel(self) -> bool:

@@ -47,6 +47,13 @@ class ThreadView(Struct, frozen=True):
     in_python_lock: bool = False
 
 
+class InSections(Struct, frozen=True, tag=True):
+    """Sent at each change. Beats repeat it, since a burst of changes may overflow the queue."""
+
+    changes: int = 0
+    sections: dict[int, Section] = {}  # those that are open, each by a number of its own
+
+
 class Beat(Struct, frozen=True, tag=True):
     """Only what costs next to nothing to find out."""
 
@@ -56,6 +63,7 @@ class Beat(Struct, frozen=True, tag=True):
     calls_heartbeat: bool = False
     step: int | None = None
     own_threads: tuple[int, ...] = ()  # the bootstrap's, the one that beats first
+    sections: InSections | None = None
 
 
 class Evidence(Struct, frozen=True, tag=True):
@@ -92,12 +100,6 @@ class Initialising(Struct, frozen=True, tag=True):
 
 class Initialised(Struct, frozen=True, tag=True):
     """The default group has been made."""
-
-
-class InSections(Struct, frozen=True, tag=True):
-    """The sections that are open, each by a number of its own."""
-
-    sections: dict[int, Section]
 
 
 class AsksForStop(Struct, frozen=True, tag=True):

@@ -10,9 +10,7 @@ import msgspec
 
 from safelaunch_agent.import_hooks import after_import
 from safelaunch_agent.protocol.messages import PROTOCOL_VERSION
-from safelaunch_agent.protocol.rank_messages import InSections, RankConfig
-from safelaunch_agent.protocol.standings import Section
-from safelaunch_agent.protocol.wording import printable
+from safelaunch_agent.protocol.rank_messages import RankConfig
 from safelaunch_agent.rank import (
     debugger,
     exit_status,
@@ -23,7 +21,7 @@ from safelaunch_agent.rank import (
 )
 from safelaunch_agent.rank.ending import Ending
 from safelaunch_agent.rank.groups import Groups
-from safelaunch_agent.rank.heartbeat import Heartbeat
+from safelaunch_agent.rank.heartbeat import Heartbeat, open_sections
 from safelaunch_agent.rank.link import Link
 from safelaunch_agent.rank.stop_request import StopRequest
 from safelaunch_agent.rank.waits import WaitFinder
@@ -59,10 +57,6 @@ def start(encoded_config: str) -> None:
     ending = Ending(config, link, groups, waits, stop_request)
     heartbeat = Heartbeat(config, link, groups, waits, ending, stop_request)
 
-    def report_sections(sections: progress.Sections) -> None:
-        named = {key: Section(printable(name), limit) for key, (name, limit) in sections.items()}
-        link.post(InSections(named))
-
     prepare()
     _at_exit.extend([ending.finish, heartbeat.stop, whole_lines.uninstall])
     ending.install()
@@ -70,7 +64,8 @@ def start(encoded_config: str) -> None:
         around_destroy=ending.script_destroys,
     )
     stacks.install(config)
-    progress.report_sections, progress.poll_stop = report_sections, stop_request.poll
+    progress.report_sections = lambda: link.post(open_sections())
+    progress.poll_stop = stop_request.poll
     after_import("safelaunch", lambda _: stop_request.expect_warning())
     if config.world_size > 1:
         whole_lines.install()

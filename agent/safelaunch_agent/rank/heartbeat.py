@@ -12,10 +12,13 @@ from safelaunch_agent.protocol.rank_messages import (
     Beat,
     Evidence,
     Hello,
+    InSections,
     Order,
     OrderMessage,
     RankConfig,
 )
+from safelaunch_agent.protocol.standings import Section
+from safelaunch_agent.protocol.wording import printable
 from safelaunch_agent.rank import background, progress, sampling, stacks
 from safelaunch_agent.rank.ending import DESTROY_TIMEOUT, Ending
 from safelaunch_agent.rank.groups import Groups
@@ -25,6 +28,12 @@ from safelaunch_agent.rank.waits import WaitFinder
 
 WAKE_ADDRESS = "inproc://wake"
 STOP_TIMEOUT = 2.0
+
+
+def open_sections() -> InSections:
+    changes, sections = progress.sections
+    named = {key: Section(printable(name), timeout) for key, (name, timeout) in sections.items()}
+    return InSections(changes, named)
 
 
 class Heartbeat:
@@ -121,6 +130,7 @@ class Heartbeat:
             calls_heartbeat=progress.beats > 0,
             step=progress.step if -(2**63) <= (progress.step or 0) < 2**63 else None,
             own_threads=(own, *(each for each in background.native_ids if each != own)),
+            sections=open_sections() if progress.sections[0] else None,
         )
 
     def _gather_evidence(self, survey: bool) -> Evidence:

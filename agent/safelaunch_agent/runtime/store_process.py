@@ -1,5 +1,6 @@
 """The process that runs torch's own TCPStore, so that the agent need not import torch."""
 
+import contextlib
 import gc
 import os
 import signal
@@ -7,6 +8,7 @@ import socket
 import sys
 import time
 import warnings
+from collections.abc import Iterator
 from typing import NoReturn
 
 import psutil
@@ -39,7 +41,8 @@ def serve(
         host, port = own_address(listener)
     options = {"is_master": True, "wait_for_workers": False, "master_listen_fd": listener_fd}
     try:
-        _store = TCPStore(host, port, **options)
+        with _stderr_closed():
+            _store = TCPStore(host, port, **options)
     except RuntimeError:  # in an older torch, only the older server takes a socket
         _store = TCPStore(host, port, use_libuv=False, **options)
 
@@ -50,6 +53,19 @@ def serve(
     while _count_clients(port) > 1 and time.monotonic() < deadline:  # one is `_store` itself
         time.sleep(CLIENT_POLL)
     os._exit(0)
+
+
+@contextlib.contextmanager
+def _stderr_closed() -> Iterator[None]:
+    """torch's C++ logs an error before it raises it."""
+    saved = os.dup(2)
+    with open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), 2)
+    try:
+        yield
+    finally:
+        os.dup2(saved, 2)
+        os.close(saved)
 
 
 def _leave_standbys(link: int) -> None:
