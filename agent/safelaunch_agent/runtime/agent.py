@@ -150,14 +150,9 @@ class Agent:
         )
         self._post(Tick())
         cleanup.callback(spawn(self._keep_time()).cancel)
-        if (
-            joined.head
-            and self._site.time_limit
-            and site.spec.slurm_job
-            and site.spec.slurm_job.warn_before
-        ):
+        if joined.head and site.time_limit:
             warning = Notified(signal.SIGUSR1, Source.TIME_LIMIT)
-            cleanup.callback(spawn(self._site.time_limit.watch(lambda: self._post(warning))).cancel)
+            cleanup.callback(spawn(site.time_limit.watch(lambda: self._post(warning))).cancel)
         verdict = await asyncio.shield(self._verdict)
         if joined.head:  # it leaves last
             await joined.head.wait_until_finished()

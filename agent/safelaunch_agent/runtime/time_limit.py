@@ -33,7 +33,8 @@ class TimeLimit:
         return self._end - time.monotonic()
 
     async def watch(self, warn: Callable[[], None]) -> None:
-        lead = self._job.warn_before
+        if not (lead := self._job.warn_before):
+            return
         poll = min(max(lead / 20, SHORTEST_POLL), LONGEST_POLL)
         await self.ask_for_end()
         if self.seconds_left <= lead:
