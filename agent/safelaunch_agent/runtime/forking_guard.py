@@ -8,6 +8,7 @@ import contextlib
 import os
 import signal
 import sys
+import threading
 import traceback
 from collections.abc import Callable
 from typing import Any
@@ -66,6 +67,8 @@ class ForkingGuard(Guard):
             if count := request.script_arguments:
                 sys.argv[-count:] = sys.orig_argv[-count:]
             self._reseed()
+            # Before Python 3.13 a fork's main thread keeps the id of its parent's.
+            vars(threading.main_thread())["_native_id"] = os.getpid()
         except Exception:  # it must never go on as a second guard
             traceback.print_exc()
             os._exit(1)
