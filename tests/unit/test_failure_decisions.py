@@ -2,11 +2,19 @@
 
 import signal
 
+import pytest
+
 from safelaunch_agent.protocol.events import HeadGone, HungUp, RankSeen, Signalled
 from safelaunch_agent.protocol.incidents import Cause
 from safelaunch_agent.protocol.instructions import Release, SignalRank
 from safelaunch_agent.protocol.messages import LastWords
-from safelaunch_agent.protocol.rank_messages import Arrived, Returned, ScriptError
+from safelaunch_agent.protocol.rank_messages import (
+    Arrived,
+    Beat,
+    Initialising,
+    Returned,
+    ScriptError,
+)
 from simulated_job import SimulatedJob
 
 LOST_PEER = ScriptError("RuntimeError: Connection closed by peer", Cause.LOST_PEER)
@@ -44,6 +52,32 @@ def test_a_victim_that_reports_first_is_not_blamed():
     other.exit(-signal.SIGSEGV)
     assert job.exit_codes == [139, 139]
     assert job.root_cause == "rank 1 on node1: was killed by SIGSEGV"
+
+
+@pytest.mark.parametrize("news_first", ["of the exit", "of the victim"])
+def test_a_silent_exit_is_blamed_whichever_news_comes_first(news_first):
+    job = SimulatedJob(size=1, ranks=2)
+    (node,) = job.nodes
+    for local_rank in (0, 1):
+        node.say(Beat(0, False), local_rank)
+        node.say(Initialising(), local_rank)
+    if news_first == "of the exit":
+        node.exit(0, local_rank=1)
+    node.say(Returned(1, LOST_PEER))
+    node.exit(0, local_rank=1)
+    node.exit(1)
+    assert job.root_cause == "rank 1 on node0: exited with code 0 while its peers still needed it"
+
+
+def test_a_silent_exit_in_answer_to_our_signal_is_not_blamed():
+    job = SimulatedJob()
+    head, other = job.nodes
+    other.stubborn = {0}
+    other.say(Initialising())
+    head.say(Returned(1, LOST_PEER))
+    head.exit(1)
+    other.exit(0)
+    assert job.root_cause.startswith("rank 0 on node0: RuntimeError")
 
 
 def test_an_exit_code_given_in_answer_to_our_signal_does_not_count():

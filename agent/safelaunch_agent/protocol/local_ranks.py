@@ -157,10 +157,9 @@ class LocalRanks:
     def _on_exit(self, rank: RankState, exit: RankExited, now: float) -> None:
         rank.alive, rank.exit, rank.moments["exited"] = False, exit, now
         skipped_barrier = rank.pulse.beat.initialised or rank.pulse.inits
-        if skipped_barrier and not rank.barrier and not self.stopping.begun:
-            rank.left_early = (
-                rank.left_early or "exited with code 0 while its peers still needed it"
-            )
+        # The stop may have begun already: a peer's complaint can overtake the news of this exit.
+        if skipped_barrier and not (rank.barrier or rank.signals_sent or rank.left_early):
+            rank.left_early = "exited with code 0 while its peers still needed it"
 
     def _on_report(self, rank: RankState, said: RankSaid, now: float) -> None:
         match report := said.report:
