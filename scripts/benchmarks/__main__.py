@@ -2,7 +2,7 @@
 
 import argparse
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -40,7 +40,18 @@ BENCHMARKS = {
 }
 
 
-def summarise(values: list[float], unit: str) -> str:
+REACTIONS = {
+    "A rank fails": (partial(jobs.reaction, "fail"), 2),
+    "A rank finishes while its peer wants a collective": (partial(jobs.reaction, "finish"), 5),
+    "A rank stalls, `--hang-timeout 10`": (
+        partial(jobs.reaction, "stall", "--hang-timeout=10"),
+        13,
+    ),
+}
+TABLES = ("reactions", "scale")
+
+
+def summarise(values: Sequence[float], unit: str) -> str:
     spread = f" ({min(values):.3g} to {max(values):.3g})" if len(values) > 1 else ""
     return f"{statistics.median(values):.3g} {unit}{spread}"
 
@@ -61,22 +72,39 @@ def compare(benchmark: Benchmark, runs: int) -> str:
     return f"| {benchmark.title} | {' | '.join(cells)} | {ratio:.3f} | {target} |"
 
 
+def print_reactions(runs: int) -> None:
+    print("\n| Fault | Until both nodes have exited | Target |\n|---|---|---|")
+    for title, (measure, most) in REACTIONS.items():
+        times = [measure() for _ in range(runs)]
+        verdict = "met" if max(times) <= most else "MISSED"
+        print(f"| {title} | {summarise(times, 's')} | {most} s: {verdict} |", flush=True)
+
+
+def print_scale(runs: int) -> None:
+    print("\n| Nodes of 8 ranks | Joined | Head's CPU between | Ended |\n|---|---|---|---|")
+    for nodes in (256, 1024, 4096):
+        samples = zip(*(scale.simulate(nodes, steady_for=15) for _ in range(runs)), strict=True)
+        cells = map(summarise, samples, ("s", "%", "s"))
+        print(f"| {nodes} | {' | '.join(cells)} |", flush=True)
+
+
 def main() -> None:
+    known = [*BENCHMARKS, *TABLES]
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
     parser.add_argument("--runs", type=int, default=5)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join([*BENCHMARKS, "scale"]))
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(known))
     args = parser.parse_args()
-    if unknown := set(args.names) - {*BENCHMARKS, "scale"}:
+    names = args.names or known
+    if unknown := set(names) - set(known):
         parser.error(f"there is no benchmark {unknown.pop()}")
-    print("| Work | safelaunch | torchrun | Ratio | Target |\n|---|---|---|---|---|")
-    for name, benchmark in BENCHMARKS.items():
-        if name in args.names or not args.names:
+    if compared := [each for name, each in BENCHMARKS.items() if name in names]:
+        print("| Work | safelaunch | torchrun | Ratio | Target |\n|---|---|---|---|---|")
+        for benchmark in compared:
             print(compare(benchmark, args.runs), flush=True)
-    if "scale" in args.names or not args.names:
-        print("\n| Nodes of 8 ranks | Joined | Head's CPU between | Ended |\n|---|---|---|---|")
-        for nodes in (256, 1024, 4096):
-            joined, cpu, ended = scale.simulate(nodes, steady_for=20)
-            print(f"| {nodes} | {joined:.2f} s | {cpu:.1f} % | {ended:.2f} s |", flush=True)
+    if "reactions" in names:
+        print_reactions(args.runs)
+    if "scale" in names:
+        print_scale(min(args.runs, 3))
 
 
 if __name__ == "__main__":

@@ -22,7 +22,9 @@ def free_port() -> int:
 
 
 @contextlib.contextmanager
-def running(launcher: str, *arguments: object, **variables: str) -> Iterator[subprocess.Popen]:
+def running(
+    launcher: str, *arguments: object, exit_code: int = 0, **variables: str
+) -> Iterator[subprocess.Popen]:
     command = [Path(sys.executable).with_name(launcher), *map(str, arguments)]
     with tempfile.TemporaryDirectory() as temp, tempfile.TemporaryFile() as errors:
         env = os.environ | {"TMPDIR": temp, "OMP_NUM_THREADS": "1"} | variables
@@ -36,7 +38,7 @@ def running(launcher: str, *arguments: object, **variables: str) -> Iterator[sub
                 process.terminate()
                 raise
         errors.seek(0)
-        if process.returncode:
+        if process.returncode != exit_code:
             raise RuntimeError(f"{command} failed:\n{errors.read().decode()}")
 
 
@@ -50,14 +52,21 @@ def _one_node(launcher: str, ranks: int, preload: bool = False) -> list[str]:
 
 
 @contextlib.contextmanager
-def _two_nodes(launcher: str) -> Iterator[tuple[list[subprocess.Popen], list[int]]]:
+def _two_nodes(
+    launcher: str, *arguments: str, exit_code: int = 0
+) -> Iterator[list[subprocess.Popen]]:
     common = launcher, "--nnodes=2", f"--master-port={free_port()}"
     with contextlib.ExitStack() as stack:
-        nodes = [
-            stack.enter_context(running(*common, f"--node-rank={n}", WORKER, "pause"))
+        yield [
+            stack.enter_context(
+                running(*common, f"--node-rank={n}", *arguments, exit_code=exit_code)
+            )
             for n in (0, 1)
         ]
-        yield nodes, [int(hear(node, "pid")) for node in nodes]
+
+
+def _ranks_of(nodes: list[subprocess.Popen]) -> list[int]:
+    return [int(hear(node, "pid")) for node in nodes]
 
 
 def _launchers_own(agent: subprocess.Popen, ranks: list[int]) -> list[psutil.Process]:
@@ -93,11 +102,9 @@ def restart(launcher: str, preload: bool = False) -> float:
 
 
 def wind_down(launcher: str) -> float:
-    with _two_nodes(launcher) as (nodes, ranks):
-        ends = []
-        for handles in [
-            list(map(os.pidfd_open, pids)) for pids in (ranks, [each.pid for each in nodes])
-        ]:
+    with _two_nodes(launcher, WORKER, "pause") as nodes:
+        ends, waves = [], (_ranks_of(nodes), [each.pid for each in nodes])
+        for handles in [list(map(os.pidfd_open, pids)) for pids in waves]:
             for handle in handles:
                 select.select([handle], [], [])
                 os.close(handle)
@@ -107,8 +114,16 @@ def wind_down(launcher: str) -> float:
 
 def memory(launcher: str, node: int) -> float:
     """Resident, so pages that our processes share are counted more than once."""
-    with _two_nodes(launcher) as (nodes, ranks):
-        return sum(each.memory_info().rss for each in _launchers_own(nodes[node], ranks)) / 1e6
+    with _two_nodes(launcher, WORKER, "pause") as nodes:
+        own = _launchers_own(nodes[node], _ranks_of(nodes))
+        return sum(each.memory_info().rss for each in own) / 1e6
+
+
+def reaction(fault: str, *options: str) -> float:
+    """From one rank's fault to the exit of both nodes. torchrun would not end them all."""
+    with _two_nodes("safelaunch", *options, WORKER, fault, exit_code=1) as nodes:
+        began = hear(nodes[1], "began")
+    return time.monotonic() - began
 
 
 def step_time(launcher: str) -> float:

@@ -26,6 +26,12 @@ if mode == "restart":
         os._exit(1)
     else:
         time.sleep(600)
+elif mode in ("fail", "finish", "stall"):
+    if rank == 1:
+        tell("began", time.monotonic())
+        time.sleep(600 * (mode == "stall"))
+        sys.exit(mode == "fail")
+    time.sleep(600 * (mode == "fail"))
 elif mode == "pause":
     tell("pid", os.getpid())
     time.sleep(2)
