@@ -15,12 +15,7 @@ from safelaunch_agent.protocol.wording import exit_code
 from safelaunch_agent.runtime import linux, network
 from safelaunch_agent.runtime.agent import run_agent
 from safelaunch_agent.runtime.console import say_now
-from safelaunch_agent.runtime.spec import (
-    FORWARDED_SIGNALS,
-    JobSpec,
-    LaunchError,
-    Rendezvous,
-)
+from safelaunch_agent.runtime.spec import FORWARDED_SIGNALS, JobSpec, LaunchError, Rendezvous
 
 LOOPBACK = "127.0.0.1"
 

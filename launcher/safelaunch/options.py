@@ -15,6 +15,8 @@ OUTPUT = "Output"
 CHECKS = "Before a run"
 HELP = "Help"
 
+NO_VALUE = " "  # without it, typer shows a switch as taking a <bool>
+
 
 def torchruns(name: str, panel: str, help: str, metavar: str | None = None, *short: str) -> Any:
     variable = "PET_" + name.replace("-", "_").upper()
@@ -38,7 +40,7 @@ def _option(
         f"--{name}",
         *short,
         help=help,
-        metavar=metavar or " ",  # typer would show a switch as taking a <bool>
+        metavar=metavar or NO_VALUE,
         envvar=variable,
         show_envvar=False,
         rich_help_panel=panel,
@@ -47,20 +49,15 @@ def _option(
 
 @dataclass(frozen=True)
 class Options:
-    """Run SCRIPT on every rank of a job that always ends cleanly.
+    """Run SCRIPT on every rank of a job that always ends cleanly. All that follows it is its own.
 
     Takes every option of torchrun, also as PET_<OPTION>.
 
-    Its own can be set as SAFELAUNCH_<OPTION>. Times are in seconds.
+    The others can be set as SAFELAUNCH_<OPTION>. Times are in seconds.
     """
 
     command: Annotated[
-        list[str] | None,
-        typer.Argument(
-            metavar="SCRIPT [ARGUMENTS]",
-            help="All that follows SCRIPT is its own.",
-            show_default=False,
-        ),
+        list[str] | None, typer.Argument(metavar="SCRIPT [ARGUMENTS]", hidden=True)
     ] = None
 
     nnodes: Annotated[
@@ -270,8 +267,7 @@ class Options:
         str | None, _option("logs-specs", OUTPUT, "A torchrun.logs_specs plugin.", "NAME")
     ] = None
     event_log_handler: Annotated[
-        str,
-        torchruns("event-log-handler", OUTPUT, "console prints each step as JSON.", "NAME"),
+        str, torchruns("event-log-handler", OUTPUT, "console prints each step as JSON.", "NAME")
     ] = "null"
 
     metrics_file: Annotated[

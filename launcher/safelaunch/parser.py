@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import typer
+from typer.core import TyperCommand
 
 from safelaunch import secret
 from safelaunch.grammar import Flag, normalise
-from safelaunch.options import Options
+from safelaunch.options import HELP, NO_VALUE, Options
 from safelaunch_agent.runtime.console import say_now
 from safelaunch_agent.runtime.spec import LaunchError
 
@@ -19,9 +20,16 @@ TORCHRUN_ONLY_ON_COMMAND_LINE = {"--logs-specs", "--numa-binding", "--use-env"}
 NEWER_IN_TORCHRUN = {"--log-line-prefix-template"}
 
 
+class _Command(TyperCommand):
+    def get_help_option(self, ctx: Any) -> Any:
+        option: Any = super().get_help_option(ctx)
+        option.metavar, option.rich_help_panel = NO_VALUE, HELP
+        return option
+
+
 def build_command() -> Any:
     app = typer.Typer(add_completion=False)
-    app.command()(Options)
+    app.command(cls=_Command)(Options)
     return typer.main.get_command(app)
 
 
@@ -49,7 +57,7 @@ def parse(arguments: Sequence[str], legacy: bool = False) -> Options | None:
         typed = [value for flag, _, value in given if flag == name]
         source = name if typed else next((each for each in variables if os.getenv(each)), name)
         value = typed[-1] if typed else os.getenv(source)
-        raise LaunchError(f"{source} is {value!r}: {error.message.rstrip('.')}") from None
+        raise LaunchError(f"{source} is {value!r}; give {_wanted(error.param)}") from None
     return options if isinstance(options, Options) else None
 
 
@@ -66,6 +74,12 @@ def sources(arguments: Sequence[str], legacy: bool) -> dict[str, str]:
                 "the command line" if parameter.opts[0] in typed else variables[0]
             )
     return found
+
+
+def _wanted(parameter: Any) -> str:
+    if parameter.is_flag:
+        return "1 or 0"
+    return "a number of seconds" if parameter.metavar == "S" else "a whole number"
 
 
 def _warn_of_misspelt_variables(command: Any) -> None:

@@ -67,6 +67,7 @@ def test_status_and_stacks_of_a_hung_job(lab):
     assert "  rank 0:" in stacks and "  rank 1:" in stacks and "in barrier" in stacks
     assert "stopping" in ctl(lab, "stop", name)
     assert job.finish() == [143, 143] and watch.finish() == 0
+    assert "stopped: HOST: safelaunch-ctl sent SIGTERM" in job.verdict
 
 
 def test_signal_and_restart_reach_the_whole_job(lab):
@@ -94,6 +95,12 @@ def test_signal_and_restart_reach_the_whole_job(lab):
 def test_bad_input(lab, arguments, code, words):
     (line,) = ctl(lab, *arguments, code=code).splitlines()
     assert words in line
+
+
+def test_completion_in_bash(lab):
+    typed = {"COMP_WORDS": "safelaunch-ctl sta", "COMP_CWORD": "1"}
+    run = lab.command(CTL, env=typed | {"_SAFELAUNCH_CTL_COMPLETE": "complete_bash"})
+    assert (run.finish(), sorted(run.lines)) == (0, ["stacks", "status"])
 
 
 def test_a_report_is_shown_and_traced(lab):

@@ -8,7 +8,7 @@ import urllib.request
 
 import pytest
 
-from harness import SAFELAUNCH, free_port
+from harness import free_port
 
 SLEEP = "--no-python", "sh", "-c", "echo ready; exec sleep 600"
 
@@ -82,9 +82,3 @@ def test_ranks_are_bound_to_their_cpus(lab):
     show = "--no-python", "grep", "Cpus_allowed_list", "/proc/self/status"
     run = lab.command(sys.executable, launcher, "--numa-binding=node", *show)
     assert (run.finish(), run.output.split()[1]) == (0, str(cpu))
-
-
-def test_bash_completion(lab):
-    complete = '_safelaunch safelaunch --exit-t; echo "${COMPREPLY[@]}"'
-    run = lab.command("bash", "-c", f'eval "$({SAFELAUNCH} --print-completion bash)"; {complete}')
-    assert (run.finish(), run.lines) == (0, ["--exit-timeout"])

@@ -7,12 +7,7 @@ from safelaunch_agent.protocol.directing import Director
 from safelaunch_agent.protocol.events import CoordinatorEvent, Fault, HungUp, StoreExited, Tick
 from safelaunch_agent.protocol.exit_clock import ExitClock
 from safelaunch_agent.protocol.history import History
-from safelaunch_agent.protocol.incidents import (
-    Blame,
-    Cause,
-    Incident,
-    Verdict,
-)
+from safelaunch_agent.protocol.incidents import Blame, Cause, Incident, Verdict
 from safelaunch_agent.protocol.instructions import (
     CloseStore,
     CoordinatorInstruction,
@@ -24,12 +19,7 @@ from safelaunch_agent.protocol.instructions import (
 )
 from safelaunch_agent.protocol.job_state import Job, JobState
 from safelaunch_agent.protocol.membership import Membership
-from safelaunch_agent.protocol.messages import (
-    Hold,
-    LastWords,
-    NodeStatus,
-    Placement,
-)
+from safelaunch_agent.protocol.messages import Hold, LastWords, NodeStatus, Placement
 from safelaunch_agent.protocol.phases import TRANSITIONS, Check, Phase, Stage
 from safelaunch_agent.protocol.reminder import Reminder
 from safelaunch_agent.protocol.roster import Member, Roster

@@ -7,13 +7,9 @@ from msgspec.structs import replace
 from safelaunch_agent.protocol import demands, stop_agreement
 from safelaunch_agent.protocol.detective import Detective
 from safelaunch_agent.protocol.exit_clock import ExitClock
-from safelaunch_agent.protocol.instructions import (
-    SendDirective,
-)
+from safelaunch_agent.protocol.instructions import SendDirective
 from safelaunch_agent.protocol.job_state import JobState
-from safelaunch_agent.protocol.messages import (
-    Directive,
-)
+from safelaunch_agent.protocol.messages import Directive
 from safelaunch_agent.protocol.phases import Phase
 
 

@@ -57,8 +57,9 @@ class Incident(Struct, frozen=True):
         return "\n".join(lines)
 
 
-def stop_request(host: str, number: int) -> Incident:
-    return Incident(Cause.SIGNAL, host, f"the agent received {signal_name(number)}", 128 + number)
+def stop_request(host: str, number: int, by_ctl: bool) -> Incident:
+    how = "safelaunch-ctl sent" if by_ctl else "the agent received"
+    return Incident(Cause.SIGNAL, host, f"{how} {signal_name(number)}", 128 + number)
 
 
 class Verdict(Struct, frozen=True):

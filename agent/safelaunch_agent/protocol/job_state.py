@@ -2,18 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from safelaunch_agent.protocol.incidents import (
-    Cause,
-    Incident,
-    Verdict,
-)
-from safelaunch_agent.protocol.instructions import (
-    CoordinatorInstruction,
-)
-from safelaunch_agent.protocol.messages import (
-    NodeInfo,
-    NodeStatus,
-)
+from safelaunch_agent.protocol.incidents import Cause, Incident, Verdict
+from safelaunch_agent.protocol.instructions import CoordinatorInstruction
+from safelaunch_agent.protocol.messages import NodeInfo, NodeStatus
 from safelaunch_agent.protocol.phases import Check, Phase, Stage
 from safelaunch_agent.protocol.roster import Roster
 from safelaunch_agent.protocol.timeouts import Timeouts

@@ -10,16 +10,9 @@ from safelaunch_agent.protocol.incidents import (
     Verdict,
     stop_request,
 )
-from safelaunch_agent.protocol.instructions import (
-    SendDirective,
-)
+from safelaunch_agent.protocol.instructions import SendDirective
 from safelaunch_agent.protocol.job_state import JobState
-from safelaunch_agent.protocol.messages import (
-    Directive,
-    LastWords,
-    NodeInfo,
-    NodeStatus,
-)
+from safelaunch_agent.protocol.messages import Directive, LastWords, NodeInfo, NodeStatus
 from safelaunch_agent.protocol.phases import Phase, Stage
 from safelaunch_agent.protocol.roster import Member
 
@@ -112,8 +105,8 @@ class Membership:
         return member
 
     def _on_stop_request(self, member: Member, number: int) -> None:
-        state = self._state
-        node, request = member.node, stop_request(member.node.host, number)
+        state, node = self._state, member.node
+        request = stop_request(node.host, number, member.status.stopped_by_ctl)
         is_spare = not member.placement and state.phase is not Phase.GATHERING
         if node.id != state.job.head.id and (is_spare or state.can_replace_nodes()):
             if member.placement and state.phase is Phase.RUNNING:

@@ -118,6 +118,7 @@ class NodeStatus(Struct, frozen=True, tag=True, omit_defaults=True):
     hold: Hold = Hold.NOTHING
     incidents: tuple[Incident, ...] = ()
     stop_signal: int | None = None
+    stopped_by_ctl: bool = False
     kill_now: bool = False
     signals: dict[int, int] = {}  # how many of each it has passed to its ranks
     warned: bool = False  # one of them has had SIGUSR1

@@ -64,6 +64,7 @@ class Node:
         self._past_incidents: tuple[Incident, ...] = ()
         self._sweep: Sweep | None = None
         self._stop_signal: int | None = None
+        self._stopped_by_ctl = False
         self._interrupts: Counter[Source] = Counter()
         self._forwarder = Forwarder()
         self._verdict: Verdict | None = None
@@ -92,7 +93,8 @@ class Node:
                 self._on_directive(event, now)
                 return not repeated
             case Signalled(number, source):
-                self._stop_signal = self._stop_signal or number
+                if self._stop_signal is None:
+                    self._stop_signal, self._stopped_by_ctl = number, source is Source.CONTROL
                 # Only Ctrl-C escalates: SLURM sends SIGTERM twice for one request.
                 self._interrupts[source] += number == signal.SIGINT
             case Notified(number, source):
@@ -107,11 +109,8 @@ class Node:
             case Fault(incident):
                 self._faults.append(incident)
             case Swept():
-                self._past_incidents, self._swept, self._ranks = (
-                    self._incidents(),
-                    self._ranks,
-                    None,
-                )
+                self._past_incidents = self._incidents()
+                self._swept, self._ranks = self._ranks, None
                 self._keep_history(now)
                 self._faults = []
             case Tick():
@@ -175,7 +174,7 @@ class Node:
             return
         known = list(self._incidents())
         if self._stop_signal:
-            known.append(stop_request(self._info.host, self._stop_signal))
+            known.append(stop_request(self._info.host, self._stop_signal, self._stopped_by_ctl))
         if self._directive.phase is not Phase.SWEEPING:
             known.append(Incident(Cause.NODE_LOST, self._head or self._info.host, what))
         self._verdict = Verdict(self._blame(known))
@@ -227,6 +226,7 @@ class Node:
             stage=Stage.LEAVING if self._verdict else Stage.CLEAR,
             incidents=self._incidents(),
             stop_signal=self._stop_signal,
+            stopped_by_ctl=self._stopped_by_ctl,
             kill_now=self._interrupted_twice,
             signals=self._forwarder.counts,
         )

@@ -60,9 +60,7 @@ def start(encoded_config: str) -> None:
     prepare()
     _at_exit.extend([ending.finish, heartbeat.stop, whole_lines.uninstall])
     ending.install()
-    groups.install(
-        around_destroy=ending.script_destroys,
-    )
+    groups.install(around_destroy=ending.script_destroys)
     stacks.install(config)
     progress.report_sections = lambda: link.post(open_sections())
     progress.poll_stop = stop_request.poll

@@ -50,9 +50,8 @@ def outcome() -> tuple[int, BaseException | None]:
     if trace and trace.tb_frame.f_back is None and sys.last_value:
         outermost = trace.tb_frame.f_code.co_name
         if outermost in ("<module>", "_run_module_as_main"):
-            return INTERRUPTED if isinstance(
-                sys.last_value, KeyboardInterrupt
-            ) else 1, sys.last_value
+            interrupted = isinstance(sys.last_value, KeyboardInterrupt)
+            return INTERRUPTED if interrupted else 1, sys.last_value
     return 0, None
 
 

@@ -32,10 +32,7 @@ class Groups:
         self.created_ns = 0
         self.graph_captured = False
 
-    def install(
-        self,
-        around_destroy: Callable[[], AbstractContextManager[None]],
-    ) -> None:
+    def install(self, around_destroy: Callable[[], AbstractContextManager[None]]) -> None:
         def rendezvous(*args: Any, **kwargs: Any) -> Any:
             self._report(Initialising())
             return self._stores.rendezvous(*args, **kwargs)

@@ -86,10 +86,8 @@ def _wrap(module: ModuleType, hook: Hook) -> None:
     _, path, loss = hook.value
     class_name, _, name = path.rpartition(".")
     owner = getattr(module, class_name, None) if class_name else module
-    original, table = (
-        getattr(owner, name, None),
-        wrappers,
-    )  # our globals may go before the last call
+    original = getattr(owner, name, None)
+    table = wrappers  # our globals may go before the last call
     if original is None:
         sys.stderr.write(f"safelaunch: this torch has no {path}, so {loss}\n")
         return

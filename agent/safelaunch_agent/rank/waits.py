@@ -96,10 +96,8 @@ class WaitFinder:
         positions = _positions()
         if failure:
             positions = {_main_ident(): Position.of_traceback(failure)}
-        earlier, self._spots = (
-            self._spots,
-            {(ident, each.spot) for ident, each in positions.items()},
-        )
+        earlier = self._spots
+        self._spots = {(ident, each.spot) for ident, each in positions.items()}
         parked = {ident for ident, _ in self._spots & earlier}
         main = positions.pop(_main_ident(), None)
         progress: dict[str, GroupProgress] = {}
@@ -147,7 +145,7 @@ class WaitFinder:
         self, main: Position | None, main_is_parked: bool, others: list[Position]
     ) -> tuple[dict[str, GroupProgress], list[Wait]]:
         groups = torch_private.list_groups()
-        if self._records is None:
+        if self._records is None or self._records_lag():
             self._records = {
                 kind: self._read_recorder(kind) for kind in {g.backend for g in groups}
             }
@@ -177,6 +175,11 @@ class WaitFinder:
         for position in others if not waits else ():
             waits += self._guess(position, groups, blind=not recorded)
         return progress, waits
+
+    def _records_lag(self) -> bool:
+        """torch counts a collective as completed a moment before it retires the record."""
+        records = (record for each in (self._records or {}).values() for record in each)
+        return not self._counters.pending and not all(record.retired for record in records)
 
     def _last_call(self) -> Wait | None:
         calls = [

@@ -66,7 +66,7 @@ class Agent:
             site.context, zmq.ROUTER, RankMessage, self._hear_rank
         )
         self._rank_variables: dict[str, str] = {}
-        self._first_signal: asyncio.Future[int] = asyncio.Future()
+        self._first_signal: asyncio.Future[Signalled] = asyncio.Future()
         self._verdict: asyncio.Future[Verdict] = asyncio.Future()
         self._events: list[NodeEvent] = []  # they keep until there is a node to hear them
         self._flush_is_due = False
@@ -139,8 +139,8 @@ class Agent:
         site = self._site
         joining = join(site, self._guard, self._post, self._desk, cleanup)
         joined = await first_of(joining, asyncio.shield(self._first_signal))
-        if isinstance(joined, int):
-            return Verdict(stop_request(site.host, joined))
+        if isinstance(joined, Signalled):
+            return Verdict(stop_request(site.host, joined.number, joined.source is Source.CONTROL))
         self._membership, site.job, self._is_head = joined, joined.head_id, bool(joined.head)
         self._desk.to_head = joined.uplink.send
         if joined.last_words:
@@ -208,7 +208,7 @@ class Agent:
                     return
                 event = Notified(event.number, event.source)
             elif not self._first_signal.done():
-                self._first_signal.set_result(event.number)
+                self._first_signal.set_result(event)
         self._events.append(event)
         if not self._flush_is_due:
             self._flush_is_due = True

@@ -95,10 +95,8 @@ class Attempt:
         for rank in self._ranks:
             if rank.pid is None:
                 self._report_exit(rank, None)
-        silence, watches_kernel = (
-            1.5 * spec.timeouts.beat_interval,
-            spec.timeouts.uninterruptible < math.inf,
-        )
+        silence = 1.5 * spec.timeouts.beat_interval
+        watches_kernel = spec.timeouts.uninterruptible < math.inf
         while not all(rank.exited for rank in self._ranks):
             # A rank that beats needs no look, so there is no need to wake up for one.
             until_silent = (
@@ -225,10 +223,8 @@ class Attempt:
 
     async def answer(self, query: Query, node_id: str) -> NodeAnswer:
         async def stacks(rank: RankProcess) -> Stacks:
-            how, ask = (
-                instructions.TakeStacks(rank.local_rank),
-                partial(self._order, rank, Order.SURVEY),
-            )
+            how = instructions.TakeStacks(rank.local_rank)
+            ask = partial(self._order, rank, Order.SURVEY)
             return Stacks((rank.rank,), await examination.take_stacks(rank, how, ask))
 
         if query.verb is Verb.STACKS:

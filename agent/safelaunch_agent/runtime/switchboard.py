@@ -21,10 +21,7 @@ BAD_HANDSHAKE = zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED
 
 class Switchboard:
     def __init__(
-        self,
-        site: Site,
-        deliver: Callable[[Upward | HungUp], None],
-        members: Container[str],
+        self, site: Site, deliver: Callable[[Upward | HungUp], None], members: Container[str]
     ) -> None:
         self._site = site
         self._deliver = deliver

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 import uuid
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import msgspec
@@ -17,6 +18,7 @@ from safelaunch_agent.protocol.control import SOCKET_NAME, Identity, JobAnswer, 
 from safelaunch_agent.runtime import procfs, slurm_commands
 
 IDENTIFY_TIMEOUT, ANSWER_TIMEOUT, STEP_TIMEOUT = 2.0, 15.0, 60.0
+LOCAL_PAUSE, REMOTE_PAUSE = 1.0, 10.0  # a look through SLURM costs its controller a step
 EXIT_NO_JOB = 3
 
 
@@ -43,7 +45,7 @@ class Agent:
 
 
 def ask(job: str | None, verb: Verb, signal: int = 0, only_here: bool = False) -> JobAnswer:
-    agents = [each for each in local_jobs() if job is None or each.is_called(job)]
+    agents = local_jobs(job)
     if len(agents) > 1:
         raise ControlError("name one of these jobs:\n" + "\n".join(f"  {each}" for each in agents))
     if agents:
@@ -62,7 +64,17 @@ def ask(job: str | None, verb: Verb, signal: int = 0, only_here: bool = False) -
     return answer
 
 
-def local_jobs() -> list[Agent]:
+def watch(job: str | None) -> Iterator[JobAnswer]:
+    """Its status until it ends. A job that starts here meanwhile is not mistaken for it."""
+    here = local_jobs(job)
+    yield ask(job, Verb.STATUS)
+    with contextlib.suppress(NoJob):
+        while True:
+            time.sleep(LOCAL_PAUSE if here else REMOTE_PAUSE)
+            yield ask(here[0].identity.job if here else job, Verb.STATUS, only_here=bool(here))
+
+
+def local_jobs(name: str | None = None) -> list[Agent]:
     """One agent for each. The kernel's list has the sockets whatever TMPDIR a job was given."""
     jobs: dict[str, Agent] = {}
     paths = re.findall(rf"(?m) (/.*/safelaunch-[^/]*/{SOCKET_NAME})$", procfs.read("net/unix"))
@@ -72,7 +84,7 @@ def local_jobs() -> list[Agent]:
                 answer = _request(path, Verb.IDENTIFY, 0, IDENTIFY_TIMEOUT)
                 if answer and answer.identity:
                     jobs.setdefault(answer.identity.job, Agent(path, answer.identity))
-    return list(jobs.values())
+    return [each for each in jobs.values() if name is None or each.is_called(name)]
 
 
 def _request(path: str, verb: Verb, signal: int, timeout: float) -> JobAnswer | None:

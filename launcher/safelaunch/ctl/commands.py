@@ -3,7 +3,6 @@
 import contextlib
 import signal as signals
 import sys
-import time
 from pathlib import Path
 from typing import Annotated
 
@@ -18,7 +17,6 @@ from safelaunch_agent.protocol.stacks import describe_stacks
 from safelaunch_agent.protocol.wording import printable
 from safelaunch_agent.runtime.console import say_now
 
-LOCAL_PAUSE, REMOTE_PAUSE = 1.0, 10.0  # a look through SLURM costs its controller a step
 STATUS_FIELDS = ("phase", "attempt", "seconds_left", "nodes", "straggler")
 
 app = typer.Typer(
@@ -52,33 +50,14 @@ def status(
 ) -> None:
     """Show every node and rank, and who waits for whom."""
     console = Console(highlight=False, markup=False, emoji=False)
-    answer = client.ask(job, Verb.STATUS)
-    here = (
-        [each for each in client.local_jobs() if job is None or each.is_called(job)]
-        if watch
-        else []
-    )
-    while True:
+    for answer in client.watch(job) if watch else [client.ask(job, Verb.STATUS)]:
         if json:
-            print(
-                msgspec.json.encode(
-                    {name: getattr(answer, name) for name in STATUS_FIELDS}
-                ).decode(),
-                flush=True,
-            )
+            fields = {name: getattr(answer, name) for name in STATUS_FIELDS}
+            print(msgspec.json.encode(fields).decode(), flush=True)
         else:
             if watch:
                 console.clear()
             status_view.show(answer, console)
-        if not watch:
-            return
-        time.sleep(LOCAL_PAUSE if here else REMOTE_PAUSE)
-        try:
-            answer = client.ask(
-                here[0].identity.job if here else job, Verb.STATUS, only_here=bool(here)
-            )
-        except client.NoJob:
-            return
 
 
 @app.command()

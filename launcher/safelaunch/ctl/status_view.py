@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from safelaunch_agent.protocol.control import JobAnswer, RankVitals
@@ -19,6 +19,7 @@ COLUMNS: dict[str, tuple[Callable[[RankVitals], float | None], str]] = {
     "waiting": (lambda rank: rank.waiting_share, "{:.0%}"),
 }
 HEADINGS = ("node", "ranks", "state", *COLUMNS, "waits for")
+SHORT_HEADINGS = {"heartbeat": "beat", "collectives/s": "coll./s"}
 
 
 def show(job: JobAnswer, console: Console) -> None:
@@ -26,25 +27,43 @@ def show(job: JobAnswer, console: Console) -> None:
     console.print(
         f"{job.phase}, attempt {job.attempt}, {len(job.nodes)} node(s){left}", style="bold"
     )
-    table = rows(job)
     if console.is_terminal:
-        grid = Table(*HEADINGS, box=None)
-        for row in table:
-            grid.add_row(*map(Text, row))
-        console.print(grid)
+        console.print(_table(rows(job)))
+        for line in _waits(job):
+            console.print(line, soft_wrap=True)
     else:
-        for row in table:
-            cells = (
-                f"{name} {cell}" for name, cell in zip(HEADINGS[3:], row[3:], strict=True) if cell
-            )
-            console.print(
-                ", ".join([f"{row[1] or 'no ranks'} on {row[0]}: {row[2]}", *cells]), soft_wrap=True
-            )
+        for row in rows(job):
+            console.print(_plain(row), soft_wrap=True)
     for node in job.nodes:
         if any(rank.rank == job.straggler for rank in node.ranks):
             who = f"rank {job.straggler} on {printable(node.host)}"
             text = f"straggler: {who}; the others keep waiting for it"
             console.print(text, style="yellow", soft_wrap=True)
+
+
+def _table(rows: list[list[str]]) -> Table:
+    """Without the waits, so that it fits into 80 columns."""
+    columns = (Column(SHORT_HEADINGS.get(name, name), overflow="fold") for name in HEADINGS[:-1])
+    table = Table(*columns, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*map(Text, row[:-1]))
+    return table
+
+
+def _waits(job: JobAnswer) -> list[str]:
+    waiters: dict[str, list[int]] = {}
+    for rank in (rank for node in job.nodes for rank in node.ranks if rank.waits_for):
+        waiters.setdefault(rank.waits_for, []).append(rank.rank)
+    return [
+        printable(f"{numbered('rank', ranks)}: waiting for {wait}")
+        for wait, ranks in list(waiters.items())[:MOST_ROWS]
+    ]
+
+
+def _plain(row: list[str]) -> str:
+    hosts, ranks, state, *cells = row
+    named = (f"{name} {cell}" for name, cell in zip(HEADINGS[3:], cells, strict=True) if cell)
+    return ", ".join([f"{ranks or 'no ranks'} on {hosts}: {state}", *named])
 
 
 def rows(job: JobAnswer) -> list[list[str]]:
