@@ -34,8 +34,15 @@ BENCHMARKS = {
     "memory-head": Benchmark("Memory, head", "MB", partial(jobs.memory, node=0), runs=1),
     "step": Benchmark("DDP step", "ms", jobs.step_time, 1.01),
     "cpu": Benchmark("Agent's CPU, 8 ranks", "%", jobs.agent_cpu, most=0.5, runs=1),
+    "nodes32": Benchmark(
+        "Rendezvous and ending, 32 nodes", "s", partial(scale.meet_and_part, nodes=32), runs=3
+    ),
     "nodes256": Benchmark(
-        "Rendezvous and ending, 256 nodes", "s", scale.meet_and_part, 0.1, runs=1
+        "Rendezvous and ending, 256 nodes",
+        "s",
+        partial(scale.meet_and_part, nodes=256),
+        0.1,
+        runs=1,
     ),
 }
 
@@ -53,7 +60,8 @@ TABLES = ("reactions", "scale")
 
 def summarise(values: Sequence[float], unit: str) -> str:
     spread = f" ({min(values):.3g} to {max(values):.3g})" if len(values) > 1 else ""
-    return f"{statistics.median(values):.3g} {unit}{spread}"
+    bound = "over " * any(isinstance(each, scale.AtLeast) for each in values)
+    return f"{bound}{statistics.median(values):.3g} {unit}{spread}"
 
 
 def compare(benchmark: Benchmark, runs: int) -> str:
@@ -69,7 +77,8 @@ def compare(benchmark: Benchmark, runs: int) -> str:
         met = statistics.median(ours) <= benchmark.most
         target = f"{benchmark.most} {benchmark.unit}: {'met' if met else 'MISSED'}"
     cells = summarise(ours, benchmark.unit), summarise(theirs, benchmark.unit)
-    return f"| {benchmark.title} | {' | '.join(cells)} | {ratio:.3f} | {target} |"
+    bound = "under " * any(isinstance(each, scale.AtLeast) for each in theirs)
+    return f"| {benchmark.title} | {' | '.join(cells)} | {bound}{ratio:.3f} | {target} |"
 
 
 def print_reactions(runs: int) -> None:

@@ -7,11 +7,12 @@ their ranks are simulated.
 import asyncio
 import contextlib
 import multiprocessing
+import operator
 import os
 import resource
 import tempfile
-import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
 
 import psutil
@@ -100,9 +101,16 @@ def _host_agents(numbers: range, nodes: int, port: int, parent: Connection) -> N
     asyncio.run(main())
 
 
+class TookTooLong(Exception):
+    pass
+
+
 def _ask(children: list[Connection]) -> list:
+    deadline = time.monotonic() + GIVE_UP_AFTER
     for child in children:
         child.send("go on")
+    if not all(child.poll(max(deadline - time.monotonic(), 0)) for child in children):
+        raise TookTooLong
     return [child.recv() for child in children]
 
 
@@ -165,21 +173,25 @@ def _host_handlers(numbers: range, nodes: int, port: int, parent: Connection) ->
     parent.send("ready")
     for step in ("next_rendezvous", "shutdown"):
         parent.recv()
-        threads = [threading.Thread(target=getattr(handler, step)) for handler in handlers]
-        for thread in threads:
-            thread.start()
-        for thread in threads:
-            thread.join()
+        with ThreadPoolExecutor(len(handlers)) as pool:
+            list(pool.map(operator.methodcaller(step), handlers))
         parent.send("done")
     parent.recv()
 
 
-def meet_and_part(launcher: str, nodes: int = 256) -> float:
+class AtLeast(float):
+    """The time after which a measurement was given up."""
+
+
+def meet_and_part(launcher: str, nodes: int) -> float:
     if launcher == "safelaunch":
         joined, _, ended = simulate(nodes, steady_for=0)
         return joined + ended
     with _crowd(_host_handlers, 0, nodes, free_port()) as children:
         began = time.monotonic()
-        _ask(children)
-        _ask(children)
+        try:
+            _ask(children)
+            _ask(children)
+        except TookTooLong:
+            return AtLeast(time.monotonic() - began)
         return time.monotonic() - began
