@@ -1,4 +1,4 @@
-"""torchrun's command-line grammar, which is argparse's, turned into the plain form typer reads."""
+"""torchrun's command-line grammar, which is argparse's."""
 
 import difflib
 import re
@@ -22,9 +22,9 @@ class Flag:
         return self.name, "--" + self.name[2:].replace("-", "_")
 
 
-def normalise(arguments: Sequence[str], flags: Sequence[Flag]) -> list[str]:
-    """Gives `--full-name=value ... -- script its arguments`."""
-    rest, plain = list(arguments), []
+def normalise(arguments: Sequence[str], flags: Sequence[Flag]) -> tuple[dict[str, str], list[str]]:
+    """The values by each flag's full name, with "1" for a switch; and the script's command."""
+    rest, values = list(arguments), {}
     while rest and rest[0] != "--" and _is_option(rest[0], flags):
         token = rest.pop(0)
         given = [_read_long(token, flags)] if token[1] == "-" else _read_shorts(token, flags)
@@ -35,10 +35,10 @@ def normalise(arguments: Sequence[str], flags: Sequence[Flag]) -> list[str]:
                 value = rest.pop(0)
             if not flag.takes_value and value is not None:
                 raise LaunchError(f"{flag.name} takes no value; leave out '={value}'")
-            plain.append(flag.name if value is None else f"{flag.name}={value}")
+            values[flag.name] = "1" if value is None else value
     if "--" in rest[:2]:  # just before the script, or else just after it
         rest.remove("--")
-    return [*plain, "--", *rest]
+    return values, rest
 
 
 def _is_option(token: str, flags: Sequence[Flag]) -> bool:

@@ -2,9 +2,8 @@
 
 import difflib
 import os
-import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, get_args, get_type_hints
 
 import typer
 from typer.core import TyperCommand
@@ -18,6 +17,8 @@ from safelaunch_agent.runtime.spec import LaunchError
 # torchrun 2.13 has these beside the ones that it also reads as PET_ variables.
 TORCHRUN_ONLY_ON_COMMAND_LINE = {"--logs-specs", "--numa-binding", "--use-env"}
 NEWER_IN_TORCHRUN = {"--log-line-prefix-template"}
+SWITCH_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+WANTED = {bool: "1 or 0", int: "a whole number", float: "a number of seconds"}
 
 
 class _Command(TyperCommand):
@@ -45,41 +46,54 @@ def list_flags(command: Any, legacy: bool = False) -> list[Flag]:
 
 
 def parse(arguments: Sequence[str], legacy: bool = False) -> Options | None:
-    """None if all that was asked for is the help, which has then been printed."""
+    """None if all that was asked for is the help, which has then been printed.
+
+    The values are converted here, as argparse would. typer does that through pydantic, which
+    would cost every agent 12 MB and a tenth of a second.
+    """
     command = build_command()
     _warn_of_misspelt_variables(command)
-    plain = [*_switches_set_by_number(command), *normalise(arguments, list_flags(command, legacy))]
-    try:
-        options = command.main(plain, prog_name="safelaunch", standalone_mode=False)
-    except typer.BadParameter as error:
-        name, variables = error.param.opts[0], _variables(error.param)  # type: ignore[union-attr]
-        given = (each.partition("=") for each in plain[: plain.index("--")])
-        typed = [value for flag, _, value in given if flag == name]
-        source = name if typed else next((each for each in variables if os.getenv(each)), name)
-        value = typed[-1] if typed else os.getenv(source)
-        raise LaunchError(f"{source} is {value!r}; give {_wanted(error.param)}") from None
-    return options if isinstance(options, Options) else None
+    typed, script = normalise(arguments, list_flags(command, legacy))
+    if "--help" in typed:
+        command.main(["--help"], prog_name="safelaunch", standalone_mode=False)
+        return None
+    types = get_type_hints(Options)
+    values = {
+        field: _convert(text, source, types[field])
+        for field, (source, text) in _given(command, typed).items()
+    }
+    return Options(script or None, **values)
 
 
 def sources(arguments: Sequence[str], legacy: bool) -> dict[str, str]:
     """Where each option that is not at its default came from, by its field in `Options`."""
     command = build_command()
-    plain = normalise(arguments, list_flags(command, legacy))
-    typed = {each.partition("=")[0] for each in plain[: plain.index("--")]}
-    found = {}
+    typed, _ = normalise(arguments, list_flags(command, legacy))
+    return {
+        field: "the command line" if source in typed else source
+        for field, (source, _) in _given(command, typed).items()
+    }
+
+
+def _given(command: Any, typed: dict[str, str]) -> dict[str, tuple[str, str]]:
+    """By field: the flag or variable that sets it, and the text."""
+    given = {}
     for parameter in command.params:
-        variables = [name for name in _variables(parameter) if os.getenv(name)]
-        if parameter.opts[0] in typed or variables:
-            found[parameter.name] = (
-                "the command line" if parameter.opts[0] in typed else variables[0]
-            )
-    return found
+        if (flag := parameter.opts[0]) in typed:
+            given[parameter.name] = flag, typed[flag]
+        elif variable := next(filter(os.getenv, _variables(parameter)), None):
+            given[parameter.name] = variable, os.environ[variable]
+    return given
 
 
-def _wanted(parameter: Any) -> str:
-    if parameter.is_flag:
-        return "1 or 0"
-    return "a number of seconds" if parameter.metavar == "S" else "a whole number"
+def _convert(text: str, source: str, hint: Any) -> Any:
+    kind, *_ = get_args(hint) or [hint]
+    try:
+        if kind is bool:  # torchrun takes any integer but zero for on
+            return SWITCH_WORDS[text.lower()] if text.lower() in SWITCH_WORDS else bool(int(text))
+        return kind(text)
+    except ValueError:
+        raise LaunchError(f"{source} is {text!r}; give {WANTED[kind]}") from None
 
 
 def _warn_of_misspelt_variables(command: Any) -> None:
@@ -93,13 +107,3 @@ def _warn_of_misspelt_variables(command: Any) -> None:
 def _variables(parameter: Any) -> list[str]:
     names = parameter.envvar or []
     return [names] if isinstance(names, str) else list(names)
-
-
-def _switches_set_by_number(command: Any) -> list[str]:
-    """torchrun takes any integer but zero for on, where typer would take only 1."""
-    return [
-        parameter.opts[0]
-        for parameter in command.params
-        for variable in _variables(parameter)
-        if parameter.is_flag and re.fullmatch(r"-?0*[1-9]\d*", os.getenv(variable, ""))
-    ]
