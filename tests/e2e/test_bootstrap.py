@@ -88,3 +88,35 @@ def test_a_python_beneath_a_wrapper_is_watched(lab):
     os.kill(int(run.expect(r"ready (\d+)")[0]), signal.SIGSTOP)
     assert run.finish() == 1
     assert "was stopped by a signal" in run.notices[-1]
+
+
+@pytest.mark.parametrize(
+    "call", ["os.execv(sys.executable, argv)", "os.execve(sys.executable, argv, os.environb)"]
+)
+@pytest.mark.usefixtures("both_starts")
+def test_a_script_that_replaces_itself_is_still_watched(lab, call):
+    script = lab.script(f"""
+        import os, sys
+        if not sys.argv[1:]:
+            argv = [sys.executable, sys.argv[0], "again"]
+            {call}
+        print("sees", os.environ.get("PYTHONPATH"), "_SAFELAUNCH_RANK" in os.environ)
+        raise ValueError("after the exec")
+    """)
+    run = lab.launch(script, env={"PYTHONPATH": "/own"})
+    assert run.finish() == 1
+    assert "sees /own False" in run.lines and run.notices[-1].endswith("ValueError: after the exec")
+
+
+def test_neither_a_failed_exec_nor_a_childs_passes_the_bootstrap_on(lab):
+    script = lab.script("""
+        import contextlib, os, pickle
+        with contextlib.suppress(FileNotFoundError):
+            os.execv("/nowhere", ["nothing"])
+        os.system("env")
+        os.spawnvp(os.P_WAIT, "env", ["env"])
+        assert pickle.loads(pickle.dumps(os.execv)) is os.execv
+    """)
+    run = lab.launch(script)
+    assert run.finish() == 0 and run.output.count("\nLOCAL_RANK=0") == 2
+    assert "_SAFELAUNCH_RANK" not in run.output and "PYTHONPATH" not in run.output

@@ -1,5 +1,6 @@
 """The two-phase ending and its traps, on two nodes with real torch."""
 
+import json
 import re
 import sys
 
@@ -125,6 +126,14 @@ def test_a_receive_from_a_finished_rank_fails_as_under_torchrun(lab, wait):
     job = lab.nodes(LONG_BARRIER, lab.torch_script(f"if rank == 0: {wait}"))
     assert job.finish() == [1, 1]
     assert "rank 1 on HOST: finished while rank 0 waited for it" in job.verdict
+
+
+def test_a_wait_that_names_no_peer_convicts_no_bystander(lab):
+    script = lab.torch_script("if rank == 0: dist.irecv(torch.ones(1), src=3).wait()")
+    job = lab.nodes(LONG_BARRIER, "--nproc-per-node=2", "--report=report.json", script)
+    assert job.finish() == [1, 1]
+    cause = json.loads((lab.folder / "report.json").read_text())["root_cause"]
+    assert cause["rank"] == 3 or (3 in cause["suspects"] and "not single out" in cause["what"])
 
 
 def test_a_released_rank_keeps_its_own_exit_code(lab):

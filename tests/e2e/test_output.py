@@ -161,3 +161,17 @@ def test_error_files(lab, source, words):
     assert len(list(lab.folder.glob("logs/*/attempt_0/0/error.json"))) == 1
     message = json.loads((lab.folder / "agent.json").read_text())["message"]
     assert message["message"].endswith(words) and message["errorCode"] == 1
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "os._exit(0)",
+        "os.execvp('true', ['true'])",
+        "os.execvpe('true', ['true'], os.environb)",
+        "os.dup2(os.open(os.devnull, os.O_WRONLY), 1)",
+    ],
+)
+def test_an_unfinished_line_is_not_lost(lab, call):
+    run = lab.launch("--nproc-per-node=2", lab.script(f"import os; print(end='half'); {call}"))
+    assert (run.finish(), run.output) == (0, "halfhalf")

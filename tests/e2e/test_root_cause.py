@@ -45,6 +45,40 @@ def test_an_exception_that_became_an_exit_code_is_still_named(lab):
     assert job.verdict.endswith("rank 1 on HOST: KeyError: 'label'")
 
 
+def test_an_exit_code_shows_the_line_that_gave_it(lab):
+    script = failing(lab, "import atexit; atexit.register(time.sleep, 1); sys.exit(3)")
+    job = lab.nodes(script)
+    assert job.finish() == [3, 3]
+    assert re.findall(r'File "(.*)", line (\d+)', job.diagnosis) == [
+        (str(script), "7"),
+        (str(script), "4"),
+    ]
+
+
+def test_the_interpreters_way_out_is_not_shown_as_the_place(lab):
+    fault = "import threading; threading.Timer(1, int).start(); raise SystemExit(3)"
+    job = lab.nodes(failing(lab, fault))
+    assert job.finish() == [3, 3]
+    assert "threading.py" not in job.diagnosis
+
+
+def test_a_script_that_does_not_compile(lab):
+    run = lab.launch(lab.script("x = 1\ndef broken(:\n"))
+    assert run.finish() == 1
+    assert "SyntaxError" in run.notices[-1]
+    assert "line 2, in <module>\n      def broken(:" in run.output
+
+
+def test_a_loader_workers_own_error_is_named(lab):
+    script = lab.script("""
+        from torch.utils.data import DataLoader
+        next(iter(DataLoader(["/no/such/shard"], num_workers=1, collate_fn=lambda x: open(x[0]))))
+    """)
+    run = lab.launch("--preload=torch", script)
+    assert run.finish() == 1
+    assert run.notices[-1].endswith("No such file or directory: '/no/such/shard'")
+
+
 def test_the_victims_are_listed_as_such(lab):
     job = lab.nodes(CASES / "uneven_inputs.py")
     assert job.finish() == [1, 1]

@@ -92,7 +92,7 @@ def test_holders(threads, children, hold, inert):
     assert (holders.hold, holders.inert) == (hold, inert)
 
 
-@pytest.mark.parametrize(("worked", "allowed"), [(0, 2), (1, 5), (20, 20), (500, 60)])
+@pytest.mark.parametrize(("worked", "allowed"), [(0, 5), (1, 5), (20, 20), (500, 60)])
 def test_an_orphan_may_pause_for_as_long_as_it_has_worked(worked, allowed):
     patience = OrphanPatience(exit_timeout=60, now=0)
     patience.lasts(working=worked > 0, now=worked)

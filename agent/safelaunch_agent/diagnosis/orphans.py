@@ -1,6 +1,5 @@
 """How long the descendants of a successful job may idle before they are ended."""
 
-FIRST_LOOK = 2.0
 SHORTEST_PAUSE = 5.0
 
 
@@ -13,7 +12,7 @@ class OrphanPatience:
     def __init__(self, exit_timeout: float, now: float) -> None:
         self._longest_pause = max(exit_timeout, SHORTEST_PAUSE)
         self._began = now
-        self._until = now + FIRST_LOOK
+        self._until = now + SHORTEST_PAUSE
 
     def lasts(self, working: bool, now: float) -> bool:
         if working:

@@ -50,9 +50,11 @@ def explain(
         return replace(deeper, exit_code=cause.exit_code)
     struck = SIGNAL_CURES.get(cause.exit_code - 128)  # type: ignore[call-overload]
     general = GENERAL_CURE if cause.rank is not None else ""
+    # Once its script has returned, a rank's stack shows only the interpreter's way out.
+    has_place = cause.rank is not None and not scene.standing(cause.rank).returned
     return replace(
         cause,
-        frames=cause.frames or (() if cause.rank is None else scene.frames(cause.rank)),
+        frames=cause.frames or (scene.frames(cause.rank or 0) if has_place else ()),
         affected=_describe_victims(cause, known, nodes),
         advice=cause.advice or CURES.get(cause.cause) or struck or general,
     )

@@ -7,16 +7,16 @@ from safelaunch_agent.diagnosis.scene import Scene
 from safelaunch_agent.diagnosis.stalls import Shape, Stall
 from safelaunch_agent.protocol.incidents import Cause, Incident
 from safelaunch_agent.protocol.standings import Activity, Wait, WaitKind
-from safelaunch_agent.protocol.wording import numbered
+from safelaunch_agent.protocol.wording import NOBODY_SINGLED_OUT, numbered
 
 MEETINGS_SHOWN = 4
-NOBODY_SINGLED_OUT = "the evidence does not single out a rank"
 
 SAME_CALLS = "make every rank call the same collectives in the same order, whatever its data"
 ADVICE = {
     Shape.MISMATCH: SAME_CALLS + ", with tensors of the same size",
     Shape.CYCLE: "make the ranks call their groups, and their sends and receives, in one order",
-    Shape.ALL_PRESENT: "check the network and the devices; NCCL_DEBUG=INFO tells more",
+    Shape.ALL_PRESENT: "give all ranks the same src, dst and new_group() calls; "
+    "if they have them, check the network and the devices (NCCL_DEBUG=INFO)",
     Activity.UNREACHABLE: "check the node and its network, and exclude it if this happens again",
     Activity.FROZEN: "find what sent it SIGSTOP",
     Activity.IN_KERNEL: "check the node's file systems and drivers, starting with dmesg",

@@ -26,6 +26,11 @@ def merge(demands: Iterable[Demand]) -> tuple[Demand, ...]:
     return tuple(strongest.values())[-MOST_DEMANDS:]
 
 
+def is_vague(demand: Demand) -> bool:
+    """As gloo's `irecv(...).wait()` is: it could be for any rank."""
+    return demand.group is None and demand.peer is None
+
+
 def may_be_owed(demand: Demand, finished: Evidence) -> bool:
     """Enough to let the rank leave the barrier, which is all that torchrun would have done."""
     if demand.group is None:

@@ -28,6 +28,7 @@ class Cause(enum.Enum):
     NODE_BROKEN = "node broken"  # it cannot run ranks again
     TIMED_OUT = "timed out"  # torch gave up a wait for other ranks
     LEFT_EARLY = "left early"  # a rank closed its connections; no failure unless a peer then fails
+    MAY_HAVE_LEFT_EARLY = "may have left early"  # likewise, during a wait that names no peer
     FAILED_WHILE_STOPPING = "failed while stopping"
     LOST_PEER = "lost peer"  # a rank failed because another had gone
 

@@ -159,7 +159,7 @@ class LocalRanks:
         skipped_barrier = rank.pulse.beat.initialised or rank.pulse.inits
         # The stop may have begun already: a peer's complaint can overtake the news of this exit.
         if skipped_barrier and not (rank.barrier or rank.signals_sent or rank.left_early):
-            rank.left_early = "exited with code 0 while its peers still needed it"
+            rank.leave_early("exited with code 0 while its peers still needed it", now)
 
     def _on_report(self, rank: RankState, said: RankSaid, now: float) -> None:
         match report := said.report:
@@ -203,7 +203,7 @@ class LocalRanks:
                 if report.unwinding:
                     if report.unwinding.kind is Cause.RANK_FAILED:
                         what = f"closed its process group during {report.unwinding.text}"
-                        rank.left_early, rank.left_at = what, now
+                        rank.leave_early(what, now)
                     self._release(rank, now)
             case Destroyed():
                 rank.destroying, rank.waiting_since, rank.evidence = False, None, Evidence()
@@ -252,21 +252,22 @@ class LocalRanks:
             elif now - rank.waiting_since >= timeout:
                 self._release(rank, now)
                 gave_up.append(rank.rank)
-                rank.left_early, rank.left_at = "finished while its peers still needed it", now
+                rank.leave_early("finished while its peers still needed it", now)
         if gave_up and timeout:
             who = f"{numbered('rank', gave_up)} on {self._host}"
-            self._emit(Say(f"{who} left the barrier after {timeout:g} s; the store stays open"))
+            mend = "if the others wait for it to go on, set --barrier-timeout 0"
+            self._emit(Say(f"{who} left the barrier after {timeout:g} s; {mend}"))
 
     def _check_debts(self, rank: RankState, wanted: tuple[Demand, ...], now: float) -> None:
         evidence = rank.evidence
         at_barrier = rank.waiting and evidence.at_barrier
-        for demand in wanted:
+        for demand in sorted(wanted, key=demands.is_vague):
             if demand.rank == rank.rank or not demands.may_be_owed(demand, evidence):
                 continue
             what = f"finished while rank {demand.rank} waited for it in {demand.operation}"
             never_met = demands.is_never_met(demand, evidence)
             if at_barrier and demands.ends_when_rank_leaves(demand, evidence):
-                rank.left_early, rank.left_at = what, now
+                rank.leave_early(what, now, on_a_guess=demands.is_vague(demand))
                 self._release(rank, now)
             elif at_barrier and never_met:
                 rank.convict(what)

@@ -36,6 +36,7 @@ class RankState:
     evidence: Evidence = field(default_factory=Evidence)
     left_early: str | None = None
     left_at: float = 0.0
+    left_on_a_guess: bool = False
 
     hold: Hold = Hold.WORKING  # until a look shows otherwise
     inert: bool = False
@@ -65,13 +66,17 @@ class RankState:
     def convict(self, what: str, cause: Cause = Cause.RANK_FAILED) -> None:
         self.convicted = self.convicted or Incident(cause, self.host, what, rank=self.rank)
 
+    def leave_early(self, what: str, now: float, on_a_guess: bool = False) -> None:
+        self.left_early, self.left_at, self.left_on_a_guess = what, now, on_a_guess
+
     def incident(self) -> Incident | None:
         if self.convicted:
             return self.convicted
         returncode = self._own_returncode()
         if not returncode:
             if self.left_early:
-                return Incident(Cause.LEFT_EARLY, self.host, self.left_early, rank=self.rank)
+                kind = Cause.MAY_HAVE_LEFT_EARLY if self.left_on_a_guess else Cause.LEFT_EARLY
+                return Incident(kind, self.host, self.left_early, rank=self.rank)
             return None
         crash = self.exit.crash.frames if self.exit.crash else ()
         error = self.error or ScriptError(describe_end(returncode), frames=crash)

@@ -6,6 +6,8 @@ from itertools import groupby
 
 MOST_SPANS = 12
 
+NOBODY_SINGLED_OUT = "the evidence does not single out a rank"
+
 
 def numbered(noun: str, numbers: Iterable[int]) -> str:
     """`numbered("rank", [0, 1, 2, 4])` is "ranks 0-2,4"."""

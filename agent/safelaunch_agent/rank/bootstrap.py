@@ -15,6 +15,7 @@ from safelaunch_agent.rank import (
     debugger,
     exit_status,
     progress,
+    reexec,
     stacks,
     torch_private,
     whole_lines,
@@ -62,6 +63,7 @@ def start(encoded_config: str) -> None:
     ending.install()
     groups.install(around_destroy=ending.script_destroys)
     stacks.install(config)
+    reexec.install(config, link)
     progress.report_sections = lambda: link.post(open_sections())
     progress.poll_stop = stop_request.poll
     after_import("safelaunch", lambda _: stop_request.expect_warning())

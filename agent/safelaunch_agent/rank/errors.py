@@ -8,7 +8,9 @@ from safelaunch_agent.diagnosis.root_cause import kind_of_error
 from safelaunch_agent.protocol.incidents import Cause
 from safelaunch_agent.protocol.rank_messages import Evidence, ScriptError
 from safelaunch_agent.protocol.stacks import Frame, users_frames
-from safelaunch_agent.rank.stacks import exception_text, headline, to_frames
+from safelaunch_agent.protocol.wording import printable
+from safelaunch_agent.rank import exit_status
+from safelaunch_agent.rank.stacks import LONGEST_TEXT, exception_text, headline, to_frames
 
 LONGEST_CHAIN = 10
 
@@ -58,4 +60,8 @@ def _text(error: BaseException) -> str:
 
 
 def _frames(error: BaseException) -> tuple[Frame, ...]:
-    return to_frames(traceback.walk_tb(error.__traceback__))
+    frames = to_frames(traceback.walk_tb(error.__traceback__)) or exit_status.site_of(error)
+    if isinstance(error, SyntaxError) and isinstance(error.lineno, int) and error.filename:
+        source = printable(str(error.text or "").strip()[:LONGEST_TEXT])
+        frames += (Frame(printable(str(error.filename)), error.lineno, "<module>", source),)
+    return frames

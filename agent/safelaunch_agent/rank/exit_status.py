@@ -8,12 +8,18 @@ attribute is wrapped: a read with no Python frame beneath it is the interpreter'
 import ctypes
 import functools
 import gc
+import os
 import sys
+import traceback
 from typing import NoReturn
+
+from safelaunch_agent.protocol.stacks import Frame
+from safelaunch_agent.rank.stacks import to_frames
 
 INTERRUPTED = 130
 
 _exits: list[tuple[SystemExit, object]] = []
+_sites: dict[int, tuple[Frame, ...]] = {}  # of the last `sys.exit()`, by its exception's id
 
 
 def watch() -> None:
@@ -34,9 +40,22 @@ def watch() -> None:
         # The built-in one makes no exception object unless somebody catches it.
         @functools.wraps(sys.exit)
         def exit(code: object = None, /) -> NoReturn:
-            raise SystemExit(*(code if isinstance(code, tuple) else [] if code is None else [code]))
+            arguments = code if isinstance(code, tuple) else [] if code is None else [code]
+            raise _note_site(SystemExit(*arguments))
 
         sys.exit = exit
+
+
+def _note_site(error: SystemExit) -> SystemExit:
+    """Before 3.12 the interpreter keeps its traceback from us. Real frames would keep objects."""
+    _sites.clear()
+    if _status(error.code):
+        _sites[id(error)] = to_frames(reversed(list(traceback.walk_stack(sys._getframe(1)))))
+    return error
+
+
+def site_of(error: BaseException) -> tuple[Frame, ...]:
+    return _sites.get(id(error), ()) if isinstance(error, SystemExit) else ()
 
 
 def outcome() -> tuple[int, BaseException | None]:
@@ -52,6 +71,11 @@ def outcome() -> tuple[int, BaseException | None]:
         if outermost in ("<module>", "_run_module_as_main"):
             interrupted = isinstance(sys.last_value, KeyboardInterrupt)
             return INTERRUPTED if interrupted else 1, sys.last_value
+    last = getattr(sys, "last_value", None)
+    names = getattr(sys.modules.get("__main__"), "__dict__", ())
+    never_ran = all(str(name).startswith("__") for name in names)
+    if isinstance(last, SyntaxError) and never_ran and os.path.isfile(last.filename or ""):
+        return 1, last
     return 0, None
 
 

@@ -103,7 +103,11 @@ def exception_text(error: BaseException) -> str:
 
 
 def headline(error: BaseException) -> str:
-    return printable(exception_text(error).partition("\n")[0][:LONGEST_TEXT])
+    first, _, rest = exception_text(error).rstrip().partition("\n")
+    # torch wraps the error of a loader's worker, whose own words then come last.
+    if rest.startswith("Original Traceback"):
+        first = f"{first} {rest.splitlines()[-1]}"
+    return printable(first[:LONGEST_TEXT])
 
 
 def _describe_handled(handled: object) -> str | None:

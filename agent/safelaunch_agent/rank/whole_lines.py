@@ -12,11 +12,15 @@ import select
 import sys
 import threading
 import time
+from collections.abc import Callable
+from typing import Any
 
-from safelaunch_agent.rank import background
+from safelaunch_agent.rank import background, os_hooks
 
 HOLD = 0.1
 LONGEST_HELD = 65536
+WOULD_LOSE_HELD_TEXT = ("_exit", "execv", "execve", "dup2")
+PATIENCE = 1.0
 
 
 class _Gate:
@@ -47,6 +51,17 @@ class _Gate:
             text, self._held, self.held_since = self._held, b"", None
             self._send(text)
 
+    def flush_unless_blocked(self) -> None:
+        """A watchdog's `os._exit()` must not wait for a reader that has stalled."""
+        if self._held and self._lock.acquire(timeout=PATIENCE):
+            try:
+                poller = select.poll()
+                poller.register(self._file, select.POLLOUT)
+                if poller.poll(1000 * PATIENCE):
+                    self.flush()
+            finally:
+                self._lock.release()
+
     def _send(self, text: bytes) -> None:
         while text:
             # A pipe keeps a write whole only up to PIPE_BUF, so cut between lines.
@@ -70,6 +85,15 @@ def install() -> None:
     if _gates:
         os.register_at_fork(after_in_child=_remove_gates)
         background.start_thread(_flush_stale_text)
+        for name in WOULD_LOSE_HELD_TEXT:
+            os_hooks.wrap(name, _flush_and_call)
+
+
+def _flush_and_call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    for gate in list(_gates or ()):  # it is None in a destructor that runs very late
+        with contextlib.suppress(OSError, ValueError):
+            gate.flush_unless_blocked()
+    return function(*args, **kwargs)
 
 
 def uninstall() -> None:

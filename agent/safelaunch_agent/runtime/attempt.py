@@ -10,6 +10,7 @@ from functools import partial
 
 import psutil
 
+from safelaunch_agent import bootstrap_variables
 from safelaunch_agent.protocol import events, instructions
 from safelaunch_agent.protocol.control import NodeAnswer, Query, Verb
 from safelaunch_agent.protocol.incidents import EXIT_BAD_INPUT, Cause, Incident
@@ -124,7 +125,7 @@ class Attempt:
     async def _start(self, rank: RankProcess, variables: dict[str, str]) -> None:
         spec, logs = self._site.spec, self._around.logs
         config = self._configure(rank, shares_console=logs.hides_stdout(rank.local_rank))
-        variables |= environment.bootstrap_variables(config)
+        variables |= bootstrap_variables.for_rank(config, os.environ.get("PYTHONPATH"))
         request = Spawn(
             [os.fsencode(each) for each in environment.argv(self._command, rank.local_rank)],
             {os.fsencode(name): os.fsencode(value) for name, value in variables.items()},

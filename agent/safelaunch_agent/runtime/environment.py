@@ -2,18 +2,12 @@
 
 import os
 import sys
-from pathlib import Path
 from string import Template
 
-import msgspec
-
-import safelaunch_agent
 from safelaunch_agent.protocol.messages import Placement
-from safelaunch_agent.protocol.rank_messages import CONFIG_VARIABLE, RankConfig
 from safelaunch_agent.runtime.spec import Command, JobSpec
 
 CHECK = "from safelaunch_agent.rank.preflight import main; main()"
-BOOTSTRAP_FOLDER = str(Path(safelaunch_agent.__file__).parent / "rank" / "site")
 
 
 def argv(command: Command, local_rank: int) -> list[str]:
@@ -60,13 +54,3 @@ def torchrun_variables(spec: JobSpec, placement: Placement, local_rank: int) -> 
     if spec.devices:
         variables |= {"LOCAL_RANK": 0, "CUDA_VISIBLE_DEVICES": spec.devices[local_rank]}
     return {name: str(value) for name, value in variables.items()}
-
-
-def bootstrap_variables(config: RankConfig) -> dict[str, str]:
-    """The bootstrap undoes them before the script starts."""
-    return {CONFIG_VARIABLE: msgspec.json.encode(config).decode(), **bootstrap_path()}
-
-
-def bootstrap_path() -> dict[str, str]:
-    inherited = os.environ.get("PYTHONPATH")
-    return {"PYTHONPATH": f"{BOOTSTRAP_FOLDER}:{inherited}" if inherited else BOOTSTRAP_FOLDER}

@@ -11,6 +11,7 @@ from typing import Any
 
 import msgspec
 
+from safelaunch_agent import bootstrap_variables
 from safelaunch_agent.protocol.events import Fault, NodeEvent, Signalled, Source
 from safelaunch_agent.protocol.incidents import EXIT_BAD_INPUT, Cause, Incident
 from safelaunch_agent.protocol.reminder import Reminder
@@ -77,7 +78,7 @@ class Guard:
         variables = {
             **os.environ,
             **environment.shared_variables(spec),
-            **environment.bootstrap_path(),
+            **bootstrap_variables.path(os.environ.get("PYTHONPATH")),
         }
         variables[messages.PRELOAD_VARIABLE] = config
         return linux.start_shielded(
