@@ -21,6 +21,7 @@ ROOT = Path(__file__).parent.parent
 CASES = ROOT / "tests" / "cases"
 SAFELAUNCH = str(Path(sys.executable).with_name("safelaunch"))
 TORCH = tuple(map(int, metadata.version("torch").split(".")[:2]))
+HAS_RECORDER_FROM = (2, 8)
 CTL = f"{SAFELAUNCH}-ctl"
 
 # Only there to turn a hang into a failure. Whatever must not be waited out is set to 600 s.
@@ -48,7 +49,9 @@ def skip_outside_ci(reason):
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
-needs_recorder = pytest.mark.skipif(TORCH < (2, 8), reason="it has no flight recorder for gloo")
+needs_recorder = pytest.mark.skipif(
+    TORCH < HAS_RECORDER_FROM, reason="it has no flight recorder for gloo"
+)
 
 
 class Run:

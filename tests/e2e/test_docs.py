@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import ROOT, SAFELAUNCH
+from harness import HAS_RECORDER_FROM, ROOT, SAFELAUNCH, TORCH
 
 README = (ROOT / "README.md").read_text()
 SHOWN = re.findall(r"(?m)^(safelaunch [^#\n]*)", README)
@@ -21,14 +21,15 @@ def test_the_option_reference_is_current(lab):
 
 @pytest.mark.parametrize("command", SHOWN)
 def test_the_readmes_commands(lab, command):
-    for folder in ("examples", "tests"):
-        (lab.folder / folder).symlink_to(ROOT / folder)
+    (lab.folder / "examples").symlink_to(ROOT / "examples")
     path = f"{Path(SAFELAUNCH).parent}{os.pathsep}{lab.env['PATH']}"
     run = lab.command("sh", "-c", command, env={"PATH": path, "CUDA_VISIBLE_DEVICES": ""})
-    if "stalled_rank" in command:
+    if "stalled" in command:
         assert run.finish() == 1
-        shown = re.search(r"root cause: rank 1 on \S+ (.*;)", README)[1]
-        assert shown in run.output
+        shown = re.search(r"(?s)root cause: rank 1 on \S+ (.*?)```", README)[1]
+        if TORCH < HAS_RECORDER_FROM:
+            shown = shown[shown.index("it is idle") : shown.index("affected")]
+        assert shown in run.output.replace(f"{lab.folder}/examples/", "")
     else:
         assert run.finish() == 0
         losses = [float(each) for each in re.findall(r"loss (\S+)", run.output)]
