@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from safelaunch_agent.protocol.events import HeadGone, HungUp, RankSeen, Signalled
+from safelaunch_agent.protocol.events import HeadGone, HungUp, RankSeen, Signalled, Swept
 from safelaunch_agent.protocol.incidents import Cause
 from safelaunch_agent.protocol.instructions import Release, SignalRank
 from safelaunch_agent.protocol.messages import LastWords
@@ -147,6 +147,17 @@ def test_losing_a_node_whose_ranks_have_succeeded_fails_nothing():
     job.wait(100)
     head.exit()
     assert head.verdict.exit_code == 0
+
+
+def test_a_finished_job_is_not_run_again_for_a_node_that_stops_hearing_the_head():
+    job = SimulatedJob(max_restarts=1)
+    head, other = job.nodes
+    head.sweeps_at_once = False
+    other.exit()
+    other.handle(HeadGone())
+    head.exit()
+    head.handle(Swept())
+    assert head.verdict.exit_code == 0 and len(head.placements) == 1
 
 
 def test_the_store_waits_for_a_dead_agents_guard():

@@ -179,7 +179,9 @@ class Node:
             known.append(Incident(Cause.NODE_LOST, self._head or self._info.host, what))
         self._verdict = Verdict(self._blame(known))
         # The head may still hear us, and must not take ranks that we stopped for finished ones.
-        self._faults += filter(None, [self._verdict.root_cause])
+        # If they had all ended before, the job has lost nothing, and must not be run again.
+        if self._ranks and self._ranks.stage < Stage.REAPED:
+            self._faults += filter(None, [self._verdict.root_cause])
 
     def _drive(self, ranks: LocalRanks, now: float) -> None:
         directive = self._directive
