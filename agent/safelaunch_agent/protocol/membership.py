@@ -128,7 +128,8 @@ class Membership:
         self._state.has_news = True
         self._state.roster.remove(member)
         self._expelled[member.node.id] = verdict
-        self._send_away(member.node, verdict)
+        if member.status.stage is not Stage.LEAVING:  # else it has a verdict, and reads no more
+            self._send_away(member.node, verdict)
 
     def _send_away(self, node: NodeInfo, verdict: Verdict) -> None:
         self._state.out.append(SendDirective(node.id, Directive(Phase.FINISHED, verdict=verdict)))

@@ -20,7 +20,8 @@ from safelaunch_agent.runtime.network import BACKLOG
 LARGEST_MESSAGE = 4 * 2**20
 SEND_QUEUE = 1000  # beyond it messages are dropped, which the next one makes good
 RECEIVE_QUEUE = 16  # for each peer; beyond it the peer has to wait
-FAREWELL_MS = 1000
+# ZeroMQ may wait all of it for a peer that has just gone. Only a client may yet have to connect.
+FAREWELL_MS: dict[int, int] = {zmq.DEALER: 1000, zmq.ROUTER: 100}
 HANDSHAKE_MS = 10_000
 BATCH = 256  # messages read before the loop's other work gets a turn
 
@@ -105,6 +106,7 @@ class Channel(Generic[Received]):
         self._second, self._counts = 0, dict[bytes, int]()
         self._reader = Reader(self.socket, self._decode)
         self._monitor: Reader | None = None
+        self._farewell = FAREWELL_MS[kind]
 
     def send(self, message: object, route: bytes | None = None) -> None:
         body = message if isinstance(message, bytes) else self._encode(message)
@@ -145,4 +147,4 @@ class Channel(Generic[Received]):
         if self._monitor and not self.socket.closed:
             self.socket.disable_monitor()
             self._monitor.close()
-        self._reader.close(FAREWELL_MS if flush else 0)
+        self._reader.close(self._farewell if flush else 0)
