@@ -6,17 +6,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from benchmarks import jobs, scale
+from benchmarks import jobs, scale, steps
+
+LAUNCHERS = "safelaunch", "torchrun"
 
 
 @dataclass
 class Benchmark:
     title: str
     unit: str
-    measure: Callable[[str], float]  # given the launcher's name
+    measure: Callable[[str], float] | None  # given the launcher's name
     ratio: float | None = None  # the target, unless it is `most`
     most: float | None = None
     runs: int | None = None  # for those that take long
+    measure_both: Callable[[], tuple[float, float]] | None = None
 
 
 BENCHMARKS = {
@@ -32,7 +35,7 @@ BENCHMARKS = {
     "help": Benchmark("`--help`", "s", jobs.show_help, 0.15),
     "memory": Benchmark("Memory, other node", "MB", partial(jobs.memory, node=1), most=60, runs=1),
     "memory-head": Benchmark("Memory, head", "MB", partial(jobs.memory, node=0), runs=1),
-    "step": Benchmark("DDP step", "ms", jobs.step_time, 1.01),
+    "step": Benchmark("DDP step", "ms", None, 1.01, measure_both=steps.milliseconds),
     "cpu": Benchmark("Agent's CPU, 8 ranks", "%", jobs.agent_cpu, most=0.5, runs=1),
     "nodes32": Benchmark(
         "Rendezvous and ending, 32 nodes", "s", partial(scale.meet_and_part, nodes=32), runs=3
@@ -65,11 +68,9 @@ def summarise(values: Sequence[float], unit: str) -> str:
 
 
 def compare(benchmark: Benchmark, runs: int) -> str:
-    ours: list[float] = []
-    theirs: list[float] = []
-    for _ in range(min(runs, benchmark.runs or runs)):
-        ours.append(benchmark.measure("safelaunch"))
-        theirs.append(benchmark.measure("torchrun"))
+    measure_both = benchmark.measure_both or (lambda: tuple(map(benchmark.measure, LAUNCHERS)))
+    pairs = [measure_both() for _ in range(min(runs, benchmark.runs or runs))]
+    ours, theirs = zip(*pairs, strict=True)
     ratio, target = statistics.median(ours) / statistics.median(theirs), ""
     if benchmark.ratio:
         target = f"{benchmark.ratio} x: {'met' if ratio <= benchmark.ratio else 'MISSED'}"

@@ -46,7 +46,7 @@ def hear(process: subprocess.Popen, name: str) -> float:
     return next(float(line.split()[1]) for line in process.stdout if line.startswith(name))
 
 
-def _one_node(launcher: str, ranks: int, preload: bool = False) -> list[str]:
+def one_node(launcher: str, ranks: int, preload: bool = False) -> list[str]:
     ours = ["--preload=torch"] if preload and launcher == "safelaunch" else []
     return [launcher, "--standalone", f"--nproc-per-node={ranks}", *ours]
 
@@ -87,7 +87,7 @@ def _time(*command: object) -> float:
 
 
 def launch(launcher: str, ranks: int, preload: bool = False) -> float:
-    return _time(*_one_node(launcher, ranks, preload), WORKER, "once")
+    return _time(*one_node(launcher, ranks, preload), WORKER, "once")
 
 
 def show_help(launcher: str) -> float:
@@ -96,7 +96,7 @@ def show_help(launcher: str) -> float:
 
 def restart(launcher: str, preload: bool = False) -> float:
     reliable = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"} if launcher == "torchrun" else {}
-    command = *_one_node(launcher, 2, preload), "--max-restarts=1", WORKER, "restart"
+    command = *one_node(launcher, 2, preload), "--max-restarts=1", WORKER, "restart"
     with running(*command, **reliable) as job:
         return -hear(job, "died") + hear(job, "recovered")
 
@@ -126,13 +126,8 @@ def reaction(fault: str, *options: str) -> float:
     return time.monotonic() - began
 
 
-def step_time(launcher: str) -> float:
-    with running(*_one_node(launcher, 2), WORKER, "steps") as job:
-        return 1000 * hear(job, "step")
-
-
 def agent_cpu(launcher: str) -> float:
-    with running(*_one_node(launcher, 8, preload=True), WORKER, "loop") as job:
+    with running(*one_node(launcher, 8, preload=True), WORKER, "loop") as job:
         own = _launchers_own(job, [int(hear(job, "pid")) for _ in range(8)])
         time.sleep(2)
         before = cpu_seconds(own)

@@ -1,7 +1,7 @@
 """The training script of every benchmark. Its argument says what follows the first collective."""
 
+import mmap
 import os
-import statistics
 import sys
 import time
 
@@ -43,13 +43,13 @@ elif mode == "loop":
 elif mode == "steps":
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(32, 32))
     optimizer, batch = torch.optim.SGD(model.parameters(), lr=0.0), torch.ones(8, 32)
-    blocks = []
-    for _ in range(5):  # each long enough to hold a heartbeat
-        began = time.perf_counter()
-        for _ in range(1500):
-            model(batch).sum().backward()
-            optimizer.step()
-        blocks.append((time.perf_counter() - began) / 1500)
-    tell("step", statistics.median(blocks))
+    with open(sys.argv[2], "r+b") as file:
+        counts = memoryview(mmap.mmap(file.fileno(), 16)).cast("Q")
+    while True:
+        model(batch).sum().backward()
+        optimizer.step()
+        counts[rank] += 1
+        if counts[rank] == 200:
+            tell("warm", 0)
 dist.barrier()
 dist.destroy_process_group()
