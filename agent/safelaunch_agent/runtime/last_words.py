@@ -21,7 +21,7 @@ def announce(recipient: SetLastWords | None) -> Iterator[None]:
         curve.secure_client(
             socket, curve.Keys.from_secret(recipient.secret) if recipient.secret else None
         )
-        socket.linger = channel.FAREWELL_MS
+        socket.linger = channel.FAREWELL_MS[zmq.DEALER]
         socket.connect(channel.tcp_address(*recipient.head))
         socket.send(msgspec.msgpack.encode(LastWords(recipient.node_id, clear=False)))
         yield
