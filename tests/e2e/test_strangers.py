@@ -96,9 +96,10 @@ def test_knowing_the_servers_key_is_not_enough(lab):
             )
             curve.secure_client(client, keys)
             client.connect(f"tcp://127.0.0.1:{address.port}")
-            client.send(
-                msgspec.msgpack.encode(NodeStatus(NodeInfo("x", "none", "intruder", 2, 2, 1)))
-            )
+            status = NodeStatus(NodeInfo("x", "none", "intruder", 2, 2, 1))
+            # Once it has been refused, ZeroMQ connects no more, and a send would block for good.
+            with contextlib.suppress(zmq.Again):
+                client.send(msgspec.msgpack.encode(status), zmq.DONTWAIT)
         job.head.expect("turned away")
     job.finish_with(job.node(secret=SECRET))
     assert "intruder" not in job.head.output
