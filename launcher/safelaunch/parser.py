@@ -49,7 +49,7 @@ def parse(arguments: Sequence[str], legacy: bool = False) -> Options | None:
     """None if all that was asked for is the help, which has then been printed.
 
     The values are converted here, as argparse would. typer does that through pydantic, which
-    would cost every agent 12 MB and a tenth of a second.
+    would cost every agent 10 MB and a tenth of a second.
     """
     command = build_command()
     _warn_of_misspelt_variables(command)

@@ -12,6 +12,7 @@ from safelaunch_agent.diagnosis.stall_wording import ADVICE, incident_of
 from safelaunch_agent.diagnosis.stalls import find_stalls, judge_alone
 from safelaunch_agent.protocol.detective import Testimony
 from safelaunch_agent.protocol.incidents import Cause, Incident
+from safelaunch_agent.protocol.stacks import Frame
 from safelaunch_agent.protocol.standings import Activity, Wait, from_spans
 from safelaunch_agent.protocol.wording import numbered
 
@@ -50,14 +51,17 @@ def explain(
         return replace(deeper, exit_code=cause.exit_code)
     struck = SIGNAL_CURES.get(cause.exit_code - 128)  # type: ignore[call-overload]
     general = GENERAL_CURE if cause.rank is not None else ""
-    # Once its script has returned, a rank's stack shows only the interpreter's way out.
-    has_place = cause.rank is not None and not scene.standing(cause.rank).returned
     return replace(
         cause,
-        frames=cause.frames or (scene.frames(cause.rank or 0) if has_place else ()),
+        frames=cause.frames or _last_place(cause.rank, scene),
         affected=_describe_victims(cause, known, nodes),
         advice=cause.advice or CURES.get(cause.cause) or struck or general,
     )
+
+
+def _last_place(rank: int | None, scene: Scene) -> tuple[Frame, ...]:
+    """Once its script has returned, a rank's stack shows only the interpreter's way out."""
+    return () if rank is None or scene.standing(rank).returned else scene.frames(rank)
 
 
 def _blame_for_timeout(cause: Incident, scene: Scene) -> Incident | None:

@@ -55,9 +55,7 @@ class _Gate:
         """A watchdog's `os._exit()` must not wait for a reader that has stalled."""
         if self._held and self._lock.acquire(timeout=PATIENCE):
             try:
-                poller = select.poll()
-                poller.register(self._file, select.POLLOUT)
-                if poller.poll(1000 * PATIENCE):
+                if select.select([], [self._file], [], PATIENCE)[1]:
                     self.flush()
             finally:
                 self._lock.release()
