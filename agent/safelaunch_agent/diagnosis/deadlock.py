@@ -4,7 +4,7 @@ from collections.abc import Hashable, Mapping
 
 from safelaunch_agent.diagnosis.meetings import Meeting, is_waiting, key_of
 from safelaunch_agent.diagnosis.scene import Scene
-from safelaunch_agent.protocol.standings import Activity, Standing, Wait, WaitKind
+from safelaunch_agent.protocol.standings import Activity, Standing, Wait, WaitKind, is_conjecture
 
 # Each rank's evidence is up to two seconds old. After this long, all of it is true at once.
 SETTLED_AFTER = 5.0
@@ -46,5 +46,8 @@ def _may_be_stuck(standing: Standing, now: float) -> bool:
         and standing.activity is not Activity.ENDED
         and now - standing.wait_at >= SETTLED_AFTER
         and not all(map(_is_unseen, standing.waits))  # it may wait for somebody outside the job
-        and (at_rest or all(each.spins or each.kind is WaitKind.INIT for each in standing.waits))
+        and not any(is_conjecture(wait, standing.recorder_problem) for wait in standing.waits)
+        and (
+            at_rest or all(each.on_device or each.kind is WaitKind.INIT for each in standing.waits)
+        )
     )

@@ -1,5 +1,7 @@
 """Decides whether a job that makes no progress is to be ended. Suspicion alone never is enough."""
 
+import math
+
 from msgspec.structs import replace
 
 from safelaunch_agent.diagnosis.meetings import is_held, is_waiting
@@ -7,6 +9,7 @@ from safelaunch_agent.diagnosis.scene import Scene
 from safelaunch_agent.diagnosis.stall_wording import (
     ADVICE,
     describe_activity,
+    describe_blind_spots,
     describe_circumstances,
     incident_of,
 )
@@ -16,7 +19,7 @@ from safelaunch_agent.protocol.standings import Activity, Standing
 
 TORCHS_HEAD_START = 5.0  # to raise its own error, which the script may want to catch
 FINISHED = (Activity.AT_BARRIER, Activity.ENDED)
-QUIET = (Activity.IDLE, Activity.FROZEN, Activity.IN_KERNEL, Activity.IN_DEBUGGER)
+QUIET = (Activity.IDLE, Activity.ON_GPU, Activity.FROZEN, Activity.IN_KERNEL, Activity.IN_DEBUGGER)
 
 
 def find_breach(scene: Scene, stalls: list[Stall], limit: float, excused: float) -> Incident | None:
@@ -43,8 +46,9 @@ def _passed_timeout(stall: Stall, scene: Scene, excused: float) -> float | None:
     for standing in map(scene.standing, stall.waiters):
         waited = scene.now - max(standing.wait_at, excused) - TORCHS_HEAD_START
         # gloo times each step of a collective, so one that still moves data may take longer.
-        moves_data = standing.activity is Activity.WORKING and not standing.waits[0].spins
-        timeouts = [wait.timeout or float("inf") for wait in standing.waits]
+        moves_data = standing.activity is Activity.WORKING
+        # NCCL's timeouts are left to torch's watchdog, which alone knows if they were extended.
+        timeouts = [(not wait.on_device and wait.timeout) or math.inf for wait in standing.waits]
         if is_held(standing) and not moves_data and waited >= max(timeouts):
             return max(timeouts)
     return None
@@ -79,7 +83,9 @@ def find_idlers(scene: Scene, stalls: list[Stall]) -> tuple[list[int], float]:
         first = min(quiet[rank] for rank in fallen_silent)
         return [rank for rank in fallen_silent if quiet[rank] <= first + 1], first
     if len(scene.standings) == scene.world_size and len(quiet) == len(running):
-        return idlers, max(quiet.values(), default=scene.now)
+        # A GPU may wait for the others in an operation that we cannot see.
+        off_gpu = [rank for rank in idlers if scene.standing(rank).activity is not Activity.ON_GPU]
+        return off_gpu or idlers, max(quiet.values(), default=scene.now)
     return [], scene.now
 
 
@@ -94,7 +100,7 @@ def describe_idlers(ranks: list[int], scene: Scene, why: str) -> Incident:
         rank=first if alone else None,
         suspects=() if alone else tuple(sorted(ranks)),
         frames=scene.frames(first),
-        details=(*describe_circumstances(first, scene), why),
+        details=(*describe_circumstances(first, scene), *describe_blind_spots(scene), why),
         advice=ADVICE[scene.standing(first).activity],
     )
 

@@ -21,7 +21,7 @@ class Meeting:
     @property
     def mismatched(self) -> bool:
         """Only once all are there: until then, calls that differ may yet turn out to fit."""
-        recorded = self.wait.kind is WaitKind.COLLECTIVE
+        recorded = self.wait.sequence > 0 and all(each.recorded for each in self.present.values())
         return recorded and not self.awaited and len(self.factions()) > 1
 
     def factions(self) -> list[list[int]]:
@@ -36,20 +36,24 @@ class Meeting:
 
 def _family(operation: str) -> str:
     """NCCL has several names for what is one exchange on the wire."""
-    return re.sub(r"_barrier|_base|_coalesced|_into_tensor|_tensor|_oop|_", "", operation)
+    return re.sub(r"_barrier|_base|_coalesced|_into_tensor|_tensor|_oop|_", "", operation.lower())
 
 
 def is_waiting(standing: Standing) -> bool:
-    """A rank that works on while an asynchronous collective is pending is not."""
-    if not standing.waits or standing.activity in (*INCAPABLE, Activity.AT_BARRIER):
+    """Not a rank that works on while a collective is pending, nor one whose own GPU lags."""
+    if standing.activity in (*INCAPABLE, Activity.AT_BARRIER):
         return False
-    seen_for_sure = standing.waits[0].kind is not WaitKind.UNKNOWN
+    waits = [wait for wait in standing.waits if not wait.queued]
+    if not waits:
+        return False
+    seen_for_sure = waits[0].kind is not WaitKind.UNKNOWN
     return standing.activity is not Activity.WORKING or (seen_for_sure and is_held(standing))
 
 
 def is_held(standing: Standing) -> bool:
-    """NCCL's wait is on the device, wherever the main thread stands."""
-    return standing.in_wait or any(wait.spins for wait in standing.waits)
+    """Having an operation pending is not enough: the rank's own line may be what holds the job."""
+    held = standing.in_wait or standing.activity is Activity.ON_GPU
+    return held and not all(wait.queued for wait in standing.waits)
 
 
 def key_of(standing: Standing, wait: Wait) -> Hashable:
@@ -62,8 +66,8 @@ def find_meetings(scene: Scene) -> dict[Hashable, Meeting]:
     meetings: dict[Hashable, Meeting] = {}
     waiting = {rank: each for rank, each in scene.standings.items() if is_waiting(each)}
     for rank, standing in waiting.items():
-        known = [wait for wait in standing.waits if wait.kind is not WaitKind.UNKNOWN]
-        for wait in known or standing.waits:
+        begun = [wait for wait in standing.waits if not wait.queued]
+        for wait in [wait for wait in begun if wait.kind is not WaitKind.UNKNOWN] or begun:
             meetings.setdefault(key_of(standing, wait), Meeting(wait)).present[rank] = wait
     seats = {each.seat: rank for rank, each in scene.standings.items() if each.seat is not None}
     others = set(range(scene.world_size)) - set(waiting) if meetings else set()
@@ -75,7 +79,7 @@ def find_meetings(scene: Scene) -> dict[Hashable, Meeting]:
             _call_roll_in_init(meeting, scene)
         elif wait.peer is not None and 0 <= wait.peer < scene.world_size:
             meeting.awaited = {seats.get(wait.peer, wait.peer)}
-            meeting.absent = set() if wait.spins or wait.peer not in seats else meeting.awaited
+            meeting.absent = set() if wait.on_device or wait.peer not in seats else meeting.awaited
         else:
             meeting.awaited = others
     return meetings
@@ -88,11 +92,12 @@ def _call_roll(meeting: Meeting, scene: Scene, seats: dict[int, int]) -> None:
         standing = scene.standing(rank)
         enqueued = standing.enqueued.get(group)
         behind = any(
-            each.group == group and each.sequence < wait.sequence for each in standing.waits
+            each.group == group and (each.sequence < wait.sequence or each.queued)
+            for each in standing.waits
         )
         if enqueued is not None and enqueued < wait.sequence:
             meeting.absent.add(rank)
-        elif enqueued is None or behind or standing.activity in INCAPABLE:
+        elif enqueued is None or not wait.sequence or behind or standing.activity in INCAPABLE:
             meeting.awaited.add(rank)
     meeting.awaited |= meeting.absent
 

@@ -81,7 +81,7 @@ def _blame_for_abort(cause: Incident, scene: Scene) -> Incident | None:
     calls = {
         rank: each.last_call
         for rank, each in scene.standings.items()
-        if each.last_call and each.last_call.payload_size and not each.last_call.spins
+        if each.last_call and each.last_call.payload_size
         if not each.aborted and cause.rank in from_spans(each.last_call.members, scene.world_size)
     }
     if cause.rank not in aborted or not calls:

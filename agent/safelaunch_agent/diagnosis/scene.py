@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from safelaunch_agent.protocol.detective import Testimony
 from safelaunch_agent.protocol.incidents import Incident
 from safelaunch_agent.protocol.stacks import Frame, Stacks, ThreadStack, fold, users_frames
-from safelaunch_agent.protocol.standings import Activity, Standing
+from safelaunch_agent.protocol.standings import Activity, Standing, WaitKind
 from safelaunch_agent.protocol.wording import some_of
 
 
@@ -33,6 +33,19 @@ class Scene:
                     work_at=node.on_heads_clock(each.work_at),
                     wait_at=node.on_heads_clock(each.wait_at),
                 )
+        self._settle_unrecorded_waits()
+
+    def _settle_unrecorded_waits(self) -> None:
+        """A rank waits in its latest collective only if a member has not started it."""
+        unsettled = [s for s in self.standings.values() if not all(w.recorded for w in s.waits)]
+        fewest: dict[str | None, int] = {}
+        for each in self.standings.values() if unsettled else ():
+            for group, count in each.enqueued.items():
+                fewest[group] = min(count, fewest.get(group, count))
+        for each in unsettled:
+            real = [w for w in each.waits if w.recorded or fewest.get(w.group, 0) < w.sequence]
+            known = [wait for wait in real if wait.kind is not WaitKind.UNKNOWN]
+            self.standings[each.rank] = replace(each, waits=tuple(known or real))
 
     def standing(self, rank: int) -> Standing:
         """Of any rank, even one that makes progress."""

@@ -24,6 +24,8 @@ ADVICE = {
     Activity.ENDED: "give every rank the same number of steps, and let none return early",
     Activity.AT_BARRIER: "give every rank the same number of steps, and let none return early",
     Activity.IDLE: "see what that line waits for: a loader, a lock, a file or a server",
+    Activity.ON_GPU: "look for a kernel that never ends (CUDA_LAUNCH_BLOCKING=1 shows its line), "
+    "or check that GPU",
 }
 SLOW_ADVICE = "if this work is meant to take so long, raise the timeout; if not, see why it loops"
 
@@ -38,7 +40,7 @@ def incident_of(stall: Stall, scene: Scene, why: str) -> Incident:
         rank=first if alone else None,
         suspects=() if alone else tuple(stall.suspects),
         frames=scene.frames(first) if stall.singled_out else (),
-        details=(*_lay_out(stall, scene), *describe_circumstances(first, scene), why),
+        details=(*_explain(stall, scene), why),
         affected=describe_meetings(
             stall.meetings, scene, leave_out=stall.focus if not absent else ()
         ),
@@ -50,9 +52,23 @@ def warning_of(stall: Stall, scene: Scene) -> str:
     waiters = f"{numbered('rank', stall.waiters)} waited {scene.now - stall.since:.0f} s"
     who = f"{numbered('rank', stall.suspects)} on {scene.hosts(stall.suspects)}"
     lines = [f"warning: {waiters}; {who}: {_accuse(stall, scene)}"]
-    return "\n  ".join(
-        [*lines, *_lay_out(stall, scene), *describe_circumstances(stall.suspects[0], scene)]
-    )
+    return "\n  ".join([*lines, *_explain(stall, scene)])
+
+
+def _explain(stall: Stall, scene: Scene) -> list[str]:
+    return [
+        *_lay_out(stall, scene),
+        *describe_circumstances(stall.suspects[0], scene),
+        *describe_blind_spots(scene),
+    ]
+
+
+def describe_blind_spots(scene: Scene) -> list[str]:
+    blind = {rank: each.recorder_problem for rank, each in scene.standings.items()}
+    problem = next(filter(None, blind.values()), None)
+    ranks = numbered("rank", (rank for rank in blind if blind[rank] == problem))
+    notice = f"on {ranks} the flight recorder {problem}, so this rests on stacks and counts"
+    return [notice] if problem else []
 
 
 def _accuse(stall: Stall, scene: Scene) -> str:
@@ -122,7 +138,8 @@ def describe_circumstances(rank: int, scene: Scene) -> list[str]:
 
 def describe_wait(wait: Wait) -> str:
     if wait.kind is WaitKind.COLLECTIVE:
-        return f"{wait.operation} #{wait.sequence} of {wait.group_name}"
+        number = f" #{wait.sequence}" if wait.sequence else ""
+        return f"{wait.operation}{number} of {wait.group_name}"
     if wait.peer is not None:
         return f"{wait.operation} {'to' if 'send' in wait.operation else 'from'} rank {wait.peer}"
     return f"{wait.operation.removesuffix('()')}()"

@@ -15,6 +15,7 @@ ALARM = [
     {Activity.FROZEN, Activity.IN_KERNEL, Activity.IN_DEBUGGER},
     {Activity.ENDED, Activity.AT_BARRIER},
     {Activity.IDLE},
+    {Activity.ON_GPU},
 ]
 
 

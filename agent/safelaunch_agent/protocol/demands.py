@@ -4,18 +4,33 @@ from collections.abc import Iterable
 
 from safelaunch_agent.protocol.messages import Demand
 from safelaunch_agent.protocol.rank_messages import Evidence
-from safelaunch_agent.protocol.standings import WaitKind
+from safelaunch_agent.protocol.standings import WaitKind, is_conjecture
 
 MOST_DEMANDS = 256
 
 
-def of_rank(rank: int, evidence: Evidence) -> list[Demand]:
-    recorded = [wait for wait in evidence.waits if wait.kind is WaitKind.COLLECTIVE]
+def of_rank(rank: int, evidence: Evidence, destroying: bool) -> list[Demand]:
+    waits = [
+        wait
+        for wait in evidence.waits
+        if wait.kind is not WaitKind.INIT and not is_conjecture(wait, evidence.recorder_problem)
+    ]
+    collectives = [wait for wait in waits if wait.kind is WaitKind.COLLECTIVE]
     stuck = evidence.at_barrier or evidence.parked
+    # What is pending on a GPU holds up only a rank that waits for it. An exit does not.
+    held = destroying if evidence.at_barrier else evidence.parked and evidence.is_held
     return [
-        Demand(rank, wait.operation, wait.group, wait.last_sequence, wait.peer, stuck)
-        for wait in recorded or evidence.waits
-        if wait.kind is not WaitKind.INIT
+        Demand(
+            rank,
+            wait.operation,
+            wait.group,
+            wait.last_sequence,
+            wait.peer,
+            held if wait.on_device else stuck,
+        )
+        for wait in collectives or waits
+        # NCCL does not notice that a rank leaves, so nothing is gained by letting one go.
+        if not wait.on_device or wait.kind is WaitKind.COLLECTIVE
     ]
 
 

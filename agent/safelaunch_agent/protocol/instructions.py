@@ -72,6 +72,7 @@ class NotifyRank:
 @dataclass(frozen=True)
 class Release:
     local_rank: int
+    in_vain: bool = False  # no peer is left to complete what the rank has pending
 
 
 @dataclass(frozen=True)

@@ -58,6 +58,7 @@ from safelaunch_agent.protocol.timeouts import Timeouts
 from safelaunch_agent.protocol.wording import numbered
 
 SUSPECT_FOR = 60.0
+GPUS_LAST_CHANCE = 2.0
 
 
 class LocalRanks:
@@ -93,7 +94,11 @@ class LocalRanks:
 
     @property
     def barrier(self) -> int:
-        return min((rank.barrier for rank in self._alive), default=EVERY_BARRIER)
+        """A rank with collectives pending holds it shut, so that we see who owes them."""
+        reached = (
+            rank.barrier - (rank.pending and not self.stopping.begun) for rank in self._alive
+        )
+        return min(reached, default=EVERY_BARRIER)
 
     @property
     def unfinished(self) -> tuple[int, ...]:
@@ -106,7 +111,9 @@ class LocalRanks:
     @property
     def demands(self) -> tuple[Demand, ...]:
         return demands.merge(
-            demand for rank in self._alive for demand in demands.of_rank(rank.rank, rank.evidence)
+            demand
+            for rank in self._alive
+            for demand in demands.of_rank(rank.rank, rank.evidence, rank.destroying)
         )
 
     @property
@@ -141,7 +148,7 @@ class LocalRanks:
             case RankExited():
                 self._on_exit(rank, event, now)
             case WorkSeen():
-                rank.pulse.see(event, now)
+                rank.pulse.see(event, rank.evidence.on_gpu, now)
             case StacksTaken():
                 self.inquiry.receive(rank.local_rank, event.threads)
             case RankSeen():
@@ -168,7 +175,7 @@ class LocalRanks:
                 if rank.pulse.hear(report, now) and not self.stopping.begun:
                     rank.evidence = Evidence()
             case Evidence():
-                rank.evidence = report
+                rank.hear_evidence(report)
             case Initialising():
                 rank.pulse.inits += 1
                 rank.pulse.advance(now)
@@ -198,7 +205,7 @@ class LocalRanks:
                 rank.barrier, rank.waiting_since = max(rank.barrier, report.barrier), now
                 rank.exiting = report.exiting and not said.wrapped
                 rank.destroying = not report.exiting and not said.wrapped
-                rank.moments["arrived"] = now
+                rank.pending, rank.moments["arrived"] = report.pending, now
                 self._note_broken_wait(rank, report.unwinding)
                 if report.unwinding:
                     if report.unwinding.kind is Cause.RANK_FAILED:
@@ -247,7 +254,10 @@ class LocalRanks:
         for rank in self._alive:
             if rank.waiting_since is None:
                 continue
-            if rank.barrier <= directive.barrier or self.stopping.signalled:
+            all_there = rank.barrier <= directive.barrier
+            if rank.pending and all_there and now - rank.waiting_since >= GPUS_LAST_CHANCE:
+                self._release(rank, now, in_vain=self.stopping.begun)
+            elif not rank.pending and (all_there or self.stopping.signalled):
                 self._release(rank, now)
             elif now - rank.waiting_since >= timeout:
                 self._release(rank, now)
@@ -278,10 +288,10 @@ class LocalRanks:
                 continue
             return
 
-    def _release(self, rank: RankState, now: float) -> None:
+    def _release(self, rank: RankState, now: float, in_vain: bool = False) -> None:
         rank.moments["released"] = now
-        rank.waiting_since, rank.hold = None, Hold.WORKING
-        self._emit(Release(rank.local_rank))
+        rank.waiting_since, rank.hold, rank.pending = None, Hold.WORKING, False
+        self._emit(Release(rank.local_rank, in_vain))
 
     # Ranks that do not end by themselves
 

@@ -27,6 +27,8 @@ class Pulse:
         progressed = beat.progress != self.beat.progress
         if progressed:
             self.advance(now)
+        if beat.gpu_waits_ended != self.beat.gpu_waits_ended:
+            self.work_at, self.wait_at = now, None
         if beat.sections:
             self.set_sections(beat.sections, now)
         if not beat.waiting:
@@ -39,10 +41,10 @@ class Pulse:
     def advance(self, now: float) -> None:
         self.progress_at, self.wait_at, self.work = now, None, None
 
-    def see(self, work: WorkSeen, now: float) -> None:
+    def see(self, work: WorkSeen, on_gpu: bool, now: float) -> None:
         self.work = work
         self._kernel_looks = self._kernel_looks + 1 if work.in_kernel and not work.working else 0
-        if work.working:
+        if work.working and not on_gpu:
             self.work_at = now
 
     def set_sections(self, news: InSections, now: float) -> None:

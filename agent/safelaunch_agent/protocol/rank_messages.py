@@ -59,6 +59,7 @@ class Beat(Struct, frozen=True, tag=True):
 
     progress: int = 0  # it changes when a collective completes, or the script reports progress
     waiting: bool = False
+    gpu_waits_ended: int = 0  # each is work, even if every beat finds the rank in the next
     initialised: bool = False
     calls_heartbeat: bool = False
     step: int | None = None
@@ -77,9 +78,15 @@ class Evidence(Struct, frozen=True, tag=True):
     parked: bool = False  # the main thread has not moved since the last look
     in_wait: bool = False
     blocked: bool = False
+    on_gpu: bool = False  # it stands in one wait for its GPU
     in_debugger: bool = False
+    recorder_problem: str = ""  # it completes "the flight recorder ..."
     threads: tuple[ThreadView, ...] = ()
     surveyed: bool = False
+
+    @property
+    def is_held(self) -> bool:
+        return self.in_wait or self.on_gpu
 
 
 class ScriptError(Struct, frozen=True):
@@ -137,6 +144,7 @@ class Arrived(Struct, frozen=True, tag=True):
     barrier: int
     exiting: bool  # False for the script's own call
     unwinding: ScriptError | None = None
+    pending: bool = False  # the destroy will wait for operations that the GPU has yet to complete
 
 
 class Destroyed(Struct, frozen=True, tag=True):
@@ -176,7 +184,7 @@ class Order(enum.Enum):
     PROBE = "probe"
     SURVEY = "survey"  # a probe that spares no cost, with every thread's stack
     SAMPLE = "sample"  # watch for a while how much of its time it waits
-    STOP_WAITING = "stop waiting"  # give up on what holds the exit, and finalise normally
+    STOP_WAITING = "stop waiting"  # give up on what holds the exit or the destroy
     EXIT_NOW = "exit now"  # flush, and leave without finalising
     CARRY_ON = "carry on"  # this and the next two are about `stop_requested()`
     HOLD_CALLS = "hold calls"

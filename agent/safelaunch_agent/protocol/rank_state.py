@@ -31,9 +31,11 @@ class RankState:
     barrier: int = 0
     waiting_since: float | None = None
     destroying: bool = False  # inside the script's own call, at the barrier or past it
+    pending: bool = False  # it is at the barrier, and its destroy would wait for its GPU
     exiting: bool = False
     finalizing: bool = False
     evidence: Evidence = field(default_factory=Evidence)
+    last_gpu_wait: Evidence | None = None  # NCCL's watchdog ends the wait before the process
     left_early: str | None = None
     left_at: float = 0.0
     left_on_a_guess: bool = False
@@ -62,6 +64,13 @@ class RankState:
     def lingering(self) -> bool:
         """Nothing of the script is left to run but its ending, and we are not what holds it."""
         return self.alive and not self.waiting and (self.status is not None or self.destroying)
+
+    def hear_evidence(self, evidence: Evidence) -> None:
+        self.evidence = evidence
+        if any(wait.on_device for wait in evidence.waits):
+            self.last_gpu_wait = evidence
+        elif evidence.at_barrier and evidence.groups:  # with no groups, it has not looked
+            self.pending = False
 
     def convict(self, what: str, cause: Cause = Cause.RANK_FAILED) -> None:
         self.convicted = self.convicted or Incident(cause, self.host, what, rank=self.rank)
@@ -152,6 +161,7 @@ class RankState:
             step=pulse.beat.step,
             section=pulse.section,
             overdue=pulse.overdue_section(now) if self.alive else None,
+            recorder_problem=evidence.recorder_problem,
         )
 
     def _activity(self, evidence: Evidence) -> Activity:
@@ -162,6 +172,7 @@ class RankState:
             (Activity.FROZEN, self.stopped_since is not None),
             (Activity.AT_BARRIER, self.waiting),
             (Activity.IN_KERNEL, self.pulse.in_kernel),
+            (Activity.ON_GPU, evidence.on_gpu),
             (Activity.WORKING, work and work.working),
             (Activity.IDLE, work),
         ]:

@@ -9,7 +9,7 @@ Spans = tuple[tuple[int, int, int], ...]  # the arguments of `range`, which keep
 
 
 class WaitKind(enum.Enum):
-    COLLECTIVE = "collective"  # the flight recorder shows it
+    COLLECTIVE = "collective"
     PEER = "peer"  # a send or a receive
     INIT = "init"
     UNKNOWN = "unknown"  # the stack shows a wait, but not for what
@@ -21,19 +21,22 @@ class Wait(Struct, frozen=True):
     group: str | None = None  # the same on all its members, and on no other rank
     group_name: str = ""  # for people
     members: Spans = ()  # as the default group numbers them; empty for an init outside the job
-    sequence: int = 0  # of the oldest collective that is pending
+    sequence: int = 0  # of the oldest collective that is pending; 0 where graphs spoil the count
     last_sequence: int = 0
     payload: str = ""
     payload_size: int | None = None  # in bytes, if all members must give the same
     peer: int | None = None  # as the default group numbers it
     timeout: float | None = None
-    spins: bool = False  # as NCCL does, so that the use of a CPU shows no work
+    on_device: bool = False  # as NCCL's is: the rank may go on while it is pending
+    queued: bool = False  # the GPU has not come to it
+    recorded: bool = True  # if not, it is the latest one started, and may have ended long ago
 
 
 class Activity(enum.Enum):
     UNKNOWN = "not yet measured"
     WORKING = "working"
     IDLE = "idle"
+    ON_GPU = "waiting for its GPU"  # it spins, but that is no work
     FROZEN = "stopped by a signal"
     IN_KERNEL = "stuck in the kernel"
     IN_DEBUGGER = "in a debugger"
@@ -72,6 +75,12 @@ class Standing(Struct, frozen=True, omit_defaults=True):
     step: int | None = None
     section: Section | None = None
     overdue: Section | None = None
+    recorder_problem: str = ""
+
+
+def is_conjecture(wait: Wait, recorder_problem: str) -> bool:
+    """Counts alone may name a rank, but never end a job: in some torches they drift apart."""
+    return not wait.recorded and bool(recorder_problem)
 
 
 def to_spans(numbers: Iterable[int]) -> Spans:

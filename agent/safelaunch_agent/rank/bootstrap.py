@@ -24,6 +24,7 @@ from safelaunch_agent.rank.ending import Ending
 from safelaunch_agent.rank.groups import Groups
 from safelaunch_agent.rank.heartbeat import Heartbeat, open_sections
 from safelaunch_agent.rank.link import Link
+from safelaunch_agent.rank.meter import Meter
 from safelaunch_agent.rank.stop_request import StopRequest
 from safelaunch_agent.rank.waits import WaitFinder
 
@@ -53,10 +54,11 @@ def start(encoded_config: str) -> None:
 
     link = Link(config)
     groups = Groups(config, link)
-    waits = WaitFinder(config, groups)
+    meter = Meter(config, groups)
+    waits = WaitFinder(config, groups, meter)
     stop_request = StopRequest(link)
     ending = Ending(config, link, groups, waits, stop_request)
-    heartbeat = Heartbeat(config, link, groups, waits, ending, stop_request)
+    heartbeat = Heartbeat(config, link, groups, meter, waits, ending, stop_request)
 
     prepare()
     _at_exit.extend([ending.finish, heartbeat.stop, whole_lines.uninstall])

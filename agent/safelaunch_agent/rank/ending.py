@@ -15,6 +15,7 @@ from safelaunch_agent.protocol.rank_messages import (
     Arrived,
     Destroyed,
     Finalizing,
+    Order,
     RankConfig,
     Returned,
     ScriptError,
@@ -53,6 +54,7 @@ class Ending:
         self.destroy_deadline = float("inf")
         self._destroying = False
         self._interruptible = False
+        self._peers_are_gone = False
 
     @property
     def begun(self) -> bool:
@@ -88,12 +90,12 @@ class Ending:
         return errors.summarise(error, lambda trace: self._waits.look(False, True, trace))
 
     @contextlib.contextmanager
-    def script_destroys(self) -> Iterator[None]:
-        """Surrounds the script's own destroy of a group that spans the job."""
+    def script_destroys(self) -> Iterator[bool]:
+        """Surrounds the script's own destroy of a job-wide group. True if that would hang."""
         self._destroying = True
         try:
             self._meet(exiting=False)
-            yield
+            yield self._peers_are_gone
         finally:
             self._destroying = False
             self._link.call(Destroyed())
@@ -108,7 +110,7 @@ class Ending:
             if self.status == 0 and self._groups.spans_job():
                 self._meet(exiting=True)
         self.destroy_deadline = time.monotonic() + DESTROY_TIMEOUT
-        self._groups.destroy_for_script()
+        self._groups.destroy_for_script(let_finish=self.status == 0 and not self._peers_are_gone)
         self.destroy_deadline = float("inf")
         if self._groups.ever_initialised:
             settle.wait_for_gloo_threads()
@@ -116,10 +118,12 @@ class Ending:
 
     def _meet(self, exiting: bool) -> None:
         unwinding = self._summarise(exit_status.error_in_flight())
-        arrival = Arrived(self._groups.generation, exiting, unwinding)
+        pending = not (exiting or unwinding) and self._waits.destroy_would_wait()
+        arrival = Arrived(self._groups.generation, exiting, unwinding, pending)
         self.at_barrier = True
         try:
-            self._link.call(arrival, self._config.barrier_timeout)
+            reply = self._link.call(arrival, self._config.barrier_timeout)
+            self._peers_are_gone = reply is not None and reply.order is Order.STOP_WAITING
         finally:
             self.at_barrier = False
 

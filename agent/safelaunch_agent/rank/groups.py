@@ -11,7 +11,8 @@ from typing import Any
 
 from safelaunch_agent.import_hooks import after_import
 from safelaunch_agent.protocol.rank_messages import Initialised, Initialising, RankConfig, Report
-from safelaunch_agent.rank import torch_private
+from safelaunch_agent.rank import exit_status, torch_private
+from safelaunch_agent.rank.graphs import Graphs
 from safelaunch_agent.rank.link import Link
 from safelaunch_agent.rank.stores import Stores
 from safelaunch_agent.rank.torch_private import Hook
@@ -30,9 +31,13 @@ class Groups:
         self.lock = threading.RLock()
         self.own_rank: int | None = None  # None while there is no group to look at
         self.created_ns = 0
-        self.graph_captured = False
+        self.creating = 0  # how many threads are making a group
+        self.graphs = Graphs(lambda: self.lock)
+        self._withheld: list[Any] = []  # NCCL backends that the script has asked to shut down
 
-    def install(self, around_destroy: Callable[[], AbstractContextManager[None]]) -> None:
+    def install(self, around_destroy: Callable[[], AbstractContextManager[bool]]) -> None:
+        """`around_destroy` says whether NCCL's shutdown would wait in vain."""
+
         def rendezvous(*args: Any, **kwargs: Any) -> Any:
             self._report(Initialising())
             return self._stores.rendezvous(*args, **kwargs)
@@ -40,10 +45,17 @@ class Groups:
         def destroy(original: Callable[..., None], group: Any = None) -> None:
             if group is not None and group is not self._c10d.GroupMember.WORLD:
                 with self.lock:
+                    self.graphs.release([torch_private.name_of(group) or ""])
                     return original(group)
-            with around_destroy() if self.spans_job() else contextlib.nullcontext():
+            with around_destroy() if self.spans_job() else contextlib.nullcontext(False) as in_vain:
                 with self.lock:
                     self.own_rank = None
+                # NCCL's shutdown waits for the peers, which an exception may have left behind. An
+                # abort would cut them off, though the script may yet catch it. So it is put off.
+                if in_vain or exit_status.error_in_flight():
+                    with contextlib.suppress(Exception):
+                        self._withheld += torch_private.withhold_nccl()
+                self.graphs.release(self.graphs.captured_groups)
                 return original(group)
 
         torch_private.wrappers.update(
@@ -52,9 +64,10 @@ class Groups:
                 Hook.DEFAULT_GROUP_CHANGE: self._change_default_group,
                 Hook.INIT_RENDEZVOUS: rendezvous,
                 Hook.STORE_CREATION: self._stores.create,
-                Hook.GRAPH_CAPTURE: self._capture,
+                Hook.GROUP_CREATION: self._create_group,
             }
         )
+        self.graphs.install()
         after_import(torch_private.C10D, lambda c10d: setattr(self, "_c10d", c10d))
         os.register_at_fork(after_in_child=self._disown)
 
@@ -70,15 +83,41 @@ class Groups:
             self.job_wide = self._has_jobs_size and self._stores.all_ranks_attended()
         return self.job_wide
 
-    def destroy_for_script(self) -> None:
-        """The script never asked for this call, so it must neither hang nor show."""
-        if self.own_rank is None or self.graph_captured:  # NCCL would wait for the graphs' end
+    def destroy_for_script(self, let_finish: bool) -> None:
+        """The script never asked for this call, so it must neither hang nor show.
+
+        NCCL is aborted, as torch's destructor would do: a shutdown waits for what is pending. That
+        is right only where the script itself has asked for one, and has then ended well.
+        """
+        if self.own_rank is None and not self._withheld:
             return
         with self.lock:
-            self.own_rank = None
+            has_group, self.own_rank = self.own_rank is not None, None
         _silence_late_errors()
-        with contextlib.suppress(Exception), torch_private.registry_preserved():
-            self._c10d.destroy_process_group()
+        self.graphs.release()
+        with contextlib.suppress(Exception):
+            if let_finish:
+                self._shut_down_withheld()
+            if has_group:
+                with torch_private.registry_preserved():
+                    self._withheld += torch_private.withhold_nccl()
+                    self._c10d.destroy_process_group()
+            torch_private.abort(self._withheld)
+
+    def _shut_down_withheld(self) -> None:
+        backends, self._withheld = self._withheld, []
+        torch_private.shut_down(backends)
+
+    def _create_group(self, create: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._shut_down_withheld()
+        torch_private.turn_recorder_on()
+        with self.lock:
+            self.creating += 1
+        try:
+            return create(*args, **kwargs)
+        finally:
+            with self.lock:
+                self.creating -= 1
 
     def _change_default_group(self, update: Callable[[Any], None], group: Any) -> None:
         update(group)
@@ -87,6 +126,7 @@ class Groups:
                 self.own_rank = None
             self.generation += self.job_wide
             self.job_wide = False
+            self.graphs.captured_groups = set()
             self._stores.group_ended()
         else:
             self._stores.group_created()
@@ -101,11 +141,6 @@ class Groups:
     def _report(self, report: Report) -> None:
         if not self._link.inherited:
             self._link.call(report)
-
-    def _capture(self, begin: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with self.lock:
-            self.graph_captured = True
-        return begin(*args, **kwargs)
 
     def _disown(self) -> None:
         self.lock = threading.RLock()

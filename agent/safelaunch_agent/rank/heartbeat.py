@@ -23,6 +23,7 @@ from safelaunch_agent.rank import background, progress, sampling, stacks
 from safelaunch_agent.rank.ending import DESTROY_TIMEOUT, Ending
 from safelaunch_agent.rank.groups import Groups
 from safelaunch_agent.rank.link import REPLY_TIMEOUT, Link, receive_order
+from safelaunch_agent.rank.meter import Meter
 from safelaunch_agent.rank.stop_request import StopRequest
 from safelaunch_agent.rank.waits import WaitFinder
 
@@ -42,6 +43,7 @@ class Heartbeat:
         config: RankConfig,
         link: Link,
         groups: Groups,
+        meter: Meter,
         waits: WaitFinder,
         ending: Ending,
         stop_request: StopRequest,
@@ -50,6 +52,7 @@ class Heartbeat:
         self._link = link
         self._ending = ending
         self._stop_request = stop_request
+        self._meter = meter
         self._waits = waits
         self._groups = groups
         self._socket = link.open()
@@ -112,7 +115,7 @@ class Heartbeat:
             case Order.PROBE | Order.SURVEY:
                 self._link.send(self._socket, self._gather_evidence(order is Order.SURVEY))
             case Order.SAMPLE:
-                self._sampling = self._sampling or sampling.Sampling(self._waits)
+                self._sampling = self._sampling or sampling.Sampling(self._meter)
             case Order.STOP_WAITING:
                 self._ending.stop_waiting()
             case Order.EXIT_NOW:
@@ -121,11 +124,12 @@ class Heartbeat:
                 self._stop_request.obey(message)
 
     def _beat(self) -> Beat:
-        collectives, waiting = self._waits.pulse()
+        self._meter.measure()
         own = threading.get_native_id()
         return Beat(
-            hash((collectives, progress.beats)),
-            waiting,
+            hash((self._meter.progress, progress.beats)),
+            self._meter.waiting,
+            self._meter.gpu_waits_ended,
             initialised=self._groups.ever_initialised,
             calls_heartbeat=progress.beats > 0,
             step=progress.step if -(2**63) <= (progress.step or 0) < 2**63 else None,

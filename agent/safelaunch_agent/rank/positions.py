@@ -2,15 +2,19 @@
 
 import dis
 import functools
+import sys
 import threading
 import traceback
 from dataclasses import dataclass
 from types import CodeType, FrameType, TracebackType
 
+from safelaunch_agent.rank import background
 from safelaunch_agent.rank.torch_private import C10D
 
 TORCH_THAT_WAITS = ("torch.autograd", "torch.distributed", "torch.nn.parallel")
-DEVICE_WAITS = ("item", "cpu", "tolist", "synchronize", "_cuda_synchronize")
+GPU_WAITS = ("item", "cpu", "tolist", "synchronize", "_cuda_synchronize")
+TORCH_THAT_WAITS_FOR_GPU = ("torch.cuda.streams", "torch._tensor_str", "torch.amp.grad_scaler")
+ONLY_ASKS = ("get_", "is_", "_get_")
 
 # A thread that has only these on its stack runs none of the script's collectives by itself.
 HOUSEKEEPING = (
@@ -62,9 +66,13 @@ class Position:
         return [each for each in self.frames if _module(each) == C10D][-1].f_code.co_name
 
     @property
+    def communicates(self) -> bool:
+        return bool(self.c10d_call and not self.c10d_call.startswith(ONLY_ASKS))
+
+    @property
     def peer(self) -> int | None:
         frame = self.frames[0]
-        argument = {"recv": "src", "send": "dst"}.get(frame.f_code.co_name)
+        argument = {"recv": "src", "send": "dst"}.get(frame.f_code.co_name.removeprefix("i"))
         peer = frame.f_locals.get(argument) if argument and _module(frame) == C10D else None
         return peer if isinstance(peer, int) else None
 
@@ -77,10 +85,28 @@ class Position:
         """Whether it is in a native method called `wait`, as `irecv(...).wait()` is."""
         return "wait" in _methods_called(self.frames[0].f_code, self.offset)[0]
 
-    def waits_for_good(self, on_device: bool) -> bool:
+    @property
+    def waits_for_good(self) -> bool:
         """A `wait` with arguments may have a timeout of its own, or be a store's."""
-        bare_call = _methods_called(self.frames[0].f_code, self.offset)[1]
-        return self.in_torch or bare_call == "wait" or (on_device and bare_call in DEVICE_WAITS)
+        return self.in_torch or self._bare_call == "wait"
+
+    @property
+    def waits_for_gpu(self) -> bool:
+        return (
+            self._bare_call in GPU_WAITS
+            or self.waits_for_whole_gpu
+            or _module(self.frames[0]) in TORCH_THAT_WAITS_FOR_GPU
+        )
+
+    @property
+    def waits_for_whole_gpu(self) -> bool:
+        frame = self.frames[0]
+        whole = _module(frame) in ("torch.cuda", "torch.accelerator")
+        return whole and frame.f_code.co_name == "synchronize"
+
+    @property
+    def _bare_call(self) -> str | None:
+        return _methods_called(self.frames[0].f_code, self.offset)[1]
 
     @property
     def in_debugger(self) -> bool:
@@ -102,6 +128,18 @@ class Position:
 _PACKAGES = tuple(f"{name}." for name in HOUSEKEEPING)
 
 
+def main_ident() -> int:
+    return threading.main_thread().ident or 0
+
+
+def of_threads() -> dict[int, Position]:
+    """The script's, by their idents."""
+    frames = sys._current_frames().items()
+    return {
+        ident: Position.of_frame(each) for ident, each in frames if ident not in background.idents
+    }
+
+
 def _module(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__"))
 
@@ -109,7 +147,7 @@ def _module(frame: FrameType) -> str:
 @functools.lru_cache(maxsize=256)
 def _methods_called(code: CodeType, offset: int) -> tuple[list[str], str | None]:
     """The attributes on the line so far, and the last of them if it is called without arguments."""
-    if not {"wait", *DEVICE_WAITS} & set(code.co_names):
+    if not {"wait", *GPU_WAITS} & set(code.co_names):
         return [], None
     names: list[str] = []
     bare, line_starts = None, dict(dis.findlinestarts(code))

@@ -4,23 +4,24 @@ import time
 
 from safelaunch_agent.protocol.control import SAMPLE_SECONDS
 from safelaunch_agent.protocol.rank_messages import Sample
-from safelaunch_agent.rank.waits import WaitFinder
+from safelaunch_agent.rank.meter import Meter
 
 INTERVAL = 0.007  # no round number, which might keep time with the steps
 
 
 class Sampling:
-    def __init__(self, waits: WaitFinder) -> None:
-        self._waits = waits
+    def __init__(self, meter: Meter) -> None:
+        self._meter = meter
         self._began = time.monotonic()
-        self._looks = [waits.pulse()[1]]
-        self._started_before = waits.started
+        self._looks = [meter.waiting]
+        self._started_before = meter.started
 
     def look(self) -> Sample | None:
         """None until it has seen enough."""
-        self._looks.append(self._waits.pulse()[1])
+        self._meter.measure()
+        self._looks.append(self._meter.waiting)
         seconds = time.monotonic() - self._began
         if seconds < SAMPLE_SECONDS:
             return None
-        started = max(self._waits.started - self._started_before, 0)
+        started = max(self._meter.started - self._started_before, 0)
         return Sample(sum(self._looks) / len(self._looks), started / seconds)

@@ -4,19 +4,26 @@ import contextlib
 import enum
 import functools
 import json
+import os
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from safelaunch_agent.import_hooks import after_import
 
 C10D = "torch.distributed.distributed_c10d"
 RENDEZVOUS = "torch.distributed.rendezvous"
 CUDA_GRAPHS = "torch.cuda.graphs"
+ACCELERATOR_GRAPHS = "torch.accelerator.graphs"
 
 _DUMPS = {"gloo": "_dump_fr_trace_json", "nccl": "_dump_nccl_trace_json"}
+_BUFFER_SIZE = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")  # the first one counts
+_BLOCKING_WAIT = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
+_TIMING = ("TORCH_NCCL_ENABLE_TIMING", "NCCL_ENABLE_TIMING")
+
+Status = tuple[tuple[int, int], ...]  # for each group, the last number enqueued and completed
 
 
 @dataclass(frozen=True)
@@ -29,28 +36,24 @@ class Group:
     timeout: float | None
     operations: int  # on gloo this counts sends and receives too, so it is only an upper bound
 
+    @property
+    def on_device(self) -> bool:
+        return self.backend != "gloo"
 
-@dataclass(frozen=True)
-class Record:
+
+class Record(NamedTuple):
     """One entry of the flight recorder."""
 
     group_name: str
     sequence: int
+    message_sequence: int  # sends and receives are numbered apart
     operation: str
     point_to_point: bool
-    retired: bool
+    done: bool
+    queued: bool  # it is known that the GPU has not come to it
     created_ns: int
     inputs: tuple[tuple[str, list[int]], ...]  # each tensor's type and shape
     timeout: float | None
-
-
-@dataclass(frozen=True)
-class Counters:
-    """Totals over all groups."""
-
-    started: int = 0
-    completed: int = 0
-    pending: bool = False
 
 
 class Hook(enum.Enum):
@@ -64,7 +67,11 @@ class Hook(enum.Enum):
         "_create_c10d_store",
         "an init on the script's own address may hang",
     )
-    GRAPH_CAPTURE = CUDA_GRAPHS, "CUDAGraph.capture_begin", "captured graphs go unnoticed"
+    GROUP_CREATION = C10D, "_new_process_group_helper", "the flight recorder may stay off"
+    CAPTURE_BEGIN = CUDA_GRAPHS, "CUDAGraph.capture_begin", "captured graphs go unnoticed"
+    CAPTURE_END = CUDA_GRAPHS, "CUDAGraph.capture_end", "captured graphs go unnoticed"
+    ACCELERATOR_CAPTURE_BEGIN = ACCELERATOR_GRAPHS, "Graph.capture_begin", "graphs go unnoticed"
+    ACCELERATOR_CAPTURE_END = ACCELERATOR_GRAPHS, "Graph.capture_end", "graphs go unnoticed"
 
 
 # Each gets the original function first. They are looked up late: with `--preload`, other modules
@@ -78,7 +85,7 @@ def install_hooks() -> None:
             if hook.value[0] == module.__name__:
                 _wrap(module, hook)
 
-    for name in (C10D, RENDEZVOUS, CUDA_GRAPHS):
+    for name in {hook.value[0] for hook in Hook}:
         after_import(name, hook_module)
 
 
@@ -115,24 +122,54 @@ def registry_preserved() -> Iterator[None]:
             getattr(world, name).update(table)
 
 
-def _backends() -> dict[tuple[str, str], tuple[Any, Any]]:
-    found = {}
-    for group, name in list(sys.modules[C10D]._world.pg_names.items()):
+def destroy_waits() -> bool:
+    """Until torch had an abort of its own, its destroy was one."""
+    return hasattr(sys.modules[C10D], "_abort_process_group")
+
+
+def withhold_nccl() -> list[Any]:
+    """Makes the destroy that follows pass NCCL's backends over, and returns them."""
+    withheld = {pg: each for pg, kind, each in _backends() if kind == "nccl" and destroy_waits()}
+    for group in withheld:
+        del sys.modules[C10D]._world.pg_names[group]
+    return list(withheld.values())
+
+
+def abort(backends: list[Any]) -> None:
+    """As one NCCL call, or freeing one communicator would wait for the next one's kernel."""
+    if backends:
+        backends[0]._group_start()
+        for backend in reversed(backends):
+            backend.abort()
+        backends[0]._group_end()
+
+
+def shut_down(backends: list[Any]) -> None:
+    for backend in reversed(backends):
+        (getattr(backend, "shutdown", None) or backend._shutdown)()
+
+
+def _backends() -> Iterator[tuple[Any, str, Any]]:
+    """Each group's, by kind. That of a GPU may be one that we do not know."""
+    for group in list(sys.modules[C10D]._world.pg_names):
+        kinds = {}
         for device in group._device_types:
             backend = group._get_backend(device)
-            if (kind := backend.name().lower()) in _DUMPS:
-                found[name, kind] = group, backend
-    return found
+            kind = backend.name().lower()
+            if kind in _DUMPS or (device.type != "cpu" and not kind.startswith("fake")):
+                kinds[kind] = backend
+        yield from ((group, kind, backend) for kind, backend in kinds.items())
 
 
 def list_groups() -> list[Group]:
-    members = sys.modules[C10D]._world.pg_group_ranks
-    groups = []
-    for (name, kind), (group, backend) in _backends().items():
+    world, groups = sys.modules[C10D]._world, []
+    for group, kind, backend in _backends():
         timeout = getattr(getattr(backend, "options", None), "_timeout", None)
         seconds = timeout.total_seconds() if timeout else None
-        count = backend._get_sequence_number_for_group()
-        groups.append(Group(name, kind, tuple(members.get(group, ())), seconds, count))
+        members, count = tuple(world.pg_group_ranks.get(group, ())), 0
+        if kind in _DUMPS:
+            count = backend._get_sequence_number_for_group()
+        groups.append(Group(world.pg_names[group], kind, members, seconds, count))
     return groups
 
 
@@ -143,31 +180,67 @@ def name_of(group: Any) -> str | None:
     return name
 
 
-def read_counters() -> Counters:
+def cuda_is_in_use() -> bool:
+    return getattr(sys.modules.get("torch.cuda"), "_initialized", False) is True
+
+
+def turn_recorder_on() -> None:
+    """torch reads the size when it first makes a group. Up to 2.10 the default is 0."""
+    version = sys.modules["torch"].__version__
+    if version < "2.11.0a0" and not any(name in os.environ for name in _BUFFER_SIZE):
+        os.environ[_BUFFER_SIZE[version < "2.8.0a0"]] = "2000"  # the other name gets a warning
+
+
+def nccl_keeps_records() -> bool:
+    has_dump = hasattr(sys.modules["torch"]._C._distributed_c10d, _DUMPS["nccl"])
+    return has_dump and _setting(_BUFFER_SIZE) != "0"
+
+
+def nccl_recorder_problem() -> str:
+    """Why its entries are of no use, if they are not."""
+    torch = sys.modules["torch"]
+    for problem, applies in [
+        ("is absent from this torch", not hasattr(torch._C._distributed_c10d, _DUMPS["nccl"])),
+        ("is off", not nccl_keeps_records()),
+        ("is not kept up under TORCH_NCCL_BLOCKING_WAIT", _is_on(_BLOCKING_WAIT)),
+        ("is not read on ROCm, where that may hang", torch.version.hip),
+    ]:
+        if applies:
+            return problem
+    return ""
+
+
+def _setting(names: tuple[str, ...]) -> str | None:
+    return next((os.environ[name].strip() for name in names if name in os.environ), None)
+
+
+def _is_on(names: tuple[str, ...]) -> bool:
+    return (_setting(names) or "").lower() in ("1", "y", "yes", "t", "true")
+
+
+def read_status(backend: str) -> Status:
     """Cheap, and free of CUDA calls."""
-    backends = _backends()
-    kinds = {kind for _, kind in backends}
-    statuses = [
+    if backend == "nccl" and sys.modules["torch"].version.hip:
+        return ()
+    return tuple(
         (int(status["last_enqueued_collective"]), int(status["last_completed_collective"]))
-        for kind in kinds
-        for status in _dump(kind, entries=False).get("pg_status", {}).values()
-    ]
-    return Counters(
-        started=sum(each._get_sequence_number_for_group() for _, each in backends.values()),
-        completed=sum(max(completed, 0) for _, completed in statuses),
-        pending=any(enqueued > completed for enqueued, completed in statuses),
+        for status in _dump(backend, entries=False).get("pg_status", {}).values()
     )
 
 
 def recorder_entries(backend: str) -> list[Record]:
-    """Slow, and on NCCL it queries CUDA events, which would break a graph capture."""
+    """Slow, and on NCCL it queries CUDA events with the GIL held."""
+    on_device = backend == "nccl"
+    sees_starts = on_device and _is_on(_TIMING)
     return [
         Record(
             entry["process_group"][0],
             entry["collective_seq_id"],
+            entry["p2p_seq_id"],
             entry["profiling_name"].partition(":")[2],
             entry["is_p2p"],
-            entry["retired"],
+            entry["retired"] or (on_device and entry["state"] == "completed"),
+            sees_starts and entry["state"] == "scheduled",
             entry["time_created_ns"],
             tuple(zip(entry.get("input_dtypes", ()), entry["input_sizes"], strict=False)),
             entry.get("timeout_ms", 0) / 1000 or None,

@@ -1,135 +1,108 @@
-"""Finds out what this rank is waiting to get from its peers."""
+"""Finds out what this rank is waiting to get from its peers.
 
-import contextlib
+Where its threads stand says whether it waits; the flight recorder says for what. On gloo a thread
+waits in the collective's own call. On NCCL that call only enqueues: the thread waits later, for
+its GPU, or goes on with an operation pending.
+"""
+
 import datetime
-import math
-import re
-import sys
-import threading
-import time
-import zlib
-from collections.abc import Iterator
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
 from types import TracebackType
 
-from safelaunch_agent.protocol.rank_messages import Evidence, GroupProgress, RankConfig
-from safelaunch_agent.protocol.standings import Wait, WaitKind, to_spans
-from safelaunch_agent.protocol.wording import numbered
-from safelaunch_agent.rank import background, torch_private
-from safelaunch_agent.rank.groups import Groups
-from safelaunch_agent.rank.positions import Position
-from safelaunch_agent.rank.torch_private import Counters, Group, Record
+from msgspec.structs import replace
 
-EQUAL_INPUTS = re.compile(r"_?(all_?reduce|broadcast|reduce|all_?gather|reduce_scatter)(_base)?")
-ITEM_SIZES = {
-    **dict.fromkeys(("Bool", "Byte", "Char"), 1),
-    **dict.fromkeys(("Half", "BFloat16", "Short"), 2),
-    **dict.fromkeys(("Float", "Int"), 4),
-    **dict.fromkeys(("Double", "Long"), 8),
-}
-TENSORS_SHOWN = 3
+from safelaunch_agent.protocol.rank_messages import Evidence, GroupProgress, RankConfig
+from safelaunch_agent.protocol.standings import Wait, WaitKind
+from safelaunch_agent.rank import positions, torch_private
+from safelaunch_agent.rank.group_waits import GroupWaits, pending_on_device
+from safelaunch_agent.rank.groups import Groups
+from safelaunch_agent.rank.meter import Meter
+from safelaunch_agent.rank.nccl_recorder import NcclRecorder, Reading
+from safelaunch_agent.rank.positions import Position
+from safelaunch_agent.rank.torch_private import Group, Record
+
+LOCK_PATIENCE = 0.2
+NEVER_RECORDED = ("send", "recv", "monitored_barrier")  # by gloo
+
+
+@dataclass
+class _Findings:
+    groups: Sequence[Group] = ()
+    progress: dict[str, GroupProgress] = field(default_factory=dict)
+    waits: list[Wait] = field(default_factory=list)
+    unrecorded: list[GroupWaits] = field(default_factory=list)  # as to their latest collective
+    last_call: Wait | None = None
+    has_records: bool = False
+    recorder_problem: str = ""
 
 
 class WaitFinder:
-    """A wait is what has not moved between two looks."""
-
-    def __init__(self, config: RankConfig, groups: Groups) -> None:
+    def __init__(self, config: RankConfig, groups: Groups, meter: Meter) -> None:
         self._config = config
         self._groups = groups
-        self._counters = Counters()
-        self._changed_at = 0.0
-        self._started = 0
-        self._blind = False
+        self._meter = meter
+        self._nccl = NcclRecorder(groups)
         self._spots: set[tuple[int, tuple[int, int]]] = set()
-        self._records: dict[str, list[Record]] | None = None
-
-    @property
-    def started(self) -> int:
-        """How many operations it had started at the last pulse."""
-        return self._counters.started
-
-    def pulse(self) -> tuple[int, bool]:
-        """A number that changes with progress, and whether the rank seems to wait."""
-        with self._shielded():
-            if not self._blind:
-                return self._pulse()
-        return 0, False
+        self._gloo_records: list[Record] = []
+        self._gloo_read_at: Hashable = None
 
     def look(
         self, at_barrier: bool, now: bool = False, failure: TracebackType | None = None
     ) -> Evidence:
-        """Unless it must be `now`, the slow recorder is read only once the counters have rested."""
-        with self._shielded():
-            if not self._blind:
-                return self._look(at_barrier, now, failure)
-        return Evidence()
-
-    @contextlib.contextmanager
-    def _shielded(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # from torch's private parts; the script must not suffer
-            self._blind = True
-            background.warn(
-                self._config.rank, f"cannot see its collectives in this torch: {error!r}"
-            )
-
-    def _pulse(self) -> tuple[int, bool]:
-        if self._groups.lock.acquire(blocking=False):  # a destroy may hold it for long
-            try:
-                self._count()
-            finally:
-                self._groups.lock.release()
-        counters, main = self._counters, _positions().get(_main_ident())
-        if not counters.pending:  # gloo's sends and receives show only as they start
-            self._started = counters.started
-        unrecorded = bool(main and main.in_torch and counters.started and not counters.completed)
-        seen = bool(main and (main.init_frame or main.c10d_call or main.calls_wait))
-        progress = hash((counters.completed, self._started, self._groups.own_rank is None))
-        return progress, counters.pending or seen or unrecorded
-
-    def _count(self) -> None:
-        counters = Counters() if self._groups.own_rank is None else torch_private.read_counters()
-        if counters != self._counters:
-            self._counters, self._changed_at, self._records = counters, time.monotonic(), None
-
-    def _look(self, at_barrier: bool, now: bool, failure: TracebackType | None) -> Evidence:
-        positions = _positions()
+        """Unless it must be `now`, the slow recorder is read only once the counts have rested."""
+        threads = positions.of_threads()
         if failure:
-            positions = {_main_ident(): Position.of_traceback(failure)}
+            threads = {positions.main_ident(): Position.of_traceback(failure)}
         earlier = self._spots
-        self._spots = {(ident, each.spot) for ident, each in positions.items()}
+        self._spots = {(ident, each.spot) for ident, each in threads.items()}
         parked = {ident for ident, _ in self._spots & earlier}
-        main = positions.pop(_main_ident(), None)
-        progress: dict[str, GroupProgress] = {}
-        waits: list[Wait] = []
-        with self._groups.lock:
-            self._count()
-            rested = time.monotonic() - self._changed_at >= self._config.beat_interval / 4
-            if main and main.init_frame:
-                waits = [self._wait_in_init(main)]
-            elif self._groups.own_rank is not None and (rested or now):
-                others = [each for ident, each in positions.items() if ident in parked]
-                progress, waits = self._weigh(main, _main_ident() in parked or now, others)
-            last_call = self._last_call() if now and self._groups.own_rank is not None else None
+        main = threads.pop(positions.main_ident(), None)
+        main_is_parked = positions.main_ident() in parked and self._meter.main_stands_still
+        others = [each for ident, each in threads.items() if ident in parked]
+
+        found = _Findings()
+        if main and main.init_frame:
+            found.waits = [self._wait_in_init(main)]
+        elif self._groups.own_rank is not None and self._read_records(found, now):
+            self._add_unrecorded(found, main, main_is_parked or now, others)
+        waits = found.waits
         # A collective that has failed is retired like any other.
-        broken = failure and main and main.in_torch and main.c10d_call not in ("send", "recv")
-        if broken and last_call and all(each.kind is WaitKind.UNKNOWN for each in waits):
-            waits = [last_call]
-        on_device = any(wait.spins for wait in waits)
-        in_wait = bool(
-            main and waits and (failure or main.init_frame or main.waits_for_good(on_device))
-        )
+        broken = failure and main and main.in_torch and main.c10d_call not in NEVER_RECORDED
+        if broken and found.last_call and all(each.kind is WaitKind.UNKNOWN for each in waits):
+            waits = [found.last_call]
+
+        on_device = any(wait.on_device for wait in waits)
+        settled = self._meter.main_stands_still or now
+        syncs = bool(settled and main and main.waits_for_gpu and torch_private.cuda_is_in_use())
+        stands_in_wait = main and (main.init_frame or main.waits_for_good) and waits
+        in_wait = bool(waits and failure) or bool(stands_in_wait and (settled or not on_device))
+        in_wait |= syncs and on_device
+        # `item()` waits for one stream, which may be busy with something else than the collective.
+        awaits_all = not on_device or bool(main and (main.c10d_call or main.waits_for_whole_gpu))
         return Evidence(
             at_barrier,
             self._groups.own_rank if self._groups.job_wide else None,
-            progress,
+            found.progress,
             tuple(waits),
-            last_call,
-            parked=_main_ident() in parked,
+            found.last_call if now else None,
+            parked=main_is_parked,
             in_wait=in_wait,
-            blocked=in_wait and all(each.is_housekeeping for each in positions.values()),
-            in_debugger=any(each and each.in_debugger for each in (main, *positions.values())),
+            blocked=in_wait and awaits_all and all(t.is_housekeeping for t in threads.values()),
+            on_gpu=syncs or (on_device and self._spins_for_gpu(others)),
+            in_debugger=any(each and each.in_debugger for each in (main, *threads.values())),
+            recorder_problem=found.recorder_problem,
         )
+
+    def destroy_would_wait(self) -> bool:
+        """Whether NCCL has operations pending, in a torch whose destroy lets them finish."""
+        if not (torch_private.cuda_is_in_use() and torch_private.destroy_waits()):
+            return False
+        return any(wait.on_device and wait.recorded for wait in self.look(True, now=True).waits)
+
+    def _spins_for_gpu(self, others: list[Position]) -> bool:
+        """Nearly any operation on a tensor may wait for the GPU, so no list of calls would do."""
+        return self._meter.main_spins or any(each.waits_for_gpu for each in others)
 
     def _wait_in_init(self, main: Position) -> Wait:
         assert main.init_frame
@@ -141,118 +114,121 @@ class WaitFinder:
             timeout=timeout.total_seconds() if isinstance(timeout, datetime.timedelta) else None,
         )
 
-    def _weigh(
-        self, main: Position | None, main_is_parked: bool, others: list[Position]
-    ) -> tuple[dict[str, GroupProgress], list[Wait]]:
-        groups = torch_private.list_groups()
-        if self._records is None or self._records_lag():
-            self._records = {
-                kind: self._read_recorder(kind) for kind in {g.backend for g in groups}
-            }
-        progress, waits = {}, []
+    # What the records show
+
+    def _read_records(self, found: _Findings, now: bool) -> bool:
+        """False while the rank makes progress."""
+        meter = self._meter
+        if not self._groups.lock.acquire(timeout=LOCK_PATIENCE):  # a subgroup's destroy has it
+            return True
+        try:
+            found.groups = meter.count()
+            if not (meter.rested or now):
+                return False
+            with meter.shielded():
+                self._read_gloo(found)
+        finally:
+            self._groups.lock.release()
+        with meter.shielded():
+            self._read_nccl(found, refresh=meter.main_stands_still or now)
+        if meter.broken:
+            found.recorder_problem = "cannot be read in this torch"
+        return True
+
+    def _read_gloo(self, found: _Findings) -> None:
+        groups = [each for each in found.groups if each.backend == "gloo"]
+        # torch counts a collective as completed a moment before it retires the record.
+        lags = not self._meter.gloo_is_pending and not all(r.done for r in self._gloo_records)
+        if groups and (self._gloo_read_at != self._meter.counts or lags):
+            records = torch_private.recorder_entries("gloo")
+            self._gloo_records = [r for r in records if r.created_ns >= self._groups.created_ns]
+            self._gloo_read_at = self._meter.counts
         for group in groups:
-            if group.backend == "nccl" and self._groups.graph_captured:
+            own = [each for each in self._gloo_records if each.group_name == group.name]
+            numbers = (record.sequence for record in own if not record.point_to_point)
+            pending = [record for record in own if not record.done]
+            view = self._note(found, group, max(numbers, default=group.operations), pending)
+            found.has_records |= bool(own)
+            if own and own[-1] is self._gloo_records[-1] and self._groups.job_wide:
+                found.last_call = view.of_collective(own[-1])
+
+    def _read_nccl(self, found: _Findings, refresh: bool) -> None:
+        groups, graphs = [each for each in found.groups if each.on_device], self._groups.graphs
+        reading = Reading()
+        if unknown := [each.backend for each in groups if each.backend != "nccl"]:
+            reading = Reading(problem=f"is unknown to us for the {unknown[0]} backend")
+        elif groups:
+            reading = self._nccl.read(self._meter.counts, refresh)
+        found.recorder_problem = reading.problem
+        by_group: dict[str, list[Record]] = {}
+        for record in reading.records:
+            by_group.setdefault(record.group_name, []).append(record)
+        for group in groups:
+            own = by_group.get(group.name, [])
+            pending = pending_on_device(own, graphs.last_capture_ns)
+            found.has_records |= bool(own)
+            if graphs.captured_groups:  # what is queued may be queued behind a replay's collective
+                pending = [each._replace(queued=False) for each in pending]
+            if group.name in graphs.captured_groups:  # replays are not counted, and captures are
+                self._note(found, group, None, [each._replace(sequence=0) for each in pending])
                 continue
-            own = [
-                each
-                for each in self._records.get(group.backend, ())
-                if each.group_name == group.name
+            view = self._note(found, group, group.operations, pending)
+            numbers = (record.sequence for record in own if not record.point_to_point)
+            if group.operations > max(numbers, default=0) and self._groups.job_wide:
+                found.unrecorded.append(view)
+
+    def _note(
+        self, found: _Findings, group: Group, enqueued: int | None, pending: list[Record]
+    ) -> GroupWaits:
+        view = GroupWaits(group, self._groups.generation, self._config.world_size)
+        waits = view.of_records(pending)
+        if not self._groups.job_wide:  # two private groups could not be told apart
+            waits = [
+                Wait(WaitKind.UNKNOWN, w.operation, timeout=w.timeout, on_device=w.on_device)
+                for w in waits[:1]
             ]
-            collectives = [record for record in own if not record.point_to_point]
-            pending = [record for record in own if not record.retired]
-            enqueued = max((record.sequence for record in collectives), default=group.operations)
-            if self._groups.job_wide:  # two private groups could not be told apart
-                progress[self._key(group)] = GroupProgress(
-                    enqueued, bool(pending), group.backend == "gloo"
-                )
-            if pending:
-                waits.append(self._recorded_wait(group, pending))
+        elif enqueued is not None:
+            found.progress[view.key] = GroupProgress(enqueued, bool(pending), not group.on_device)
+        found.waits += waits
+        return view
 
-        recorded = any(self._records.values())
+    # What only the stacks show
+
+    def _add_unrecorded(
+        self, found: _Findings, main: Position | None, settled: bool, others: list[Position]
+    ) -> None:
+        recorded = bool(found.waits)
         # A collective's own frame adds nothing to its record.
-        if main and not (waits and main.in_torch and main.c10d_call not in ("send", "recv")):
-            waits += self._guess(main, groups, blind=main_is_parked and not recorded)
-        for position in others if not waits else ():
-            waits += self._guess(position, groups, blind=not recorded)
-        return progress, waits
+        if main and not (recorded and main.in_torch and main.c10d_call not in NEVER_RECORDED):
+            found.waits += self._guess(main, found, blind=settled and not found.has_records)
+        for position in others if not found.waits else ():
+            found.waits += self._guess(position, found, blind=not found.has_records)
+        if not (main and settled):
+            return
+        # A communicator's creation has no record, and with no recorder nothing has.
+        held = main.waits_for_gpu if found.recorder_problem else self._meter.main_spins
+        if held or main.in_torch:
+            operation = main.c10d_call or "collective"
+            found.waits += [view.of_count(operation) for view in found.unrecorded]
+        if self._groups.graphs.captured_groups and main.waits_for_gpu and not found.waits:
+            found.waits.append(Wait(WaitKind.UNKNOWN, "CUDAGraph.replay", on_device=True))
 
-    def _records_lag(self) -> bool:
-        """torch counts a collective as completed a moment before it retires the record."""
-        records = (record for each in (self._records or {}).values() for record in each)
-        return not self._counters.pending and not all(record.retired for record in records)
-
-    def _last_call(self) -> Wait | None:
-        calls = [
-            (record, group)
-            for group in torch_private.list_groups()
-            for record in (self._records or {}).get(group.backend, [])[-1:]
-            if record.group_name == group.name
-        ]
-        record, group = max(calls, key=lambda call: call[0].created_ns, default=(None, None))
-        return self._recorded_wait(group, [record]) if record and group else None
-
-    def _read_recorder(self, backend: str) -> list[Record]:
-        # A capture may be under way, and replays are not recorded, so the counts prove nothing.
-        if backend == "nccl" and self._groups.graph_captured:
-            return []
-        records = torch_private.recorder_entries(backend)
-        return [record for record in records if record.created_ns >= self._groups.created_ns]
-
-    def _recorded_wait(self, group: Group, pending: list[Record]) -> Wait:
-        oldest, spins = pending[0], group.backend == "nccl"
-        operation = oldest.operation.partition(" ")[0]
-        timeout = max(oldest.timeout or 0, group.timeout or 0) or None
-        if not self._groups.job_wide:
-            return Wait(WaitKind.UNKNOWN, operation, timeout=timeout, spins=spins)
-        if oldest.point_to_point:  # NCCL names them "send 0->1" and "recv 0<-1"
-            seat = re.search(r"[>-](\d+)$", oldest.operation)
-            peer = (
-                group.members[int(seat[1])] if seat and int(seat[1]) < len(group.members) else None
-            )
-            return Wait(WaitKind.PEER, operation, peer=peer, timeout=timeout, spins=spins)
-        default = len(group.members) == self._config.world_size and group.name == "0"
-        return Wait(
-            WaitKind.COLLECTIVE,
-            operation,
-            self._key(group),
-            "the default group" if default else f"the group of {numbered('rank', group.members)}",
-            to_spans(group.members),
-            oldest.sequence,
-            pending[-1].sequence,
-            ", ".join(f"{kind}{shape}" for kind, shape in oldest.inputs[:TENSORS_SHOWN]),
-            _size(oldest) if EQUAL_INPUTS.fullmatch(operation) else None,
-            timeout=timeout,
-            spins=spins,
-        )
-
-    def _key(self, group: Group) -> str:
-        members = zlib.crc32(repr(group.members).encode())
-        return f"{self._groups.generation}/{group.backend}/{group.name}/{members:08x}"
-
-    def _guess(self, position: Position, groups: list[Group], blind: bool) -> list[Wait]:
+    def _guess(self, position: Position, found: _Findings, blind: bool) -> list[Wait]:
         """A wait that the recorder does not show, such as gloo's `recv`, by where it stands."""
         if position.peer is not None and self._groups.job_wide:
             frame = position.frames[0]
             name = torch_private.name_of(frame.f_locals.get("group"))
-            timeout = next((group.timeout for group in groups if group.name == name), None)
-            return [Wait(WaitKind.PEER, frame.f_code.co_name, peer=position.peer, timeout=timeout)]
+            groups = [group for group in found.groups if group.name == name]
+            wait = Wait(WaitKind.PEER, frame.f_code.co_name.lstrip("i"), peer=position.peer)
+            # The call in which it waits is `irecv` only while NCCL connects the two ranks.
+            if frame.f_code.co_name.startswith("i") or _all_on_device(groups):
+                return [replace(wait, on_device=True)] if any(g.on_device for g in groups) else []
+            return [replace(wait, timeout=next((group.timeout for group in groups), None))]
         if position.c10d_call or position.calls_wait or (blind and position.in_torch):
-            return [Wait(WaitKind.UNKNOWN, position.c10d_call or "wait()")]
+            operation = position.c10d_call or "wait()"
+            return [Wait(WaitKind.UNKNOWN, operation, on_device=_all_on_device(found.groups))]
         return []
 
 
-def _main_ident() -> int:
-    return threading.main_thread().ident or 0
-
-
-def _positions() -> dict[int, Position]:
-    frames = sys._current_frames().items()
-    return {
-        ident: Position.of_frame(each) for ident, each in frames if ident not in background.idents
-    }
-
-
-def _size(record: Record) -> int | None:
-    if not record.inputs or any(kind not in ITEM_SIZES for kind, _ in record.inputs):
-        return None
-    return sum(ITEM_SIZES[kind] * math.prod(shape) for kind, shape in record.inputs)
+def _all_on_device(groups: Sequence[Group]) -> bool:
+    return bool(groups) and all(group.on_device for group in groups)

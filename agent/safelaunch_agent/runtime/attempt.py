@@ -209,9 +209,10 @@ class Attempt:
             case instructions.SignalRank(_, number):
                 self._stopped.set()
                 rank.stop(number, self._command.is_python)
-            case instructions.Release() if rank.barrier_route:
+            case instructions.Release(_, in_vain) if rank.barrier_route:
                 self._site.console.event("rank released", rank=rank.rank)
-                self._around.channel.send(b"", rank.barrier_route)
+                reply = OrderMessage(Order.STOP_WAITING) if in_vain else b""
+                self._around.channel.send(reply, rank.barrier_route)
                 rank.barrier_route = None
             case instructions.OrderRank(_, order, call):
                 self._order(rank, order, call)

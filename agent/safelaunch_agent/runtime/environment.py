@@ -8,6 +8,7 @@ from safelaunch_agent.protocol.messages import Placement
 from safelaunch_agent.runtime.spec import Command, JobSpec
 
 CHECK = "from safelaunch_agent.rank.preflight import main; main()"
+NCCL_TIMING = ("TORCH_NCCL_ENABLE_TIMING", "NCCL_ENABLE_TIMING")
 
 
 def argv(command: Command, local_rank: int) -> list[str]:
@@ -26,7 +27,11 @@ def check_command(spec: JobSpec) -> Command:
 
 def shared_variables(spec: JobSpec) -> dict[str, str]:
     """Those that are known before the nodes meet, and so also to preloaded modules."""
+    # Only then does NCCL's recorder tell a GPU that waits in a collective from one that has not
+    # come to it. It costs an event for each collective, so it is not on by default.
+    timed = spec.timeouts.ends_hangs and not any(name in os.environ for name in NCCL_TIMING)
     return {
+        **({NCCL_TIMING[0]: "1"} if timed else {}),
         **spec.environment,
         "LOCAL_WORLD_SIZE": str(spec.ranks),
         "TORCHELASTIC_USE_AGENT_STORE": "True",
