@@ -1,17 +1,21 @@
 """What ranks print reaches its reader whole and at once, and no reader can harm the job."""
 
+import contextlib
+import fcntl
 import json
 import os
 import pty
 import re
 import shutil
 import signal
+import struct
 import subprocess
+import termios
 from pathlib import Path
 
 import pytest
 
-from harness import CASES, free_port
+from harness import CASES, PATIENCE, free_port
 
 FLOOD = """
     import os, sys
@@ -175,3 +179,71 @@ def test_error_files(lab, source, words):
 def test_an_unfinished_line_is_not_lost(lab, call):
     run = lab.launch("--nproc-per-node=2", lab.script(f"import os; print(end='half'); {call}"))
     assert (run.finish(), run.output) == (0, "halfhalf")
+
+
+def test_a_ranks_streams_keep_their_order_whoever_writes(lab):
+    script = lab.script("""
+        import os, sys
+        for step in range(500):
+            print(step, end=" ")
+            os.write(2, b"native ")
+            print("end", file=sys.stderr)
+        os.system("echo child >&2; echo last")
+    """)
+    run = lab.launch(script)
+    assert run.finish() == 0
+    assert run.lines == [*(f"{step} native end" for step in range(500)), "child", "last"]
+
+
+def test_a_crash_is_quoted_on_a_terminal_of_the_users_size(lab):
+    controller, terminal = pty.openpty()
+    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 31, 117, 0, 0))
+    script = lab.script("""
+        import ctypes, os
+        print(os.isatty(1), *os.get_terminal_size(2))
+        ctypes.CDLL(None).__assert_fail(b"size > 0", b"kernel.c", 7, b"run")
+    """)
+    status = subprocess.call(
+        [lab.safelaunch, script], stdout=terminal, stderr=terminal, env=lab.env, timeout=PATIENCE
+    )
+    os.close(terminal)
+    shown = b""
+    with open(controller, "rb", buffering=0) as screen, contextlib.suppress(OSError):
+        while True:
+            shown += screen.read(4096)
+    assert status == 134 and shown.startswith(b"True 117 31\r\n")
+    assert re.search(rb"root cause: .*SIGABRT: .*kernel.c:7: run: Assertion `size > 0' fail", shown)
+
+
+@pytest.mark.parametrize("option", ["--tee=3", "--redirects=3", "--local-ranks-filter=0"])
+def test_a_crash_is_quoted_wherever_stderr_leads(lab, option):
+    shell = 'test $RANK = 0 && exec sleep 600; echo "libfoo gives up" >&2; kill -ABRT 0'
+    run = lab.launch(
+        "--nproc-per-node=2", "--log-dir=logs", option, "--no-python", "sh", "-c", shell
+    )
+    assert run.finish() == 134
+    assert "  its last line of output: libfoo gives up" in run.lines
+
+
+def test_a_reader_that_has_gone_ends_the_job_as_under_torchrun(lab):
+    source, sink = os.pipe()
+    os.close(source)
+    run = lab.launch(lab.script("while True: print('more')"), stdout=sink)
+    os.close(sink)
+    assert run.finish() == 1
+    assert "BrokenPipeError" in run.notices[-1]
+
+
+def test_a_full_disk_behind_stdout_gets_one_warning(lab):
+    with open("/dev/full", "w") as full:
+        run = lab.launch(lab.script(FLOOD), stdout=full)
+    assert run.finish() == 0
+    assert len(run.lines) == 1 and run.lines[0].endswith("incomplete: No space left on device")
+
+
+def test_a_descendant_that_is_kept_can_still_print(lab):
+    gate = lab.gate()
+    run = lab.launch("--keep-descendants", "--no-python", "sh", "-c", f"(cat {gate}; echo end) &")
+    assert run.process.wait(PATIENCE) == 0
+    gate.write_text("late ")
+    assert (run.finish(), run.output) == (0, "late end\n")

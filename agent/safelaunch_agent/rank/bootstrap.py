@@ -11,15 +11,7 @@ import msgspec
 from safelaunch_agent.import_hooks import after_import
 from safelaunch_agent.protocol.messages import PROTOCOL_VERSION
 from safelaunch_agent.protocol.rank_messages import RankConfig
-from safelaunch_agent.rank import (
-    debugger,
-    exit_status,
-    progress,
-    reexec,
-    stacks,
-    torch_private,
-    whole_lines,
-)
+from safelaunch_agent.rank import debugger, exit_status, progress, reexec, stacks, torch_private
 from safelaunch_agent.rank.ending import Ending
 from safelaunch_agent.rank.groups import Groups
 from safelaunch_agent.rank.heartbeat import Heartbeat, open_sections
@@ -61,7 +53,7 @@ def start(encoded_config: str) -> None:
     heartbeat = Heartbeat(config, link, groups, meter, waits, ending, stop_request)
 
     prepare()
-    _at_exit.extend([ending.finish, heartbeat.stop, whole_lines.uninstall])
+    _at_exit.extend([ending.finish, heartbeat.stop])
     ending.install()
     groups.install(around_destroy=ending.script_destroys)
     stacks.install(config)
@@ -69,8 +61,6 @@ def start(encoded_config: str) -> None:
     progress.report_sections = lambda: link.post(open_sections())
     progress.poll_stop = stop_request.poll
     after_import("safelaunch", lambda _: stop_request.expect_warning())
-    if config.world_size > 1:
-        whole_lines.install()
     if config.console_fd is not None:
         debugger.connect_to(config.console_fd)
     heartbeat.start()

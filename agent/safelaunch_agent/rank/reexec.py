@@ -1,6 +1,7 @@
 """Carries the bootstrap over into the program that a rank replaces itself with."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,7 +11,6 @@ from msgspec.structs import replace
 from safelaunch_agent import bootstrap_variables
 from safelaunch_agent.protocol.rank_messages import RankConfig
 from safelaunch_agent.rank.link import Link
-from safelaunch_agent.rank.os_hooks import wrap
 
 
 def install(config: RankConfig, link: Link) -> None:
@@ -33,8 +33,19 @@ def install(config: RankConfig, link: Link) -> None:
         as_text = {os.fsdecode(name): os.fsdecode(value) for name, value in env.items()}
         return original(path, argv, as_text | added_to(as_text))
 
-    wrap("execv", execv)
-    wrap("execve", execve)
+    _wrap("execv", execv)
+    _wrap("execve", execve)
+
+
+def _wrap(name: str, wrapper: Callable[..., Any]) -> None:
+    original = getattr(os, name)
+
+    @functools.wraps(original)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    wrapped.__module__ = "os"  # where pickle will look for it
+    setattr(os, name, wrapped)
 
 
 def _restore(name: str) -> None:

@@ -7,6 +7,7 @@ import queue
 import select
 import threading
 import time
+from collections.abc import Callable
 
 from safelaunch_agent.protocol.wording import printable
 
@@ -15,11 +16,12 @@ COLOURS = {"root cause:": "1;31", "error:": "1;31", "warning:": "33", "stopped:"
 
 
 def write_all(descriptor: int, data: bytes) -> None:
-    while data:
+    start, view = 0, memoryview(data)
+    while start < len(data):
         # A pipe keeps a write whole only up to PIPE_BUF, so cut between lines.
-        end = data.rfind(b"\n", 0, select.PIPE_BUF) + 1 or data.find(b"\n") + 1 or len(data)
+        end = data.rfind(b"\n", start, start + select.PIPE_BUF) + 1 or data.find(b"\n", start) + 1
         try:
-            data = data[os.write(descriptor, data[:end]) :]
+            start += os.write(descriptor, view[start : end or None])
         except BlockingIOError:
             select.select([], [descriptor], [])
 
@@ -45,23 +47,34 @@ def say_now(text: str) -> None:
 
 
 class Screen:
-    """One destination, on which a line never has two authors."""
+    """One destination. A notice or a prefixed line never shares its line with another author."""
 
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
+    def __init__(self, descriptor: int, on_loss: Callable[[OSError], None]) -> None:
+        self.descriptor = descriptor
+        self.is_terminal = os.isatty(descriptor)
+        self._on_loss: Callable[[OSError], None] | None = on_loss
         self._lock = threading.Lock()
-        self._open_line_of: object = None
+        self._mid_line = False
+        self._last_author: object = None
 
-    def show(self, author: object, prefix: bytes, data: bytes) -> None:
-        """May block for as long as the reader likes. What a closed reader misses is dropped."""
-        with self._lock, contextlib.suppress(OSError):
-            continues = self._open_line_of is author
-            parts = [b"\n"] if self._open_line_of is not None and not continues else []
-            for line in data.splitlines(keepends=True):
+    def show(self, author: object, prefix: bytes, data: bytes) -> bool:
+        """May block for as long as the reader likes. False if the reader has closed its end."""
+        with self._lock:
+            continues = self._mid_line and self._last_author is author
+            parts = [b"\n"] if self._mid_line and not continues else []
+            for line in data.splitlines(keepends=True) if prefix else [data]:
                 parts.append(line if continues or line == b"\r" else prefix + line)
                 continues = False
-            self._open_line_of = None if data.endswith(b"\n") else author
-            write_all(self._descriptor, b"".join(parts))
+            self._mid_line, self._last_author = not data.endswith(b"\n"), author
+            try:
+                write_all(self.descriptor, b"".join(parts))
+            except BrokenPipeError:
+                return False
+            except OSError as error:
+                if self._on_loss:
+                    self._on_loss(error)
+                self._on_loss = None
+            return True
 
 
 class Console:
@@ -70,8 +83,8 @@ class Console:
     def __init__(self, host: str, print_events: bool) -> None:
         self._host = host
         self._print_events = print_events
-        self.stderr = Screen(2)
-        self.stdout = self.stderr if os.path.sameopenfile(1, 2) else Screen(1)
+        self.stderr = Screen(2, self._warn_of_loss)
+        self.stdout = self.stderr if os.path.sameopenfile(1, 2) else Screen(1, self._warn_of_loss)
         self._notices: queue.Queue[bytes] = queue.Queue(MOST_QUEUED_NOTICES)
         threading.Thread(target=self._write_notices, daemon=True).start()
 
@@ -86,6 +99,9 @@ class Console:
 
     def wait_until_written(self) -> None:
         self._notices.join()
+
+    def _warn_of_loss(self, error: OSError) -> None:
+        self.say(f"warning: the output of {self._host} is incomplete: {error.strerror}")
 
     def _write_notices(self) -> None:
         while True:

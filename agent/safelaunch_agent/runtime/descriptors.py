@@ -6,8 +6,8 @@ from safelaunch_agent.protocol.incidents import EXIT_FAILURE
 from safelaunch_agent.runtime.spec import JobSpec, LaunchError
 
 BASE = 56
-PER_RANK = 3  # its connections to the agent
-PER_TEED_STREAM = 3
+PER_RANK = 8  # its connections to the agent, and its relays
+PER_TEED_STREAM = 2
 MOST = 2**20
 
 

@@ -11,8 +11,9 @@ from string import Template
 from safelaunch_agent.protocol.incidents import Incident
 from safelaunch_agent.protocol.messages import Placement
 from safelaunch_agent.runtime import torch_queries
+from safelaunch_agent.runtime.log_files import FilteredLog, LogFile, open_log
 from safelaunch_agent.runtime.log_layout import Layout, default_layout
-from safelaunch_agent.runtime.relay import LogFile, Relay, open_log
+from safelaunch_agent.runtime.relay import Relay
 from safelaunch_agent.runtime.site import Site
 from safelaunch_agent.runtime.spec import LaunchError
 from safelaunch_agent.runtime.tasks import in_thread
@@ -28,6 +29,7 @@ class Logs:
         self._layout = Layout([], ("", ""), [])
         self._first_rank = self._checks = 0
         self._relays: list[Relay] = []
+        self._stderr_relays: dict[int, Relay] = {}  # by local rank
 
     async def begin_attempt(self, placement: Placement, variables: list[dict[str, str]]) -> None:
         """Adds to each rank's `variables`, as torch's `LogsSpecs` do."""
@@ -81,40 +83,51 @@ class Logs:
 
     @contextlib.contextmanager
     def open_streams(self, local_rank: int) -> Iterator[list[int]]:
+        stdout, stderr = self._layout.streams[local_rank]
+        console = self._site.console
+        # Streams that end in one place share one pipe, or their order would be lost.
+        shared = stdout == stderr and (stdout.path or console.stdout is console.stderr)
         with contextlib.ExitStack() as opened:
-            descriptors = []
-            for index in (0, 1):
-                descriptors.append(self._open(local_rank, index))
-                opened.callback(os.close, descriptors[-1])
-            yield descriptors
+            relay = self._stderr_relays[local_rank] = self._start_relay(local_rank, 1)
+            opened.callback(os.close, relay.inlet)
+            if shared and not stdout.tee:
+                inlet = os.dup(relay.inlet)
+            elif stdout.path and not stdout.tee:
+                inlet = open_log(stdout.path)
+            else:
+                inlet = self._start_relay(local_rank, 0).inlet
+            opened.callback(os.close, inlet)
+            yield [inlet, relay.inlet]
 
-    def _open(self, local_rank: int, index: int) -> int:
+    def _start_relay(self, local_rank: int, index: int) -> Relay:
         stream, console = self._layout.streams[local_rank][index], self._site.console
-        if stream.path is None:
-            return os.dup(1 + index)
-        if not stream.tee:
-            return open_log(stream.path)
+        prefix = self._prefix(local_rank) if stream.tee else b""
+        logs = [LogFile(stream.path, console.say)] if stream.path else []
         filters = (self._spec.stdout_filters, self._spec.stderr_filters)[index]
+        if stream.tee and filters:
+            wanted = [os.fsencode(each) for each in filters]
+            logs.append(FilteredLog(self._layout.filtered[index], console.say, prefix, wanted))
+        screen = (console.stdout, console.stderr)[index]
+        relay = Relay(screen if stream.tee or not stream.path else None, prefix, logs)
+        relay.start()
+        self._relays.append(relay)
+        return relay
+
+    def _prefix(self, local_rank: int) -> bytes:
         prefix = Template(self._spec.prefix_template or DEFAULT_PREFIX).safe_substitute(
             role_name=self._site.spec.role,
             rank=self._first_rank + local_rank,
             local_rank=local_rank,
             hostname=self._site.host,
         )
-        relay = Relay(
-            LogFile(stream.path, console.say),
-            (console.stdout, console.stderr)[index],
-            os.fsencode(prefix),
-            [os.fsencode(each) for each in filters],
-            LogFile(self._layout.filtered[index], console.say) if filters else None,
-        )
-        relay.start()
-        self._relays.append(relay)
-        return relay.inlet
+        return os.fsencode(prefix)
+
+    def end_of_stderr(self, local_rank: int) -> str:
+        return self._stderr_relays[local_rank].tail().decode(errors="replace")
 
     def wait_until_written(self) -> None:
         for relay in self._relays:
-            relay.finish()
+            relay.finish(leaves_writers=self._site.spec.keep_descendants)
 
     def write_error_file(self, path: str, cause: Incident, timestamp: float) -> None:
         """What the culprit's `@record` wrote, if it ran here; otherwise what we know."""

@@ -1,107 +1,143 @@
-"""Copies one stream of one rank to its log file and, with a prefix, to the console."""
+"""Carries a rank's output to the console and its logs, and remembers how it ended.
 
+Under `-u` each piece of a `print` is a write of its own, so ranks that shared a descriptor would
+mix their lines. Here the start of a line waits for its end, though only for a moment, so that
+prompts and progress bars still show.
+"""
+
+import contextlib
+import errno
 import os
 import select
+import subprocess
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 
-from safelaunch_agent.runtime.console import Screen, write_all
+from safelaunch_agent.runtime import terminals
+from safelaunch_agent.runtime.console import Screen
+from safelaunch_agent.runtime.log_files import LogFile
 
-CHUNK = 65536
-LONGEST_HELD = LARGEST_PIPE = 2**20
-HOLD = 0.1  # how long the start of a line waits for its end
-
-
-class LogFile:
-    """A full disk costs the log, with one warning, and not the job."""
-
-    def __init__(self, path: str, say: Callable[[str], None]) -> None:
-        self._path = path
-        self._say = say
-        self._failed = False
-        self._descriptor = open_log(path)
-
-    def write(self, data: bytes) -> None:
-        try:
-            write_all(self._descriptor, data)
-        except OSError as error:
-            if not self._failed:
-                self._say(f"warning: {self._path} is incomplete: {error.strerror}")
-            self._failed = True
-
-    def close(self) -> None:
-        os.close(self._descriptor)
-
-
-def open_log(path: str) -> int:
-    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_CLOEXEC, 0o666)
+HOLD = 0.2
+LARGEST_PIPE = LONGEST_HELD = 2**20
+TAIL = 65536  # torch follows its message with several C++ stacks
+RESIZE_POLL = 1.0
 
 
 class Relay(threading.Thread):
     """A slow reader holds up this thread and then the rank, as it would with no relay."""
 
-    def __init__(
-        self,
-        log: LogFile,
-        screen: Screen,
-        prefix: bytes,
-        filters: Sequence[bytes],
-        filtered: LogFile | None,
-    ) -> None:
+    def __init__(self, screen: Screen | None, prefix: bytes, logs: Sequence[LogFile]) -> None:
         super().__init__(daemon=True)
-        self._log, self._screen, self._prefix = log, screen, prefix
-        self._filters, self._filtered = filters, filtered
-        self._unfiltered = b""
-        self._source, self.inlet = os.pipe()
-        self._finishing = False
+        self._screen, self._prefix, self._logs = screen, prefix, logs
+        self._terminal = screen.descriptor if screen and screen.is_terminal and not logs else None
+        self._source, self.inlet = (
+            os.pipe() if self._terminal is None else terminals.open_like(self._terminal)
+        )
+        os.set_blocking(self._source, False)
+        self._wakeup = os.eventfd(0)
+        self._lock = threading.Lock()  # for the source and the next three; never held for a write
+        self._unsent, self._tail = bytearray(), bytearray()
+        self._ended = False
+        self._held = bytearray()
+        self._held_until = 0.0
+        self._mid_line = False
+        self._finishing = self._leaves_writers = False
 
-    def run(self) -> None:
-        held, held_since = b"", 0.0
-        for data in self._read():
-            self._log.write(data)
-            self._copy_matches(data)
-            text, now = held + data, time.monotonic()
-            end = text.rfind(b"\n") + 1
-            if end or not held:
-                held_since = now
-            elif now - held_since >= HOLD or len(text) > LONGEST_HELD:
-                end = len(text)
-            self._show(text[:end])
-            held = text[end:]
-        self._show(held)
-        self._copy_matches(b"\n" if self._unfiltered else b"")
-        os.close(self._source)
-        self._log.close()
-        if self._filtered:
-            self._filtered.close()
+    def tail(self) -> bytes:
+        """The last that has been written, even if a slow reader has not taken it yet."""
+        with self._lock:
+            if not self._ended:
+                self._read()
+                os.eventfd_write(self._wakeup, 1)
+            return bytes(self._tail)
 
-    def _read(self) -> Iterator[bytes]:
-        """While the rank is silent it yields empty chunks, so that held text gets out."""
-        source = select.poll()
-        source.register(self._source, select.POLLIN)
-        while not self._finishing:
-            if not source.poll(1000 * HOLD):
-                yield b""
-            elif data := os.read(self._source, CHUNK):
-                yield data
-            else:
-                return
-        if source.poll(0):
-            yield os.read(self._source, LARGEST_PIPE)
-
-    def finish(self) -> None:
-        """Pass on what is in the pipe. A process that was left alive may never close it."""
-        self._finishing = True
+    def finish(self, leaves_writers: bool) -> None:
+        """Passes on what is in the pipe. A process that was left alive may never close it."""
+        self._finishing, self._leaves_writers = True, leaves_writers
+        self.tail()
         self.join()
 
-    def _show(self, text: bytes) -> None:
-        if text:
-            self._screen.show(self, self._prefix, text)
+    def run(self) -> None:
+        is_last = False
+        while not is_last:
+            self._wait()
+            with self._lock:
+                is_last = self._finishing
+                self._read()
+                is_last |= self._ended
+                data, self._unsent = bytes(self._unsent), bytearray()
+            for log in self._logs:
+                log.write(data)
+            # With no log to keep, the rank meets the broken pipe, as it would with no relay.
+            if not self._show(data, is_last) and not self._logs:
+                is_last, self._leaves_writers = True, False
+        if self._leaves_writers and not self._ended:
+            self._hand_over()
+        with self._lock:
+            self._ended = True
+            os.close(self._source)
+            os.close(self._wakeup)
+        for log in self._logs:
+            log.close()
 
-    def _copy_matches(self, data: bytes) -> None:
-        if self._filtered:
-            *lines, rest = (self._unfiltered + data).split(b"\n")
-            self._unfiltered = rest[-CHUNK:]
-            matches = (line for line in lines if any(each in line for each in self._filters))
-            self._filtered.write(b"".join(self._prefix + line + b"\n" for line in matches))
+    def _wait(self) -> None:
+        events = select.poll()
+        for descriptor in (self._source, self._wakeup):
+            events.register(descriptor, select.POLLIN)
+        timeout = None
+        if self._terminal is not None:
+            terminals.copy_size(self._terminal, self._source)
+            timeout = 1000 * RESIZE_POLL
+        if self._held:
+            timeout = 1000 * max(self._held_until - time.monotonic(), 0)
+        if self._wakeup in dict(events.poll(timeout)):
+            os.eventfd_read(self._wakeup)
+
+    def _read(self) -> None:
+        left = LARGEST_PIPE
+        while left > 0 and not self._ended:
+            try:
+                data = os.read(self._source, TAIL)
+            except OSError as error:
+                self._ended = error.errno != errno.EAGAIN  # a terminal ends with EIO
+                return
+            self._ended, left = not data, left - len(data)
+            self._unsent += data
+            self._tail += data
+            del self._tail[:-TAIL]
+
+    def _show(self, data: bytes, is_last: bool) -> bool:
+        """False once the reader has gone."""
+        if self._screen is None:
+            return True
+        was_waiting = bool(self._held)
+        self._held += data
+        if b"\n" in data:
+            end = self._held.rfind(b"\n") + 1
+        else:
+            overdue = was_waiting and time.monotonic() >= self._held_until
+            # The rest of a line that is out already, such as a typed command's echo, goes at once.
+            due = overdue or self._mid_line or len(self._held) > LONGEST_HELD
+            end = len(self._held) if due else 0
+        if text := bytes(self._held[: None if is_last else end]):
+            del self._held[: len(text)]
+            self._mid_line = not text.endswith(b"\n")
+            if not self._screen.show(self if self._prefix else None, self._prefix, text):
+                return False
+        if text or not was_waiting:
+            self._held_until = time.monotonic() + HOLD
+        return True
+
+    def _hand_over(self) -> None:
+        """Or what `--keep-descendants` leaves would die of SIGPIPE at its next line."""
+        outlets = [each.descriptor for each in (*self._logs, self._screen) if each]
+        os.set_blocking(self._source, True)
+        with contextlib.suppress(OSError):
+            subprocess.Popen(
+                ["cat"],
+                stdin=self._source,
+                stdout=outlets[0],
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+            )
