@@ -5,8 +5,9 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("harness", "simulated_job")
+pytest.register_assert_rewrite("harness", "simulated_job", "gpu_lab")
 
+from gpu_lab import Gpus  # noqa: E402
 from harness import Lab  # noqa: E402
 
 
@@ -28,6 +29,11 @@ def lab(tmp_path):
     for run in lab.runs:
         print(f"--- {run.process.args}\n{run.output[-6000:]}")
     assert left == []
+
+
+@pytest.fixture
+def gpus(lab):
+    return Gpus(lab)
 
 
 @pytest.fixture(params=["fresh", "forked"])

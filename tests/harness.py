@@ -151,6 +151,7 @@ class Lab:
         self.folder = folder
         self.temp = temp
         self.runs = []
+        self.safelaunch = SAFELAUNCH
         self._mark = uuid.uuid4().hex
         ours = ("SLURM_", "PET_", "SAFELAUNCH_", "TORCHELASTIC_", "OMP_", "PYTHON")
         self.env = {key: value for key, value in os.environ.items() if not key.startswith(ours)}
@@ -186,7 +187,7 @@ class Lab:
         return run
 
     def launch(self, *arguments, **options):
-        return self.command(SAFELAUNCH, *arguments, **options)
+        return self.command(self.safelaunch, *arguments, **options)
 
     def nodes(self, *arguments, count=2, **options):
         meeting = f"--nnodes={count}", f"--master-port={free_port()}"

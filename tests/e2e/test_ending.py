@@ -231,8 +231,7 @@ def test_our_destroy_is_invisible_to_destructors(lab):
     assert [run.lines for run in job] == [["late True 0 2"], ["late True 1 2"]]
 
 
-def test_our_destroy_is_bounded_and_is_skipped_after_a_graph_capture(lab):
-    """A destroy that never returns stands in for NCCL's, which no CPU build can run."""
+def test_our_destroy_is_bounded(lab):
     script = lab.torch_script("""
         def hang():
             print("destroying")
@@ -241,16 +240,10 @@ def test_our_destroy_is_bounded_and_is_skipped_after_a_graph_capture(lab):
         dist.distributed_c10d.destroy_process_group = hang
         unflushed = open(f"result{rank}", "w")
         unflushed.write("kept")
-        if rank == 1:
-            try:
-                torch.cuda.CUDAGraph.capture_begin(None)
-            except Exception:
-                pass
     """)
     job = lab.nodes("--exit-timeout=600", script)
     assert job.finish() == [0, 0]
     assert "destroying" in job[0].output and "its destroy took over 10 s" in job[0].output
-    assert "destroying" not in job[1].output
     assert (lab.folder / "result0").read_text() == "kept"
 
 

@@ -64,12 +64,11 @@ def test_each_fork_has_its_own_arguments_logs_and_exit_handlers(lab):
     [
         ("import threading; threading.Timer(600, print).start()", r"starts threads \(Thread-1\)"),
         ("import zmq; socket = zmq.Context().socket(zmq.PULL)", r"starts threads \(ZMQbg"),
-        ("import torch; torch.cuda._initialized = True", "initialises CUDA"),
         ("import os; os.environ['RANK']", "KeyError.*RANK and its kin are not yet set"),
         ("import nowhere", "No module named 'nowhere'"),
         ("import os; os.abort()", "killed by SIGABRT"),
     ],
-    ids=["thread", "native thread", "a pretence of CUDA", "variable", "missing", "crash"],
+    ids=["thread", "native thread", "variable", "missing", "crash"],
 )
 def test_what_cannot_be_forked_is_refused(lab, source, words):
     lab.script(source, "common.py")

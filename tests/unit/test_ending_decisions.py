@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from safelaunch_agent.protocol.events import LingerSeen, Swept
+from safelaunch_agent.protocol.events import HeadGone, LingerSeen, Signalled, Swept
 from safelaunch_agent.protocol.instructions import (
     OrderRank,
     Release,
@@ -172,3 +172,30 @@ def test_dismissal_escalates_and_the_scripts_status_stands():
     assert dismissals(job.nodes[0]) == [Order.STOP_WAITING, Order.EXIT_NOW]
     assert job.nodes[0].was_told(SignalRank) == [SignalRank(0, signal.SIGKILL)]
     assert job.exit_codes == [0]
+
+
+def test_a_destroy_with_collectives_pending_waits_where_its_peers_can_still_be_seen():
+    job = SimulatedJob()
+    head, other = job.nodes
+    head.say(Arrived(1, exiting=False, pending=True))
+    finish(other)
+    job.wait(30)
+    assert not head.was_told(Release) and not other.was_told(Release)
+    head.say(Evidence(at_barrier=True, groups={"g": GroupProgress(3, False, False)}))
+    assert head.was_told(Release) == other.was_told(Release) == [Release(0, in_vain=False)]
+
+
+@pytest.mark.parametrize("cause", ["failure", "signal", "lost head"])
+def test_once_its_peer_is_gone_such_a_destroy_is_told_that_it_would_wait_in_vain(cause):
+    job = SimulatedJob()
+    head, other = job.nodes
+    other.stubborn = {0}
+    other.say(Arrived(1, exiting=False, pending=True))
+    if cause == "failure":
+        head.exit(1)
+    elif cause == "signal":
+        head.handle(Signalled(signal.SIGTERM))
+    else:
+        other.handle(HeadGone())
+    job.wait(3)
+    assert other.was_told(Release) == [Release(0, in_vain=True)]

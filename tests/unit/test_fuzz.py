@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from safelaunch import grammar, hostlist, log_settings, parser, rendezvous
 from safelaunch_agent.diagnosis import dumps
+from safelaunch_agent.protocol.gpus import Gpu
 from safelaunch_agent.protocol.incidents import Cause, Incident
 from safelaunch_agent.protocol.messages import NodeStatus, RankEnd, Upward
 from safelaunch_agent.protocol.stacks import Frame, Stacks, ThreadStack
@@ -53,6 +54,7 @@ def test_a_damaged_status_is_dropped_or_survived():
             ),
             stacks=(Stacks((1,), (ThreadStack("t", (Frame("f", 1, "g"),)),)),),
             ends=(RankEnd(1, 1, "how", {"exited": 1.0}),),
+            gpus=(Gpu(0, "0:1", xids=(79,), ranks=(1,)),),
             signals={10: 1},
         )
         data = bytearray(msgspec.msgpack.encode(status))

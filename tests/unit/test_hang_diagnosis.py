@@ -1,9 +1,9 @@
-"""From tables of evidence to who is blamed and when. NCCL's records are made up to its shape."""
+"""From tables of evidence to who is blamed and when."""
 
 import math
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
@@ -26,7 +26,7 @@ from safelaunch_agent.protocol.standings import (
 from safelaunch_agent.protocol.timeouts import Timeouts
 
 WORLD, PAIR = range(4), (2, 3)
-NCCL = {"spins": True}
+NCCL = {"on_device": True}
 
 
 def call(members=WORLD, sequence=5, operation="all_reduce", size=16, timeout=600, **fields):
@@ -54,7 +54,7 @@ def rank(*waits, activity=None, **fields):
     enqueued = {call(each).group: 4 for each in (WORLD, PAIR)} | {
         w.group: w.sequence for w in waits if w.group
     }
-    spins = any(wait.spins for wait in waits)
+    spins = any(wait.on_device for wait in waits)
     usual = {
         "in_wait": bool(waits),
         "blocked": bool(waits),
@@ -63,7 +63,7 @@ def rank(*waits, activity=None, **fields):
         "enqueued": enqueued,
     }
     return Standing(
-        0, activity or (Activity.WORKING if spins else Activity.IDLE), waits=waits, **usual | fields
+        0, activity or (Activity.ON_GPU if spins else Activity.IDLE), waits=waits, **usual | fields
     )
 
 
@@ -132,32 +132,12 @@ TABLE = {
     "before init": ([in_init] * 3 + [rank(**before_init)], 305, [3], "before init"),
     "ended before init": ([in_init] * 3 + [rank(**before_init, **ended)], 5, [3], "ended early"),
     "inside init": ([waiter] * 3 + [replace(in_init, enqueued={})], 305, [3], "inside init"),
-    "nccl: never arrived": ([spinner] * 3 + [rank()], 605, [3], "never arrived"),
     "nccl: ended early": ([spinner] * 3 + [rank(**ended)], 5, [3], "ended early"),
-    "nccl: ended, but we never saw how far it got": (
-        [spinner] * 3 + [rank(**ended, enqueued={})],
-        605,
-        [3],
-        "ended",
-    ),
-    "nccl: the CPU has run ahead": (
-        [rank(call(**NCCL), in_wait=False, blocked=False, enqueued={call().group: 9})] * 3
-        + [rank()],
-        605,
-        [3],
-        "never",
-    ),
     "nccl: another collective": (
         [spinner] * 3 + [rank(call(operation="_allgather_base", **NCCL))],
         5,
         [3],
         "different",
-    ),
-    "nccl: two names for one collective": (
-        [spinner] * 3 + [rank(call(operation="all_reduce_barrier", **NCCL))],
-        605,
-        WORLD,
-        "does not single out",
     ),
     "nccl: a cycle": ([spinner] * 3 + [rank(call(PAIR, **NCCL))], 5, PAIR, "a cycle"),
 }
@@ -168,6 +148,65 @@ def test_who_is_blamed_and_when(ranks, when, suspects, words):
     ended_at, incident, _ = watch(ranks)
     assert (ended_at, list(incident.suspects or [incident.rank])) == (when, list(suspects))
     assert words in incident.what
+
+
+ahead = {call().group: 9}
+NCCL_STALLS = {
+    "never arrived": ([spinner] * 3 + [rank()], [3], "never arrived"),
+    "ended, but we never saw how far it got": (
+        [spinner] * 3 + [rank(**ended, enqueued={})],
+        [3],
+        "ended",
+    ),
+    "the CPU has run ahead": (
+        [rank(call(**NCCL), in_wait=False, blocked=False, enqueued=ahead)] * 3 + [rank()],
+        [3],
+        "never arrived",
+    ),
+    "its GPU has not come to it": (
+        [spinner] * 3 + [rank(call(queued=True, **NCCL))],
+        [3],
+        "waiting for its GPU",
+    ),
+    "a collective is pending, but its line holds the job": (
+        [spinner] * 3
+        + [rank(call(PAIR, **NCCL), activity=Activity.IDLE, in_wait=False, blocked=False)],
+        [3],
+        "it is idle",
+    ),
+    "two names for one collective": (
+        [spinner] * 3 + [rank(call(operation="all_reduce_barrier", **NCCL))],
+        WORLD,
+        "does not single out",
+    ),
+    "counts alone suggest a cycle": (
+        [spinner] * 3 + [rank(call(PAIR, recorded=False, **NCCL), recorder_problem="is off")],
+        PAIR,
+        "a cycle",
+    ),
+}
+
+
+@pytest.mark.parametrize(("ranks", "suspects", "words"), NCCL_STALLS.values(), ids=NCCL_STALLS)
+def test_on_nccl_a_stall_is_named_but_the_groups_timeout_is_left_to_torch(ranks, suspects, words):
+    ended_at, incident, _ = watch(ranks, hang=700)
+    assert (ended_at, list(incident.suspects or [incident.rank])) == (700, list(suspects))
+    assert words in incident.what
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.lists(st.tuples(st.booleans(), st.booleans(), st.booleans()), min_size=3, max_size=3))
+def test_nccl_ranks_that_wait_for_a_live_one_are_never_ended_by_default(choices):
+    ranks = [
+        rank(
+            call(timeout=1, queued=queued, recorded=recorded, **NCCL),
+            in_wait=held,
+            blocked=held,
+            recorder_problem="" if recorded else "is off",
+        )
+        for queued, recorded, held in choices
+    ]
+    assert watch([*ranks, rank()], until=30)[1] is None
 
 
 SPARED = {

@@ -46,7 +46,12 @@ class HangWatch:
             return self._convict(*self._breach, answers=nodes)
         self._excuse_suspension(scene)
         stalls = find_stalls(scene)
-        self.inquiring = any(each.waits for node in nodes for each in node.status.standings)
+        # A rank that falls silent may still wait: NCCL's watchdog takes the GIL before it aborts.
+        self.inquiring = any(
+            each.waits or (self.inquiring and not each.answers)
+            for node in nodes
+            for each in node.status.standings
+        )
         if breach := limits.find_breach(scene, stalls, timeouts.hang, self._excused):
             self._breach = breach, nodes, now
             self._ask(now, fatal=True)

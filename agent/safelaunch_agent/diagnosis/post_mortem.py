@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from safelaunch_agent.diagnosis import gpu_faults, gpu_health
 from safelaunch_agent.diagnosis.meetings import Meeting
 from safelaunch_agent.diagnosis.root_cause import CONSEQUENCES
 from safelaunch_agent.diagnosis.scene import Scene
@@ -33,7 +34,7 @@ SIGNAL_CURES = {
         "give the script a handler: safelaunch passes this signal on",
     ),
     signal.SIGBUS: "check that /dev/shm is not full, and that no mapped file has shrunk",
-    signal.SIGABRT: "read the rank's last lines on stderr, where native code says why it aborts",
+    signal.SIGABRT: "native code has given up: start from what it printed last on this rank",
 }
 GENERAL_CURE = "start from the output of this rank; if the fault is transient, add --max-restarts"
 
@@ -43,19 +44,27 @@ def explain(
 ) -> Incident:
     if cause.cause is Cause.SIGNAL:
         return replace(cause, what=f"{cause.what}; {_describe_stop(nodes)}")
-    if cause.cause in (Cause.BAD_INPUT, Cause.HANG):
+    if cause.cause is Cause.BAD_INPUT:
         return cause
+    found = cause if cause.cause is Cause.HANG else _look_deeper(cause, known, nodes, now)
+    return gpu_health.add_to(found, nodes)
+
+
+def _look_deeper(
+    cause: Incident, known: Sequence[Incident], nodes: Sequence[Testimony], now: float
+) -> Incident:
     scene = Scene(nodes, now)
     scene.add_last_frames(known)
     if deeper := _blame_for_timeout(cause, scene) or _blame_for_abort(cause, scene):
         return replace(deeper, exit_code=cause.exit_code)
     struck = SIGNAL_CURES.get(cause.exit_code - 128)  # type: ignore[call-overload]
+    for_gpu = gpu_faults.cure_for("\n".join((cause.what, *cause.details)))
     general = GENERAL_CURE if cause.rank is not None else ""
     return replace(
         cause,
         frames=cause.frames or _last_place(cause.rank, scene),
         affected=_describe_victims(cause, known, nodes),
-        advice=cause.advice or CURES.get(cause.cause) or struck or general,
+        advice=cause.advice or for_gpu or CURES.get(cause.cause) or struck or general,
     )
 
 

@@ -21,6 +21,7 @@ LOST_PEER_ERRORS = re.compile(
 TIMEOUT_ERRORS = re.compile(
     r"gloo/transport.*Timed out waiting|collective operation timeout|monitoredBarrier"
     r"|DistStoreError.*(wait timeout|Timed out|Socket Timeout)"
+    r"|store->get\(.*got error: (wait timeout|Socket Timeout)|NCCL communicator was aborted"
     r"|Wait timeout|^RuntimeError: Socket Timeout",
     re.DOTALL,
 )

@@ -7,7 +7,7 @@ from safelaunch_agent.diagnosis.scene import Scene
 from safelaunch_agent.diagnosis.stalls import Shape, Stall
 from safelaunch_agent.protocol.incidents import Cause, Incident
 from safelaunch_agent.protocol.standings import Activity, Wait, WaitKind
-from safelaunch_agent.protocol.wording import NOBODY_SINGLED_OUT, numbered
+from safelaunch_agent.protocol.wording import NOBODY_SINGLED_OUT, SAME_STEPS, numbered
 
 MEETINGS_SHOWN = 4
 
@@ -21,8 +21,8 @@ ADVICE = {
     Activity.FROZEN: "find what sent it SIGSTOP",
     Activity.IN_KERNEL: "check the node's file systems and drivers, starting with dmesg",
     Activity.IN_DEBUGGER: "remove the breakpoint, or drop --hang-timeout while you debug",
-    Activity.ENDED: "give every rank the same number of steps, and let none return early",
-    Activity.AT_BARRIER: "give every rank the same number of steps, and let none return early",
+    Activity.ENDED: SAME_STEPS,
+    Activity.AT_BARRIER: SAME_STEPS,
     Activity.IDLE: "see what that line waits for: a loader, a lock, a file or a server",
     Activity.ON_GPU: "look for a kernel that never ends (CUDA_LAUNCH_BLOCKING=1 shows its line), "
     "or check that GPU",
@@ -33,6 +33,7 @@ SLOW_ADVICE = "if this work is meant to take so long, raise the timeout; if not,
 def incident_of(stall: Stall, scene: Scene, why: str) -> Incident:
     first, alone = stall.suspects[0], len(stall.suspects) == 1
     absent = stall.shape is Shape.ABSENT
+    own = [each for each in stall.meetings if each.present.keys() <= set(stall.suspects)]
     return Incident(
         Cause.HANG,
         scene.hosts(stall.suspects),
@@ -41,9 +42,7 @@ def incident_of(stall: Stall, scene: Scene, why: str) -> Incident:
         suspects=() if alone else tuple(stall.suspects),
         frames=scene.frames(first) if stall.singled_out else (),
         details=(*_explain(stall, scene), why),
-        affected=describe_meetings(
-            stall.meetings, scene, leave_out=stall.focus if not absent else ()
-        ),
+        affected=describe_meetings(stall.meetings, scene, leave_out=own if absent else stall.focus),
         advice=ADVICE.get(scene.standing(first).activity if absent else stall.shape, SLOW_ADVICE),
     )
 
@@ -142,7 +141,7 @@ def describe_wait(wait: Wait) -> str:
         return f"{wait.operation}{number} of {wait.group_name}"
     if wait.peer is not None:
         return f"{wait.operation} {'to' if 'send' in wait.operation else 'from'} rank {wait.peer}"
-    return f"{wait.operation.removesuffix('()')}()"
+    return wait.operation if " " in wait.operation else f"{wait.operation.removesuffix('()')}()"
 
 
 def _lay_out(stall: Stall, scene: Scene) -> list[str]:

@@ -1,11 +1,13 @@
 """Tells real work from the background noise of a process that only polls."""
 
+import math
 from dataclasses import dataclass
 
 # The lines are drawn low: to wait for an idle process costs time, to end a busy one costs data.
 CPU_SHARE = 0.03
 BYTES_SENT_PER_SECOND = 256  # more than a line of "still waiting" each second
 BYTES_READ_PER_SECOND = 65536  # more than a monitor's look at /proc
+KEEP_ALIVE_BYTES = 200  # in each second, on each socket: NCCL's RAS sends a message each way
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,8 @@ def did_work(before: Usage, after: Usage) -> bool:
 def got_anything_done(before: Usage, after: Usage) -> bool:
     seconds = after.time - before.time
     earlier_traffic = dict(before.tcp_bytes)
-    traffic = sum(total - earlier_traffic.get(inode, 0) for inode, total in after.tcp_bytes)
+    moved = (total - earlier_traffic.get(inode, 0) for inode, total in after.tcp_bytes)
+    traffic = sum(each for each in moved if each > KEEP_ALIVE_BYTES * math.ceil(seconds))
     return (
         after.cpu_seconds - before.cpu_seconds > CPU_SHARE * seconds
         or after.bytes_read - before.bytes_read > BYTES_READ_PER_SECOND * seconds

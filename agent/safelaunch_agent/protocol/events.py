@@ -3,9 +3,10 @@
 import enum
 from dataclasses import dataclass
 
+from safelaunch_agent.protocol.gpus import Gpu
 from safelaunch_agent.protocol.incidents import Incident
 from safelaunch_agent.protocol.messages import Directive, Hold, LastWords, NodeStatus
-from safelaunch_agent.protocol.rank_messages import Report
+from safelaunch_agent.protocol.rank_messages import Report, ScriptError
 from safelaunch_agent.protocol.stacks import Crash, ThreadStack
 
 
@@ -81,6 +82,7 @@ class RankExited:
     returncode: int | None  # negative for a signal; None if it never started or nobody saw its end
     crash: Crash | None = None
     memory_kill: str | None = None  # the cgroup's figures, if it has had a process killed
+    last_words: ScriptError | None = None  # what native code has printed
 
 
 @dataclass(frozen=True)
@@ -116,7 +118,7 @@ class LingerSeen:
 
 @dataclass(frozen=True)
 class Swept:
-    pass
+    gpus: tuple[Gpu, ...] = ()  # as they were when the attempt failed
 
 
 RankEvent = RankSaid | RankExited | RankSeen | WorkSeen | StacksTaken | LingerSeen

@@ -68,7 +68,7 @@ class Inquiry:
     def _amend(self, rank: RankState, sealed: Standing) -> Standing:
         """The news of an exception or a crash may have been on its way to us at the time."""
         late = self._standing(rank, sealed.wait_at)
-        if rank.broken_wait and not sealed.waits:
+        if (rank.broken_wait or late.timed_out) and not sealed.waits:
             return late
         return replace(sealed, timed_out=late.timed_out, aborted=late.aborted)
 
@@ -76,7 +76,7 @@ class Inquiry:
         return rank.standing(now, self._timeouts.beat_interval)
 
     def _has_long_wait(self, now: float) -> bool:
-        starts = (rank.pulse.wait_at for rank in self._ranks if rank.alive)
+        starts = (rank.pulse.wait_at for rank in self._ranks if rank.alive or rank.exit.returncode)
         return any(each is not None and now - each >= self._timeouts.inquiry for each in starts)
 
     def _still_ranks(self, now: float) -> list[RankState]:

@@ -55,7 +55,7 @@ from safelaunch_agent.protocol.rank_state import RankState
 from safelaunch_agent.protocol.stop_agreement import StopAgreement
 from safelaunch_agent.protocol.stopping import Stopping
 from safelaunch_agent.protocol.timeouts import Timeouts
-from safelaunch_agent.protocol.wording import numbered
+from safelaunch_agent.protocol.wording import SAME_STEPS, numbered
 
 SUSPECT_FOR = 60.0
 GPUS_LAST_CHANCE = 2.0
@@ -255,7 +255,9 @@ class LocalRanks:
             if rank.waiting_since is None:
                 continue
             all_there = rank.barrier <= directive.barrier
-            if rank.pending and all_there and now - rank.waiting_since >= GPUS_LAST_CHANCE:
+            # After a mere signal, a peer that is still saving may yet complete what is pending.
+            no_more_to_come = all_there or self.stopping.after_failure
+            if rank.pending and no_more_to_come and now - rank.waiting_since >= GPUS_LAST_CHANCE:
                 self._release(rank, now, in_vain=self.stopping.begun)
             elif not rank.pending and (all_there or self.stopping.signalled):
                 self._release(rank, now)
@@ -280,10 +282,10 @@ class LocalRanks:
                 rank.leave_early(what, now, on_a_guess=demands.is_vague(demand))
                 self._release(rank, now)
             elif at_barrier and never_met:
-                rank.convict(what)
+                rank.convict(what, advice=SAME_STEPS)
             elif rank.lingering and rank.inert and never_met:
                 self._show_holders(rank, "will never exit")
-                rank.convict(what)
+                rank.convict(what, advice=SAME_STEPS)
             else:
                 continue
             return

@@ -6,6 +6,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from safelaunch_agent.protocol.control import JobAnswer, NodeAnswer, Query, Request
+from safelaunch_agent.protocol.gpus import Gpu
 from safelaunch_agent.protocol.incidents import Incident, Verdict
 from safelaunch_agent.protocol.phases import Phase, Stage
 from safelaunch_agent.protocol.stacks import Stacks
@@ -127,6 +128,7 @@ class NodeStatus(Struct, frozen=True, tag=True, omit_defaults=True):
     surveyed: int = 0  # the survey that `stacks` answers
     stacks: tuple[Stacks, ...] = ()
     ends: tuple[RankEnd, ...] = ()  # once the node is clear
+    gpus: tuple[Gpu, ...] = ()  # likewise, after a failure
 
 
 class LastWords(Struct, frozen=True, tag=True):

@@ -20,6 +20,7 @@ from safelaunch_agent.protocol.events import (
     Tick,
 )
 from safelaunch_agent.protocol.forwarding import Forwarder
+from safelaunch_agent.protocol.gpus import Gpu
 from safelaunch_agent.protocol.history import History
 from safelaunch_agent.protocol.incidents import Blame, Cause, Incident, Verdict, stop_request
 from safelaunch_agent.protocol.instructions import (
@@ -59,6 +60,7 @@ class Node:
         self._attempt = -1
         self._ranks: LocalRanks | None = None  # None once the attempt has been swept
         self._swept: LocalRanks | None = None  # then they are here, for the head's post-mortem
+        self._gpus: tuple[Gpu, ...] = ()
         self.history = History()
         self._faults: list[Incident] = []
         self._past_incidents: tuple[Incident, ...] = ()
@@ -108,7 +110,8 @@ class Node:
                 )
             case Fault(incident):
                 self._faults.append(incident)
-            case Swept():
+            case Swept(gpus):
+                self._gpus = gpus
                 self._past_incidents = self._incidents()
                 self._swept, self._ranks = self._ranks, None
                 self._keep_history(now)
@@ -236,7 +239,6 @@ class Node:
             status = replace(
                 status,
                 stage=ranks.stage,
-                barrier=ranks.barrier,
                 unfinished=ranks.unfinished,
                 finishing=ranks.finishing,
                 demands=ranks.demands,
@@ -246,10 +248,12 @@ class Node:
             inquiry = ranks.inquiry
             status = replace(
                 status,
+                barrier=ranks.barrier,
                 standings=inquiry.standings,
                 surveyed=inquiry.surveyed,
                 stacks=inquiry.stacks(),
                 ends=() if self._ranks else ranks.ends,
+                gpus=() if self._ranks else self._gpus,
                 warned=ranks.warned,
                 furthest_call=ranks.stop_agreement.furthest_call,
             )

@@ -3,16 +3,19 @@
 import signal
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from safelaunch_agent.protocol.events import RankExited
 from safelaunch_agent.protocol.incidents import Cause, Incident
 from safelaunch_agent.protocol.messages import Hold, RankEnd
 from safelaunch_agent.protocol.pulse import Pulse
 from safelaunch_agent.protocol.rank_messages import Evidence, ScriptError
 from safelaunch_agent.protocol.stacks import Crash, users_frames
-from safelaunch_agent.protocol.standings import Activity, Standing
+from safelaunch_agent.protocol.standings import Activity, Standing, Wait, WaitKind
 from safelaunch_agent.protocol.wording import describe_end, exit_code
 
 SILENT_BEATS = 3
+UNSEEN_WAIT = Wait(WaitKind.UNKNOWN, "a collective", on_device=True)
 
 
 @dataclass
@@ -72,8 +75,9 @@ class RankState:
         elif evidence.at_barrier and evidence.groups:  # with no groups, it has not looked
             self.pending = False
 
-    def convict(self, what: str, cause: Cause = Cause.RANK_FAILED) -> None:
-        self.convicted = self.convicted or Incident(cause, self.host, what, rank=self.rank)
+    def convict(self, what: str, cause: Cause = Cause.RANK_FAILED, advice: str = "") -> None:
+        found = Incident(cause, self.host, what, rank=self.rank, advice=advice)
+        self.convicted = self.convicted or found
 
     def leave_early(self, what: str, now: float, on_a_guess: bool = False) -> None:
         self.left_early, self.left_at, self.left_on_a_guess = what, now, on_a_guess
@@ -88,7 +92,8 @@ class RankState:
                 return Incident(kind, self.host, self.left_early, rank=self.rank)
             return None
         crash = self.exit.crash.frames if self.exit.crash else ()
-        error = self.error or ScriptError(describe_end(returncode), frames=crash)
+        native = self.exit.last_words or ScriptError(describe_end(returncode))
+        error = self.error or replace(native, frames=crash)
         cause, what, details = error.kind, error.text, error.details
         if self.exit.memory_kill and exit_code(returncode) == 128 + signal.SIGKILL:
             cause, what = Cause.OUT_OF_MEMORY, f"ran out of memory ({self.exit.memory_kill})"
@@ -121,12 +126,17 @@ class RankState:
         elif -returncode in self.signals_sent:
             how = f"{describe_end(returncode)} from safelaunch"
         else:
-            how = self.error.text if self.error and returncode else describe_end(returncode)
+            error = self.error or self.exit.last_words
+            how = error.text if error and returncode else describe_end(returncode)
         return RankEnd(self.rank, returncode, how, self.moments, self.warned and self.heeds_warning)
 
     def standing(self, now: float, beat_interval: float) -> Standing:
         pulse, broken = self.pulse, self.broken_wait
         evidence = (broken and broken.evidence) or self.evidence
+        words = self.exit.last_words
+        watchdog_fired = words is not None and words.kind is Cause.TIMED_OUT
+        if watchdog_fired and not evidence.waits:
+            evidence = self.last_gpu_wait or replace(evidence, waits=(UNSEEN_WAIT,), in_wait=True)
         failed = bool(self.status or self.exit.returncode)
         answers = pulse.heard_at is not None and now - pulse.heard_at < SILENT_BEATS * beat_interval
         # Evidence grows stale while a rank is silent, but the last word of a failed one stands.
@@ -135,12 +145,14 @@ class RankState:
         wait_at = now if pulse.wait_at is None else pulse.wait_at
         aborted = self.exit.returncode == -signal.SIGABRT
         limits = [wait.timeout for wait in waits if wait.timeout is not None]
-        # NCCL's watchdog raises nothing: it aborts the process.
+        # The watchdog's words are lost to us if the script has sent its stderr elsewhere.
         waited = self.moments.get("exited", now) - wait_at + SILENT_BEATS * beat_interval
-        expired = aborted and any(waited >= limit for limit in limits)
+        expired = watchdog_fired or (aborted and any(waited >= limit for limit in limits))
+        # Its own GPU has held the collective up, and its end is only the result.
+        lagged = expired and bool(waits) and all(wait.queued for wait in waits)
         return Standing(
             self.rank,
-            self._activity(evidence),
+            Activity.ON_GPU if lagged else self._activity(evidence),
             pulse.progress_at,
             pulse.work_at,
             wait_at if waits else 0.0,

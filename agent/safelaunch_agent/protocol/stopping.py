@@ -38,6 +38,10 @@ class Stopping:
         return self._began is not None
 
     @property
+    def after_failure(self) -> bool:
+        return self.begun and self._requested is None
+
+    @property
     def had_to_kill(self) -> bool:
         return self._doomed
 

@@ -4,6 +4,7 @@ import traceback
 from collections.abc import Callable
 from types import TracebackType
 
+from safelaunch_agent.diagnosis import gpu_faults
 from safelaunch_agent.diagnosis.root_cause import kind_of_error
 from safelaunch_agent.protocol.incidents import Cause
 from safelaunch_agent.protocol.rank_messages import Evidence, ScriptError
@@ -30,7 +31,7 @@ def summarise(error: BaseException, find_wait: Callable[[TracebackType], Evidenc
             _text(first), Cause.FAILED_WHILE_STOPPING, _frames(first), evidence=evidence
         )
     if first is last:
-        return ScriptError(_text(last), kinds[0], _frames(last), evidence=evidence)
+        return ScriptError(_text(last), kinds[0], _frames(last), _gpus_words(last), evidence)
     if isinstance(last, SystemExit):
         return ScriptError(
             _text(first), kinds[0], _frames(first), (f"it then {_text(last)}",), evidence
@@ -57,6 +58,11 @@ def _text(error: BaseException) -> str:
     if isinstance(error, SystemExit) and isinstance(error.code, int):
         return f"exited with code {error.code & 0xFF}"
     return headline(error)
+
+
+def _gpus_words(error: BaseException) -> tuple[str, ...]:
+    line = printable(gpu_faults.telling_line(exception_text(error))[:LONGEST_TEXT])
+    return (line,) if line not in headline(error) else ()
 
 
 def _frames(error: BaseException) -> tuple[Frame, ...]:

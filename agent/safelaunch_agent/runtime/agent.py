@@ -257,7 +257,9 @@ class Agent:
         self._attempt = Attempt(around, placement)
 
     async def _sweep(self, how: instructions.Sweep) -> None:
+        assert self._attempt
         await sweep(self._site, self._guard, how)
+        gpus = await self._attempt.gpus.conclude()
         self._site.console.event("node clear")
         self._sweeping = None
-        self._post(Swept())
+        self._post(Swept(gpus))

@@ -11,6 +11,7 @@ from functools import partial
 import psutil
 
 from safelaunch_agent import bootstrap_variables
+from safelaunch_agent.diagnosis.native_errors import read_last_words
 from safelaunch_agent.protocol import events, instructions
 from safelaunch_agent.protocol.control import NodeAnswer, Query, Verb
 from safelaunch_agent.protocol.incidents import EXIT_BAD_INPUT, Cause, Incident
@@ -41,6 +42,7 @@ from safelaunch_agent.runtime import (
 )
 from safelaunch_agent.runtime.cgroup import MemoryWatch
 from safelaunch_agent.runtime.channel import Channel
+from safelaunch_agent.runtime.gpu_checks import GpuChecks
 from safelaunch_agent.runtime.guard import Guard, SpawnError
 from safelaunch_agent.runtime.guard_messages import Spawn
 from safelaunch_agent.runtime.linger import LingerWatch
@@ -83,13 +85,15 @@ class Attempt:
         self._store_host = placement.master_addr
         self._stopped = asyncio.Event()
         self._memory = MemoryWatch()
+        self.gpus = GpuChecks(around.site, self._ranks)
         self._measuring: asyncio.Task[None] | None = None
         spawn(self._run())
 
     async def _run(self) -> None:
         spec = self._site.spec
         try:
-            await self._start_ranks()
+            if not self.placement.checking or await self._gpus_are_fit():
+                await self._start_ranks()
         except LaunchError as error:
             incident = Incident(Cause.BAD_INPUT, self._site.host, str(error), error.exit_code)
             self._post(events.Fault(incident))
@@ -105,6 +109,17 @@ class Attempt:
             )
             await asyncio.sleep(max(spec.monitor_interval, 0 if watches_kernel else until_silent))
             self._look_at_ranks(silent_for=-math.inf if watches_kernel else silence)
+
+    async def _gpus_are_fit(self) -> bool:
+        problems = await first_of(self.gpus.find_unfit(), self._stopped.wait())
+        if not isinstance(problems, list):
+            return False
+        host = self._site.host
+        for problem in problems:
+            self._site.console.say(f"preflight: {host} {problem}")
+        if problems:
+            self._post(events.Fault(Incident(Cause.NODE_BROKEN, host, f"preflight: {problems[0]}")))
+        return not problems
 
     async def _start_ranks(self) -> None:
         spec, around = self._site.spec, self._around
@@ -217,6 +232,8 @@ class Attempt:
             case instructions.OrderRank(_, order, call):
                 self._order(rank, order, call)
             case instructions.TakeStacks():
+                if instruction.fatal:
+                    self.gpus.note_failure()
                 spawn(self._take_stacks(rank, instruction))
             case instructions.Inspect() if rank.watch:
                 spawn(self._inspect(rank, rank.watch))
@@ -286,4 +303,8 @@ class Attempt:
         self._site.console.event("rank reaped", rank=rank.rank, returncode=returncode)
         crash = stack_dumps.of_crash(rank.crash_file) if returncode else None
         memory_kill = self._memory.describe_kill() if returncode else None
-        self._post(events.RankExited(rank.local_rank, returncode, crash, memory_kill))
+        words = None
+        if returncode:
+            self.gpus.note_failure()
+            words = read_last_words(self._around.logs.end_of_stderr(rank.local_rank), returncode)
+        self._post(events.RankExited(rank.local_rank, returncode, crash, memory_kill, words))

@@ -1,6 +1,7 @@
 """Imports the modules of `--preload`, and makes sure that a fork is as good as a fresh start."""
 
 import contextlib
+import ctypes
 import importlib
 import os
 import random
@@ -58,8 +59,7 @@ def _scripts_folder_on_path() -> Iterator[None]:
 
 
 def _check_forkable(name: str) -> None:
-    cuda = sys.modules.get("torch.cuda")
-    if cuda and cuda.is_initialized():
+    if _cuda_is_initialised():
         raise Refusal(f"importing {name} initialises CUDA, which no fork can use; {MEND}")
     others = [each.name for each in threading.enumerate() if each is not threading.main_thread()]
     if not others:
@@ -72,6 +72,15 @@ def _check_forkable(name: str) -> None:
         raise Refusal(
             f"importing {name} starts threads ({some_of(others)}), which no fork has; {MEND}"
         )
+
+
+def _cuda_is_initialised() -> bool:
+    """The driver is asked: `torch.cuda.is_available()` starts it without setting torch's flag."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0)
 
 
 def _native_threads() -> Iterator[str]:

@@ -132,8 +132,8 @@ API int ncclCommFinalize(Comm* comm) {
   while (comm->graphs || (comm->in_flight && !comm->aborted)) usleep(1000);
   return 0;
 }
-API int ncclCommAbort(Comm* comm) { return comm->aborted = true, ncclCommFinalize(comm); }
-API int ncclCommDestroy(Comm* comm) { return ncclCommFinalize(comm); }
+API int ncclCommAbort(Comm* comm) { return comm ? comm->aborted = true, ncclCommFinalize(comm) : 0; }
+API int ncclCommDestroy(Comm* comm) { return comm ? ncclCommFinalize(comm) : 0; }
 
 API int ncclGroupStart() { return ++group_depth, 0; }
 API int ncclGroupEnd() {

@@ -1,0 +1,144 @@
+"""Healthy NCCL jobs are neither ended nor disturbed."""
+
+import re
+
+import pytest
+
+from gpu_lab import only_simulated
+from harness import assert_quiet
+
+
+def test_a_long_wait_on_gloo_after_a_batch_whose_records_never_retire(gpus):
+    job = gpus.launch("""
+        start(timeout=8)
+        side = dist.new_group(backend="gloo", timeout=timedelta(hours=1))
+        exchange()
+        save_checkpoint(20)
+        dist.monitored_barrier(side)
+    """)
+    assert job.finish() == [0]
+    assert_quiet(job)
+
+
+def test_a_timeout_that_was_extended(gpus):
+    job = gpus.launch("""
+        start(timeout=8)
+        dist.distributed_c10d._add_ephemeral_timeout_for_all_pgs(timedelta(seconds=600))
+        save_checkpoint(20)
+        step()
+    """)
+    assert job.finish() == [0]
+    assert_quiet(job)
+
+
+@pytest.mark.parametrize(
+    ("before", "each_step", "env"),
+    [
+        ("graph = capture(dist.all_reduce)", "graph.replay()", {}),
+        ("", "exchange()", {}),
+        ("", "exchange()", {"TORCH_FR_BUFFER_SIZE": "0"}),
+    ],
+    ids=["graph replays", "sends", "sends with no recorder"],
+)
+def test_steps_that_no_collective_counts_are_progress(gpus, before, each_step, env):
+    body = f"""
+        start()
+        {before}
+        for _ in range(100):
+            {each_step}
+            run_kernel(0.1)
+            torch.cuda.synchronize()
+    """
+    job = gpus.launch(body, "--hang-timeout=6", env=env)
+    assert job.finish() == [0]
+    assert "root cause" not in job.output
+
+
+@pytest.mark.parametrize(
+    "env",
+    [{}, {"TORCH_FR_BUFFER_SIZE": "0"}, {"TORCH_NCCL_BLOCKING_WAIT": "1"}],
+    ids=["recorder on", "recorder off", "blocking wait"],
+)
+def test_waits_that_look_like_deadlocks(gpus, env):
+    body = """
+        start()
+        other = dist.new_group()
+        step(other)
+        # The ranks start two collectives in opposite orders, but neither waits in between.
+        first, second = [None, other][:: 1 if rank else -1]
+        pending = dist.all_reduce(ones(), group=first, async_op=True)
+        save_checkpoint(12)
+        dist.all_reduce(total := ones(), group=second, async_op=True).wait()
+        pending.wait()
+        print("total", total.item())
+    """
+    job = gpus.launch(body, env=env)
+    assert job.finish() == [0]
+    assert job.output.count("total 2.0") == 2 and job.notices == []
+
+
+@only_simulated
+def test_our_threads_make_no_context(gpus):
+    body = """
+        start()
+        print("main", os.getpid(), device.index)
+        save_checkpoint(8)
+        step()
+    """
+    job = gpus.launch(body, "--hang-warning=2", env={"MINIGPU_TRACE": "1"})
+    assert job.finish() == [0]
+    assert "never arrived at all_reduce #2" in job.output  # so the recorder has been read
+    contexts = re.findall(r"pid (\d+), thread \1: context on GPU (\d)", job.output)
+    assert sorted(contexts) == sorted(re.findall(r"main (\d+) (\d)", job.output))
+    assert job.output.count("context on GPU") == 2
+
+
+def test_a_look_does_not_spoil_a_capture(gpus):
+    body = """
+        start()
+        graph = capture(lambda tensor: (tensor * 2, save_checkpoint(8)))
+        print("total", step())
+    """
+    job = gpus.launch(body, "--hang-warning=2")
+    assert job.finish() == [0]
+    assert "rank 0 on" in job.notices[0] and job.output.count("total 2.0") == 2
+
+
+@only_simulated
+def test_a_slow_driver_is_never_waited_for_with_the_gil(gpus):
+    body = """
+        start()
+        if rank == 0:
+            for _ in range(20):
+                dist.all_reduce(ones(), async_op=True)
+            minigpu.minigpu_slow_queries(ctypes.c_double(10))
+            pauses, end = [], time.monotonic() + 12
+            while (before := time.monotonic()) < end:
+                time.sleep(0.01)
+                pauses.append(time.monotonic() - before)
+            minigpu.minigpu_slow_queries(ctypes.c_double(0))
+            print("held for a query:", max(pauses) > 9)
+            open("done", "w").close()
+        else:
+            while not os.path.exists("done"):
+                time.sleep(0.1)
+            for _ in range(20):
+                dist.all_reduce(ones(), async_op=True)
+        step()
+    """
+    job = gpus.launch(body, "--hang-warning=2")
+    assert job.finish() == [0]
+    assert "held for a query: False" in job.output
+
+
+def test_a_module_that_starts_the_driver_cannot_be_preloaded(gpus):
+    gpus.lab.script("import torch; torch.cuda.is_available()", "common.py")
+    job = gpus.launch("print('ran')", "--preload=common")
+    assert job.finish() == [2]
+    assert "importing common initialises CUDA" in job.verdict
+
+
+def test_ranks_forked_from_a_preloaded_torch(gpus):
+    job = gpus.launch("start(); print('total', step())", "--preload=torch")
+    assert job.finish() == [0]
+    assert job.output == "total 2.0\n" * 2
