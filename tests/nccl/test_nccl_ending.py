@@ -109,3 +109,9 @@ def test_a_second_init_after_a_destroy_during_an_exception(gpus):
         print("total", step())
     """)
     assert (job.finish(), job.output) == ([0], "total 2.0\n" * 2)
+
+
+def test_a_rank_that_exits_without_a_word_is_named_with_no_timeout(gpus):
+    job = gpus.launch("start(); rank and os._exit(0); step()", *NO_WAY_OUT)
+    assert job.finish() != [0]
+    assert job.verdict.startswith("safelaunch: root cause: rank 1 on HOST: ")

@@ -133,6 +133,12 @@ TABLE = {
     "ended before init": ([in_init] * 3 + [rank(**before_init, **ended)], 5, [3], "ended early"),
     "inside init": ([waiter] * 3 + [replace(in_init, enqueued={})], 305, [3], "inside init"),
     "nccl: ended early": ([spinner] * 3 + [rank(**ended)], 5, [3], "ended early"),
+    "nccl: ended without a word": (
+        [spinner] * 3 + [rank(**ended, enqueued={}, progress_at=20)],
+        25,
+        [3],
+        "ended early",
+    ),
     "nccl: another collective": (
         [spinner] * 3 + [rank(call(operation="_allgather_base", **NCCL))],
         5,
@@ -153,8 +159,8 @@ def test_who_is_blamed_and_when(ranks, when, suspects, words):
 ahead = {call().group: 9}
 NCCL_STALLS = {
     "never arrived": ([spinner] * 3 + [rank()], [3], "never arrived"),
-    "ended, but we never saw how far it got": (
-        [spinner] * 3 + [rank(**ended, enqueued={})],
+    "ended, perhaps after it sent its broadcast": (
+        [rank(call(operation="broadcast", **NCCL))] * 3 + [rank(**ended, enqueued={})],
         [3],
         "ended",
     ),

@@ -2,12 +2,9 @@
 
 from collections.abc import Hashable, Mapping
 
-from safelaunch_agent.diagnosis.meetings import Meeting, is_waiting, key_of
+from safelaunch_agent.diagnosis.meetings import SETTLED_AFTER, Meeting, is_waiting, key_of
 from safelaunch_agent.diagnosis.scene import Scene
 from safelaunch_agent.protocol.standings import Activity, Standing, Wait, WaitKind, is_conjecture
-
-# Each rank's evidence is up to two seconds old. After this long, all of it is true at once.
-SETTLED_AFTER = 5.0
 
 
 def deadlocked(scene: Scene, meetings: Mapping[Hashable, Meeting]) -> set[int]:

@@ -9,6 +9,10 @@ from safelaunch_agent.protocol.standings import Activity, Standing, Wait, WaitKi
 
 # These hold their peers up even in a collective that they have entered.
 INCAPABLE = {Activity.FROZEN, Activity.IN_KERNEL, Activity.UNREACHABLE, Activity.IN_DEBUGGER}
+# No member can complete these before all have begun, as the root of a broadcast can.
+END_TOGETHER = ("allreduce", "allgather", "reducescatter")
+# Each rank's evidence is up to two seconds old. After this long, all of it is true at once.
+SETTLED_AFTER = 5.0
 
 
 @dataclass(eq=False)
@@ -95,11 +99,18 @@ def _call_roll(meeting: Meeting, scene: Scene, seats: dict[int, int]) -> None:
             each.group == group and (each.sequence < wait.sequence or each.queued)
             for each in standing.waits
         )
-        if enqueued is not None and enqueued < wait.sequence:
+        if (enqueued is not None and enqueued < wait.sequence) or _is_gone(standing, wait, scene):
             meeting.absent.add(rank)
         elif enqueued is None or not wait.sequence or behind or standing.activity in INCAPABLE:
             meeting.awaited.add(rank)
     meeting.awaited |= meeting.absent
+
+
+def _is_gone(standing: Standing, wait: Wait, scene: Scene) -> bool:
+    """Had it done its part before it ended, the others would have completed by now."""
+    needs_all = wait.on_device and wait.recorded and _family(wait.operation) in END_TOGETHER
+    long_gone = scene.now - standing.progress_at >= SETTLED_AFTER
+    return needs_all and standing.activity is Activity.ENDED and long_gone
 
 
 def _call_roll_in_init(meeting: Meeting, scene: Scene) -> None:

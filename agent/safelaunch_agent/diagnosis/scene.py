@@ -42,6 +42,9 @@ class Scene:
         for each in self.standings.values() if unsettled else ():
             for group, count in each.enqueued.items():
                 fewest[group] = min(count, fewest.get(group, count))
+        for each in self.standings.values() if unsettled else ():
+            if each.activity is Activity.ENDED and not (each.enqueued or each.waits):
+                fewest.clear()  # it has left without a word, so it may owe anything
         for each in unsettled:
             real = [w for w in each.waits if w.recorded or fewest.get(w.group, 0) < w.sequence]
             known = [wait for wait in real if wait.kind is not WaitKind.UNKNOWN]

@@ -163,6 +163,8 @@ class LocalRanks:
 
     def _on_exit(self, rank: RankState, exit: RankExited, now: float) -> None:
         rank.alive, rank.exit, rank.moments["exited"] = False, exit, now
+        if exit.returncode == 0:
+            rank.pulse.advance(now)
         skipped_barrier = rank.pulse.beat.initialised or rank.pulse.inits
         # The stop may have begun already: a peer's complaint can overtake the news of this exit.
         if skipped_barrier and not (rank.barrier or rank.signals_sent or rank.left_early):
