@@ -11,6 +11,7 @@ from safelaunch_agent.protocol.coordinator import Coordinator
 from safelaunch_agent.protocol.job_state import Job
 from safelaunch_agent.protocol.messages import NodeInfo
 from safelaunch_agent.protocol.node import Node
+from safelaunch_agent.protocol.phases import Check
 from safelaunch_agent.protocol.timeouts import Timeouts
 
 TICK = 0.25
@@ -55,7 +56,7 @@ class SimulatedNode:
                 assert not self.alive, "two attempts overlap"
                 self.alive = set(range(self.info.ranks))
                 self.placements.append(placement)
-            case do.SignalRank(rank, number):
+            case do.SignalRank(rank, number, only_if_caught=False):
                 if rank in self.alive and (rank not in self.stubborn or number == signal.SIGKILL):
                     self.alive.remove(rank)
                     job.queue.append((self, events.RankExited(rank, -number)))
@@ -69,13 +70,17 @@ class SimulatedNode:
 
 
 class SimulatedJob:
-    def __init__(self, size=2, most=None, ranks=1, present=None, max_restarts=0, **timeouts):
+    def __init__(
+        self, size=2, most=None, ranks=1, present=None, max_restarts=0, check=Check.NONE, **timeouts
+    ):
         self.now, self.timeouts = 0.0, Timeouts(**timeouts)
         self.size, self.most, self.ranks = size, most or size, ranks
         self.nodes, self.notices, self.queue = [], [], deque()
         self.store_open, self.running = False, True
         head = self._info("node0")
-        job = Job(head, self.timeouts, "run", "node0:29400", 5000, max_restarts=max_restarts)
+        job = Job(
+            head, self.timeouts, "run", "node0:29400", 5000, max_restarts=max_restarts, check=check
+        )
         self.machine = Coordinator(job, root_cause, HangWatch, self.now)
         for _ in range(size if present is None else present):
             self.join()

@@ -145,6 +145,10 @@ class Options:
     start_method: Annotated[
         str, torchruns("start-method", PROGRAM, "multiprocessing's, under --run-path.", "METHOD")
     ] = "spawn"
+    no_instrument: Annotated[
+        bool,
+        ours("no-instrument", PROGRAM, "Put nothing in the ranks, and watch only from outside."),
+    ] = False
     use_env: Annotated[bool, typer.Option("--use-env", hidden=True)] = False
 
     max_restarts: Annotated[
@@ -214,6 +218,9 @@ class Options:
             "hang-warning", HANGS, "Name the rank that others wait this long for. 0 is never.", "S"
         ),
     ] = 60
+    on_hang: Annotated[
+        str, ours("on-hang", HANGS, "end, or warn: never end a job for a hang.", "ACTION")
+    ] = "end"
     report: Annotated[
         str | None, ours("report", HANGS, "Write how the job ended as JSON.", "PATH")
     ] = None

@@ -1,6 +1,7 @@
 """From the command line and the environment to `Options`."""
 
 import difflib
+import math
 import os
 from collections.abc import Sequence
 from typing import Any, get_args, get_type_hints
@@ -12,7 +13,7 @@ from safelaunch import secret
 from safelaunch.grammar import Flag, normalise
 from safelaunch.options import HELP, NO_VALUE, Options
 from safelaunch_agent.runtime.console import say_now
-from safelaunch_agent.runtime.spec import LaunchError
+from safelaunch_agent.runtime.spec import LARGEST_NUMBER, LaunchError
 
 # torchrun 2.13 has these beside the ones that it also reads as PET_ variables.
 TORCHRUN_ONLY_ON_COMMAND_LINE = {"--logs-specs", "--numa-binding", "--use-env"}
@@ -91,9 +92,11 @@ def _convert(text: str, source: str, hint: Any) -> Any:
     try:
         if kind is bool:  # torchrun takes any integer but zero for on
             return SWITCH_WORDS[text.lower()] if text.lower() in SWITCH_WORDS else bool(int(text))
-        return kind(text)
+        value = kind(text)
     except ValueError:
         raise LaunchError(f"{source} is {text!r}; give {WANTED[kind]}") from None
+    # People type a row of nines for "no limit".
+    return min(value, kind(LARGEST_NUMBER)) if kind in WANTED and value < math.inf else value
 
 
 def _warn_of_misspelt_variables(command: Any) -> None:

@@ -9,7 +9,7 @@ from safelaunch.options import Options
 from safelaunch.slurm import Step
 from safelaunch_agent.runtime import network
 from safelaunch_agent.runtime.console import say_now
-from safelaunch_agent.runtime.spec import Backend, LaunchError, Rendezvous
+from safelaunch_agent.runtime.spec import LARGEST_NUMBER, Backend, LaunchError, Rendezvous
 
 STATIC_PORT, C10D_PORT = 29500, 29400
 YES, NO = ("1", "true", "t", "yes", "y"), ("0", "false", "f", "no", "n")
@@ -23,10 +23,10 @@ class Size:
     @classmethod
     def parse(cls, text: str | None, all_nodes: int) -> "Size":
         text = "1" if text is None else text.replace("auto", str(all_nodes))
-        match = re.fullmatch(r"\s*(\d+)\s*(?::\s*(\d+)\s*)?", text)
+        match = re.fullmatch(r"\s*(\d{1,9})\s*(?::\s*(\d{1,9})\s*)?", text)
         if not match or not 0 < int(match[1]) <= int(match[2] or match[1]):
             raise LaunchError(
-                f"--nnodes cannot be {text!r}; give auto, N or MIN:MAX, with 1 <= MIN <= MAX"
+                f"--nnodes cannot be {text!r}; give auto, N or MIN:MAX, with 1 <= MIN <= MAX < 10^9"
             )
         return cls(int(match[1]), int(match[2] or match[1]))
 
@@ -47,7 +47,7 @@ class RendezvousConf:
         text = self.values.get(key)
         if text is not None and not re.fullmatch(r"\d+(\.\d*)?", text):
             raise LaunchError(f"--rdzv-conf {key} cannot be {text!r}; give a number")
-        return default if text is None else float(text)
+        return default if text is None else min(float(text), LARGEST_NUMBER)
 
     def join_timeout(self, backend: str) -> float:
         if backend in ("static", "etcd"):

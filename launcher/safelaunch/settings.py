@@ -68,6 +68,7 @@ def timeouts(options: Options, under_slurm: bool) -> Timeouts:
     shutdown = Timeouts.shutdown if options.shutdown_timeout is None else options.shutdown_timeout
     if options.barrier_timeout == math.inf:
         raise LaunchError("--barrier-timeout must be finite, since a waiting rank holds its GPU")
+    _choose("--on-hang", options.on_hang, ("end", "warn"))
     in_kernel = "TORCHELASTIC_UNINTERRUPTIBLE_STATE_TIMEOUT"
     return Timeouts(
         heartbeat=_seconds("--heartbeat-timeout", heartbeat) or math.inf,
@@ -82,6 +83,7 @@ def timeouts(options: Options, under_slurm: bool) -> Timeouts:
         hang=_seconds("--hang-timeout", options.hang_timeout) or math.inf,
         hang_warning=_seconds("--hang-warning", options.hang_warning) or math.inf,
         uninterruptible=_seconds(in_kernel, _number_variable(in_kernel) or 0) or math.inf,
+        only_warns=options.on_hang == "warn",
     )
 
 
@@ -112,6 +114,7 @@ def job_spec(
         max_restarts=options.max_restarts,
         monitor_interval=options.monitor_interval,
         keep_descendants=options.keep_descendants,
+        instrument=not options.no_instrument,
         environment=environment,
         devices=devices.one_gpu_each(ranks) if options.virtual_local_rank else None,
         cpus=devices.cpus_near_gpus(options.numa_binding, ranks) if options.numa_binding else None,
@@ -142,6 +145,8 @@ def _modules_to_preload(options: Options, command: Command) -> tuple[str, ...]:
             raise LaunchError(f"--preload: {name!r} is no module's name; try --preload torch")
     if modules and (not command.is_python or "$" in command.arguments[0]):
         raise LaunchError("--preload needs one Python script for all ranks; drop it")
+    if modules and options.no_instrument:
+        raise LaunchError("--preload runs our code in the ranks; drop it, or --no-instrument")
     return modules
 
 

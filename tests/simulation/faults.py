@@ -17,6 +17,7 @@ def schedule(world):
 def _strike(world, fault):
     host = world.random.choice(list(world.hosts.values()))
     world.log(host, "suffers", fault.__name__)
+    world.faults.append((fault.__name__, host))
     fault(world, host)
 
 
@@ -65,6 +66,14 @@ def a_stop_signal(world, host):
         world.after(world.moment(), each.handle, signalled)
 
 
+def a_preemption(world, host):
+    host.handle(events.Signalled(signal.SIGTERM))
+
+
+def a_bad_gpu(world, host):
+    host.is_unfit = True
+
+
 def a_warning(world, host):
     host.handle(events.Notified(signal.SIGUSR1))
 
@@ -78,5 +87,5 @@ FAULTS = [
     *(a_rank_crashes, a_rank_crashes, the_store_dies),
     *(the_agent_is_killed, the_agent_and_guard_are_killed),
     *(a_pause, a_partition, a_partition, a_reconnect),
-    *(a_stop_signal, a_warning, a_node_joins),
+    *(a_stop_signal, a_preemption, a_warning, a_node_joins, a_bad_gpu),
 ]

@@ -6,7 +6,7 @@ from safelaunch_agent.diagnosis.root_cause import root_cause
 from safelaunch_agent.protocol import events, node
 from safelaunch_agent.protocol import instructions as do
 from safelaunch_agent.protocol.messages import Directive, LastWords
-from safelaunch_agent.protocol.rank_messages import Arrived, Returned
+from safelaunch_agent.protocol.rank_messages import Arrived, AsksForStop, CallsMade, Order, Returned
 from safelaunch_agent.protocol.timeouts import IMPATIENT_SILENCE
 from simulation import promises
 
@@ -16,17 +16,34 @@ TICK = 1.0
 class Rank:
     """It works, returns, meets the others and exits, unless something gets in its way."""
 
-    def __init__(self, host, local_rank):
+    def __init__(self, host, local_rank, checking):
         self.host, self.world, self.local_rank = host, host.world, local_rank
         self.alive, self.succeeded, self.at_barrier, self.dying = True, False, False, False
-        self.manner = self.world.random.choice(["dies", "dies", "saves", "ignores"])
+        self.manner = self.world.random.choice(["dies", "dies", "saves", "ignores", "asks"])
+        self.checking, self.fails_check = checking, checking and host.is_unfit
+        self.asks = self.died_asking = False
+        if self.manner == "asks":
+            self.world.after(self.world.moment(), self.ask_for_stop)
         self.world.after(
             0.5 + self.world.random.random() * self.world.random.choice([2, 2, 6]), self.finish
         )
 
-    def finish(self):
+    def ask_for_stop(self):
         if self.alive and not self.dying:
-            self.succeeded = self.at_barrier = True
+            self.asks = True
+            self.host.handle(events.RankSaid(self.local_rank, AsksForStop()))
+
+    def obey(self, order):
+        if order is Order.HOLD_CALLS:
+            self.world.after(0, self.host.handle, events.RankSaid(self.local_rank, CallsMade(1)))
+        elif order is Order.STOP_AT_CALL:
+            self.world.after(self.world.moment(), self.finish)
+
+    def finish(self):
+        if self.fails_check:
+            self.exit(1)
+        elif self.alive and not (self.dying or self.at_barrier):
+            self.succeeded, self.at_barrier = not self.checking, True
             for report in (Returned(0), Arrived(1, exiting=True)):
                 self.host.handle(events.RankSaid(self.local_rank, report))
 
@@ -34,9 +51,11 @@ class Rank:
         if self.at_barrier:
             self.world.after(self.world.moment(), self.exit, 0)
 
-    def signal(self, number):
-        if number == signal.SIGKILL or self.manner == "dies":
-            self.dying = True
+    def signal(self, number, only_if_caught):
+        if self.manner == "asks" and only_if_caught:
+            return
+        if number == signal.SIGKILL or self.manner in ("dies", "asks"):
+            self.dying, self.died_asking = True, self.asks and not self.at_barrier
             self.world.after(self.world.moment(), self.exit, -number)
         elif self.manner == "saves":
             self.dying = True
@@ -45,6 +64,7 @@ class Rank:
     def exit(self, returncode):
         if self.alive:
             self.alive = False
+            self.fails_check |= self.checking and returncode != 0
             self.host.handle(events.RankExited(self.local_rank, returncode))
 
 
@@ -59,7 +79,7 @@ class Host:
         self.has_descendants = self.killed = False
         self.guard_was_heard = False
         self.verdict = None
-        self.signalled = False
+        self.signalled = self.is_unfit = False
         self.out_of_touch = False  # for long enough that either side may give the other up
         self.missed_verdict = False
         self._last_contact = {True: born, False: born}  # by whether the head was the receiver
@@ -125,12 +145,14 @@ class Host:
             case do.SendStatus(status):
                 world.send(self, head.host, head.handle, status)
             case do.StartRanks(placement):
-                promises.ranks_start(self)
-                self.ranks = [Rank(self, each) for each in range(self.info.ranks)]
+                promises.ranks_start(self, placement)
+                self.ranks = [Rank(self, n, placement.checking) for n in range(self.info.ranks)]
                 self.placements[placement.attempt] = placement, self.ranks
                 self.has_descendants = True
-            case do.SignalRank(local_rank, number):
-                self.ranks[local_rank].signal(number)
+            case do.SignalRank(local_rank, number, only_if_caught):
+                self.ranks[local_rank].signal(number, only_if_caught)
+            case do.OrderRank(local_rank, order):
+                self.ranks[local_rank].obey(order)
             case do.Release(local_rank):
                 self.ranks[local_rank].release()
             case do.Sweep():

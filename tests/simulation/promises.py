@@ -6,6 +6,7 @@ lost, may conclude alone. It may then call a job failed that succeeded, but neve
 """
 
 from safelaunch_agent.protocol.incidents import Cause
+from safelaunch_agent.protocol.phases import Check
 
 TIME_TO_END = 100  # after the last fault; it covers every restart
 
@@ -27,8 +28,11 @@ def store_closes(world):
         )
 
 
-def ranks_start(host):
+def ranks_start(host, placement):
     assert not host.live_ranks and not host.has_descendants, f"two attempts overlap on {host.name}"
+    if host.world.check is Check.FIRST and not placement.checking:
+        checks = [ranks for earlier, ranks in host.placements.values() if earlier.checking]
+        assert checks and not checks[-1][0].fails_check, f"{host.name} runs the script unchecked"
 
 
 def _assert_work_is_done(world, who):
@@ -44,6 +48,10 @@ def _assert_work_is_done(world, who):
 def head_concludes(world, verdict):
     if verdict.root_cause is None:
         _assert_work_is_done(world, "the head")
+        return
+    assert not world.only_victim("a_node_joins"), "a node's joining fails the job"
+    can_be_spared = world.only_victim("a_bad_gpu") and world.least < len(world.hosts)
+    assert not can_be_spared, "a node that the job can do without fails it"
 
 
 def node_concludes(host, verdict):
@@ -55,7 +63,8 @@ def node_concludes(host, verdict):
     left = host.signalled and verdict.root_cause and verdict.root_cause.cause is Cause.SIGNAL
     late = not host.placements and world.head.exited
     cut_off = host.is_out_of_touch() or host.missed_verdict or world.head.host.killed
-    if not (left or late or cut_off):
+    dropped = any(rank.fails_check for rank in host.ranks)
+    if not (left or late or cut_off or dropped):
         assert verdict == world.head.verdict, f"{host.name} has another verdict than the head"
 
 
@@ -65,6 +74,10 @@ def after_each_step(world):
 
 def at_the_end(world):
     assert not world.head.running
+    if world.only_victim("a_preemption"):
+        blocks = (block for host in world.hosts.values() for block in host.placements.values())
+        unsaved = [rank for _, ranks in blocks for rank in ranks if rank.died_asking]
+        assert not unsaved, "a rank that asks is ended before stop_requested() is true"
     assert world.head.host.killed or not world.head.store_open, "the store is left open"
     for host in world.hosts.values():
         assert not host.running and not host.live_ranks, f"{host.name} is left running"

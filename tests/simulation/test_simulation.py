@@ -48,6 +48,18 @@ BUGS = {
         "self._directive.phase is Phase.GATHERING",
         "success for unfinished work|does not end",
     ),
+    "a passed check counts as the job's success": (
+        node.Node,
+        " or self._directive.script_follows",
+        "",
+        "success for unfinished work",
+    ),
+    "a node that comes late is not checked": (
+        coordinator.Coordinator,
+        "any(not member.checked",
+        "all(not member.checked",
+        "unchecked",
+    ),
     "a node prefers its own failure to the head's verdict": (
         node.Node,
         "self._verdict = directive.verdict\n",

@@ -13,6 +13,7 @@ from safelaunch_agent.protocol import coordinator, events
 from safelaunch_agent.protocol import instructions as do
 from safelaunch_agent.protocol.job_state import Job
 from safelaunch_agent.protocol.messages import LastWords, NodeInfo, NodeStatus
+from safelaunch_agent.protocol.phases import Check
 from safelaunch_agent.protocol.timeouts import Timeouts
 from simulation import faults, promises
 from simulation.host import TICK, Host
@@ -27,7 +28,9 @@ class Head:
 
     def __init__(self, world, host):
         self.world, self.host = world, host
-        job = Job(host.info, TIMEOUTS, "run", "node0:1", 2, max_restarts=world.restarts)
+        job = Job(
+            host.info, TIMEOUTS, "run", "node0:1", 2, max_restarts=world.restarts, check=world.check
+        )
         self.machine = coordinator.Coordinator(job, root_cause, HangWatch, host.clock())
         self.store_open = self.exited = self.tick_is_due = False
         self.store_number = 0
@@ -90,18 +93,26 @@ class World:
         self.least = self.size if self.random.random() < 0.6 else self.random.randint(1, self.size)
         self.ranks, self.restarts = pick([1, 1, 2]), pick([0, 0, 1, 2])
         self.loss, self.slowest = pick([0, 0, 0.1]), pick([0.01, 0.1, 0.8])
+        self.check = pick([Check.NONE, Check.NONE, Check.FIRST])
+        self.faults = []  # each with its host, as they have struck
         self.cuts = set()  # (from, to)
         self.hosts = {}
         self.log(
             self,
             "has",
-            f"{self.least}:{self.size} nodes, {self.restarts} restarts, loss {self.loss}",
+            f"{self.least}:{self.size} nodes, {self.restarts} restarts, loss {self.loss}, "
+            f"check {self.check.value}",
         )
         self.head = Head(self, self.add_host(delay=0))
         self.every_tick(self.head)
-        for _ in range(self.size - 1):
+        for _ in range(pick([self.size, self.size, self.least]) - 1):
             self.add_host(delay=self.random.random())
         self.last_fault = faults.schedule(self)
+
+    def only_victim(self, fault):
+        """The host that `fault` has struck, if it is not the head and nothing else has gone wrong."""
+        calm = self.loss == 0 and self.slowest <= 0.1 and [f for f, _ in self.faults] == [fault]
+        return self.faults[0][1] if calm and self.faults[0][1] is not self.head.host else None
 
     def add_host(self, delay):
         name = f"node{len(self.hosts)}"

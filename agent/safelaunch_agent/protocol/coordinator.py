@@ -50,7 +50,6 @@ class Coordinator:
         self._witnesses: list[Member] = []  # those placed in the attempt, lost ones included
         self._reminder = Reminder(now)
         self._last_call_since: float | None = None
-        self._checking = job.check is not Check.NONE
         self._exit_clock = ExitClock(job.timeouts.exit, now)
         self._store_open = self._someone_waits = False
 
@@ -152,6 +151,8 @@ class Coordinator:
         addresses = (member.node.head_address for member in state.roster.members.values())
         reached_at = next(filter(None, addresses), None)
         address = job.master_addr or reached_at or "127.0.0.1"
+        unchecked = any(not member.checked for member in state.roster.choose())
+        state.checking = unchecked and job.check is not Check.NONE
         state.roster.place(
             Placement(
                 state.attempt,
@@ -161,7 +162,7 @@ class Coordinator:
                 address,
                 job.store_port,
                 head_address=reached_at,
-                checking=self._checking,
+                checking=state.checking,
             )
         )
         self._detective = self._new_detective(job.timeouts)
@@ -178,7 +179,7 @@ class Coordinator:
             member.progress and (member.status.finishing or member.status.stage > Stage.RUNNING)
             for member in placed
         )
-        if not spares or len(placed) >= state.job.head.max_nodes or ending:
+        if not spares or len(placed) >= state.job.head.max_nodes or ending or state.checking:
             self._last_call_since = None
         elif self._last_call_is_over():
             state.note(spares[0].node, Cause.NODE_JOINED, "joined the job")
@@ -217,10 +218,9 @@ class Coordinator:
         state = self.state
         cause, budget = self._close_the_case(), state.job.max_restarts
         final = [each for each in state.incidents.values() if each.cause in NO_USE_RESTARTING]
-        if self._checking and cause is None and state.job.check is Check.FIRST:
-            self._checking = False
-            self._regather("starting the script")
-        elif cause is None or self._checking:
+        if state.checking:
+            self._conclude_check(cause)
+        elif cause is None:
             self._finish(cause)
         elif final:
             self._finish(final[0] if cause.cause in NO_FAILURES else cause)
@@ -231,6 +231,23 @@ class Coordinator:
         elif state.restarts < budget:
             state.restarts += 1
             self._regather(f"restart {state.restarts} of {budget} after {cause.in_full()}")
+        else:
+            self._finish(cause)
+
+    def _conclude_check(self, cause: Incident | None) -> None:
+        state = self.state
+        if state.job.check is Check.ONLY or state.stop_signal:
+            self._finish(cause)
+        elif cause is None:
+            for member in state.roster.placed:
+                member.checked = True
+            self._regather("starting the script")
+        elif cause.cause is Cause.RESTART_REQUESTED or (
+            cause.cause in MEMBERSHIP_CHANGES and state.can_replace_nodes()
+        ):
+            self._regather(f"checking again after {cause}")
+        elif self._membership.drop_unfit(cause):
+            self._regather(f"warning: going on without a node that failed its check: {cause}")
         else:
             self._finish(cause)
 

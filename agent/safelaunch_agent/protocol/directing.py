@@ -10,7 +10,7 @@ from safelaunch_agent.protocol.exit_clock import ExitClock
 from safelaunch_agent.protocol.instructions import SendDirective
 from safelaunch_agent.protocol.job_state import JobState
 from safelaunch_agent.protocol.messages import Directive
-from safelaunch_agent.protocol.phases import Phase
+from safelaunch_agent.protocol.phases import Check, Phase
 
 
 class Director:
@@ -29,7 +29,8 @@ class Director:
             self._stop_call = None
         everyone_started = len(statuses) == len(state.roster.placed)
         warned = signal.SIGUSR1 in state.signals or any(each.warned for each in statuses)
-        wants_stop = warned or state.stop_signal is not None
+        stop_signal = state.stop_signal or (signal.SIGTERM if state.restart_is_planned else None)
+        wants_stop = warned or stop_signal is not None
         if wants_stop and everyone_started and state.phase is not Phase.GATHERING:
             self._stop_call = self._stop_call or stop_agreement.choose_call(
                 each.furthest_call for each in statuses
@@ -37,12 +38,13 @@ class Director:
         self._directive = Directive(
             state.phase,
             attempt=state.attempt,
+            script_follows=state.checking and state.job.check is Check.FIRST,
             barrier=min((each.barrier for each in statuses), default=0) if everyone_started else 0,
             finishing=any(each.finishing for each in statuses),
             demands=demands.merge(demand for each in statuses for demand in each.demands),
             overdue=exit_clock.overdue,
             dismissals=exit_clock.dismissals,
-            stop_signal=state.stop_signal,
+            stop_signal=stop_signal,
             kill_now=state.kill_now,
             signals=state.signals,
             wants_stop=wants_stop,

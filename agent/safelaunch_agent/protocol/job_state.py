@@ -9,6 +9,8 @@ from safelaunch_agent.protocol.phases import Check, Phase, Stage
 from safelaunch_agent.protocol.roster import Roster
 from safelaunch_agent.protocol.timeouts import Timeouts
 
+PLANNED = (Cause.NODE_JOINED, Cause.NODE_LEFT, Cause.RESTART_REQUESTED)
+
 
 @dataclass(frozen=True)
 class Job:
@@ -29,6 +31,7 @@ class JobState:
     now: float
     phase: Phase = Phase.GATHERING
     attempt: int = -1
+    checking: bool = False  # the attempt runs the check, and not the script
     restarts: int = 0
     incidents: dict[tuple[str, int | None, Cause], Incident] = field(default_factory=dict)
     stop_signal: int | None = None
@@ -41,6 +44,12 @@ class JobState:
 
     def note(self, node: NodeInfo, cause: Cause, what: str) -> Incident:
         return self.incidents.setdefault((node.id, None, cause), Incident(cause, node.host, what))
+
+    @property
+    def restart_is_planned(self) -> bool:
+        """Nothing has failed, so the ranks may save first."""
+        first = next(iter(self.incidents.values()), None)
+        return first is not None and first.cause in PLANNED and self.phase is not Phase.GATHERING
 
     def statuses(self) -> list[NodeStatus]:
         return [member.status for member in self.roster.placed if member.progress]

@@ -81,6 +81,19 @@ class Membership:
                 )
                 self._expel(member, Verdict(self._note_loss(member, what)))
 
+    def drop_unfit(self, cause: Incident) -> bool:
+        """Sends the node away that has failed its check, if the job can do without it."""
+        state = self._state
+        reporters = {key[0] for key, each in state.incidents.items() if str(each) == str(cause)}
+        for member in state.roster.placed:
+            owns_rank = cause.rank is not None and cause.rank in member.testimony().ranks
+            if owns_rank or (cause.rank is None and member.node.id in reporters):
+                enough = len(state.roster.members) > state.job.head.min_nodes
+                if enough and member.node.id != state.job.head.id:
+                    self._expel(member, Verdict(cause))
+                    return True
+        return False
+
     def _admit(self, status: NodeStatus) -> Member | None:
         state = self._state
         node = status.node

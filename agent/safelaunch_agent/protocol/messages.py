@@ -143,6 +143,7 @@ class Directive(Struct, frozen=True, tag=True, omit_defaults=True):
     serial: int = 0
     attempt: int = -1
     placement: Placement | None = None  # None for a spare
+    script_follows: bool = False  # this attempt is only the check, so its success is not the job's
     barrier: int = 0  # the last barrier that every rank of the job has reached
     finishing: bool = False
     demands: tuple[Demand, ...] = ()

@@ -178,7 +178,7 @@ class Node:
         known = list(self._incidents())
         if self._stop_signal:
             known.append(stop_request(self._info.host, self._stop_signal, self._stopped_by_ctl))
-        if self._directive.phase is not Phase.SWEEPING:
+        if self._directive.phase is not Phase.SWEEPING or self._directive.script_follows:
             known.append(Incident(Cause.NODE_LOST, self._head or self._info.host, what))
         self._verdict = Verdict(self._blame(known))
         # The head may still hear us, and must not take ranks that we stopped for finished ones.

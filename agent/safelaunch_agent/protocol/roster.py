@@ -20,6 +20,7 @@ class Member:
     hung_up: bool = False
     killed: bool = False  # its guard is cleaning up in the agent's place
     status_at: float = 0.0
+    checked: bool = False  # it has passed the preflight
 
     def hear(self, status: NodeStatus, now: float) -> None:
         self.status, self.status_at, self.heard, self.hung_up = status, now, now, False
@@ -101,9 +102,12 @@ class Roster:
         present = some_of(member.node.host for member in self.members.values())
         return f"{wanted - len(self.members)} of {wanted} nodes (here so far: {present})"
 
+    def choose(self) -> list[Member]:
+        return sorted(self.members.values(), key=self._order)[: self._head.max_nodes]
+
     def place(self, job: Placement) -> None:
         """Give out consecutive rank blocks. `job` has the fields that all nodes share."""
-        chosen = sorted(self.members.values(), key=self._order)[: self._head.max_nodes]
+        chosen = self.choose()
         role_sizes: Counter[str] = Counter()
         for member in chosen:
             role_sizes[member.node.role] += member.node.ranks

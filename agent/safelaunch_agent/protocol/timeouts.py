@@ -23,6 +23,7 @@ class Timeouts:
     uninterruptible: float = float("inf")
     hang: float = float("inf")
     hang_warning: float = 60.0
+    only_warns: bool = False  # no hang ends the job, whatever its limit or proof
 
     @property
     def beat_interval(self) -> float:

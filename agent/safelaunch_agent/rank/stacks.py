@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import itertools
 import linecache
 import os
 import signal
@@ -99,11 +100,14 @@ def to_frames(stack: Iterable[tuple[FrameType, int]]) -> tuple[Frame, ...]:
 
 def exception_text(error: BaseException) -> str:
     lines = traceback.format_exception_only(type(error), error)
-    return "".join(line for line in lines if not line.startswith(" "))
+    return "".join(itertools.dropwhile(lambda line: line.startswith(" "), lines))  # a SyntaxError's
 
 
 def headline(error: BaseException) -> str:
     first, _, rest = exception_text(error).rstrip().partition("\n")
+    if not first.partition(":")[2].strip() and rest:  # the words begin on a later line
+        words, _, rest = rest.lstrip().partition("\n")
+        first = f"{first.rstrip()} {words}"
     # torch wraps the error of a loader's worker, whose own words then come last.
     if rest.startswith("Original Traceback"):
         first = f"{first} {rest.splitlines()[-1]}"

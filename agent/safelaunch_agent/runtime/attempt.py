@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import math
 import os
+import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -77,9 +78,12 @@ class Attempt:
         self.placement = placement
         spec = around.site.spec
         self._command = environment.check_command(spec) if placement.checking else spec.command
-        files = f"{around.site.folder}/{placement.attempt}"
+        files = around.site.folder / "stacks"
+        shutil.rmtree(files, ignore_errors=True)  # those of the last attempt
+        with contextlib.suppress(OSError):  # a full disk costs only the stacks
+            files.mkdir()
         self._ranks = [
-            RankProcess(i, placement.first_rank + i, f"{files}-stacks-{i}", f"{files}-crash-{i}")
+            RankProcess(i, placement.first_rank + i, f"{files}/live-{i}", f"{files}/crash-{i}")
             for i in range(around.site.spec.ranks)
         ]
         self._store_host = placement.master_addr

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -57,6 +58,8 @@ class Logs:
             prefix = placement.run_id.replace("/", "_")
             self._run_folder = Path(tempfile.mkdtemp(prefix=f"{prefix}_", dir=root))
             self._site.log_folder = self._run_folder if spec.directory else None
+        elif self._run_folder.is_relative_to(self._site.folder):  # nobody will look there
+            shutil.rmtree(self._run_folder, ignore_errors=True)
         return default_layout(
             spec, self._run_folder / f"attempt_{placement.attempt - self._checks}"
         )

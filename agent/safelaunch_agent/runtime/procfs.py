@@ -4,6 +4,7 @@ import contextlib
 import os
 import platform
 import re
+import struct
 from collections.abc import Container
 
 from safelaunch_agent.diagnosis.holders import Wait
@@ -23,11 +24,13 @@ _CALLS = {
     "pselect6": (270, 72),
     "epoll_wait": (232, None),
     "epoll_pwait": (281, 22),
+    "clock_nanosleep": (230, 115),
 }
 _COLUMN = {"x86_64": 0, "aarch64": 1, "riscv64": 1}.get(platform.machine())
 _NAMES = {} if _COLUMN is None else {str(row[_COLUMN]): name for name, row in _CALLS.items()}
 
 # Which argument is the timeout, and which value of it means none.
+_ABSOLUTE_TIME = 1
 _MINUS_ONE = 0xFFFFFFFF
 _POLL_TIMEOUTS = {
     "poll": (2, _MINUS_ONE),
@@ -75,6 +78,21 @@ def pipe_or_socket_inode(pid: int, descriptor: int) -> int | None:
         target = os.readlink(f"/proc/{pid}/fd/{descriptor}")
         if match := re.fullmatch(r"(?:pipe|socket):\[(\d+)\]", target):
             return int(match[1])
+    return None
+
+
+def sleep_of(pid: int, thread: int) -> tuple[int | None, float] | None:
+    """For a thread in a plain sleep: its clock and its deadline, or None and its whole length."""
+    number, *words = read(pid, "task", thread, "syscall").split() or [""]
+    call, arguments = _NAMES.get(number), [int(word, 16) for word in words]
+    if call == "clock_nanosleep":
+        clock, address = arguments[0] if arguments[1] & _ABSOLUTE_TIME else None, arguments[2]
+    elif call in ("select", "pselect6") and arguments[0] == 0:  # Python's, before 3.11
+        clock, address = None, arguments[4]
+    else:
+        return None
+    with contextlib.suppress(OSError, struct.error), open(f"/proc/{pid}/mem", "rb", 0) as memory:
+        return clock, struct.unpack("q", os.pread(memory.fileno(), 8, address))[0]
     return None
 
 

@@ -17,6 +17,7 @@ class LaunchError(Exception):
         self.exit_code = exit_code
 
 
+LARGEST_NUMBER = 10**9  # of seconds or of anything else: timers and messages can hold it
 FORWARDED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 
 
@@ -100,6 +101,7 @@ class JobSpec:
     max_restarts: int = 0
     monitor_interval: float = 0.1
     keep_descendants: bool = False
+    instrument: bool = True
     environment: Mapping[str, str] = field(default_factory=dict)  # for every rank
     devices: tuple[str, ...] | None = None  # one for each local rank, under --virtual-local-rank
     cpus: tuple[frozenset[int], ...] | None = None  # for each local rank

@@ -1,6 +1,7 @@
 """Reads a saved report, and turns it into text or into a Chrome trace."""
 
 import itertools
+import json
 from pathlib import Path
 
 import msgspec
@@ -30,14 +31,14 @@ class _Versioned(msgspec.Struct):
 
 def load(path: Path) -> Report:
     try:
-        content = path.read_bytes()
-        version = msgspec.json.decode(content, type=_Versioned).format_version
+        content = json.loads(path.read_bytes())
+        version = msgspec.convert(content, _Versioned).format_version
         if version > FORMAT_VERSION:
             raise ControlError(f"{path} has format {version}, from a newer safelaunch; upgrade")
-        return msgspec.json.decode(content, type=Report)
+        return msgspec.convert(content, Report)
     except OSError as error:
         raise ControlError(f"cannot read {path}: {error.strerror}") from None
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+    except (msgspec.ValidationError, ValueError, RecursionError) as error:
         raise ControlError(f"{path} is no report of safelaunch: {error}") from None
 
 
@@ -117,4 +118,4 @@ def trace(report: Report) -> bytes:
                 "args": {"name": f"rank {tid}"},
             }
         )
-    return msgspec.json.encode({"traceEvents": events})
+    return json.dumps({"traceEvents": events}).encode()
