@@ -1,4 +1,4 @@
-"""The variables that make a Python start the bootstrap, which then undoes them."""
+"""The variables that make a Python start the bootstrap; `rank/site/sitecustomize.py` reads them."""
 
 from pathlib import Path
 
@@ -10,7 +10,7 @@ FOLDER = str(Path(__file__).parent / "rank" / "site")
 
 
 def for_rank(config: RankConfig, python_path: str | None) -> dict[str, str]:
-    return {CONFIG_VARIABLE: msgspec.json.encode(config).decode(), **path(python_path)}
+    return {CONFIG_VARIABLE: f"- {msgspec.json.encode(config).decode()}", **path(python_path)}
 
 
 def path(python_path: str | None) -> dict[str, str]:

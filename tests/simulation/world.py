@@ -110,7 +110,7 @@ class World:
         self.last_fault = faults.schedule(self)
 
     def only_victim(self, fault):
-        """The host that `fault` has struck, if it is not the head and nothing else has gone wrong."""
+        """The host that `fault` has struck, if it is not the head and all else is well."""
         calm = self.loss == 0 and self.slowest <= 0.1 and [f for f, _ in self.faults] == [fault]
         return self.faults[0][1] if calm and self.faults[0][1] is not self.head.host else None
 

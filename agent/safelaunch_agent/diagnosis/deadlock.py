@@ -7,9 +7,12 @@ from safelaunch_agent.diagnosis.scene import Scene
 from safelaunch_agent.protocol.standings import Activity, Standing, Wait, WaitKind, is_conjecture
 
 
-def deadlocked(scene: Scene, meetings: Mapping[Hashable, Meeting]) -> set[int]:
+def deadlocked(
+    scene: Scene, meetings: Mapping[Hashable, Meeting], heed_ways_out: bool = True
+) -> set[int]:
     """Start from all that may be stuck, and free each for which any wait could still end."""
     stuck = {rank for rank, each in scene.standings.items() if _may_be_stuck(each, scene.now)}
+    stuck -= {rank for rank in stuck if heed_ways_out and scene.standings[rank].way_out}
     ended = {rank for rank, each in scene.standings.items() if each.activity is Activity.ENDED}
     mismatched = {key for key, meeting in meetings.items() if meeting.mismatched}
     while stuck:

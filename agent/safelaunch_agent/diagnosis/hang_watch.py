@@ -1,6 +1,9 @@
 """Watches one attempt for hangs: when to look, when to warn, and when to end it."""
 
+import re
 from collections.abc import Sequence
+
+from msgspec.structs import replace
 
 from safelaunch_agent.diagnosis import limits, post_mortem
 from safelaunch_agent.diagnosis.scene import Scene
@@ -12,6 +15,7 @@ from safelaunch_agent.protocol.instructions import Say
 from safelaunch_agent.protocol.messages import Survey
 from safelaunch_agent.protocol.standings import Activity
 from safelaunch_agent.protocol.timeouts import Timeouts
+from safelaunch_agent.protocol.wording import SPARED
 
 SILENT_BEATS = 3
 SURVEY_LIMIT = 3.0
@@ -27,6 +31,7 @@ class HangWatch:
         self._surveys = 0
         self._asked_at = 0.0
         self._breach: tuple[Incident, Sequence[Testimony], float] | None = None
+        self._spared = False  # `--on-hang warn` has made a warning of the present breach
         self._excused = float("-inf")
         self._warned_of: float | None = None  # when the wait that we warned of began
         self._last_stalled = 0.0
@@ -43,7 +48,8 @@ class HangWatch:
         if self.survey and not self._is_answered(self.survey, nodes, scene):
             return None
         if self._breach:
-            return self._convict(*self._breach, answers=nodes)
+            incident = self._convict(*self._breach, answers=nodes)
+            return self._spare(incident, now) if timeouts.only_warns else incident
         self._excuse_suspension(scene)
         stalls = find_stalls(scene)
         # A rank that falls silent may still wait: NCCL's watchdog takes the GIL before it aborts.
@@ -52,9 +58,12 @@ class HangWatch:
             for node in nodes
             for each in node.status.standings
         )
-        if breach := limits.find_breach(scene, stalls, timeouts.hang, self._excused):
+        breach = limits.find_breach(scene, stalls, timeouts.hang, self._excused)
+        if breach and self._spared:
+            self._last_stalled = now
+        elif breach:
             self._breach = breach, nodes, now
-            self._ask(now, fatal=True)
+            self._ask(now, fatal=not timeouts.only_warns)
             return None
         return self._warn(scene, stalls)
 
@@ -85,6 +94,14 @@ class HangWatch:
         found = limits.find_breach(scene, find_stalls(scene), self._timeouts.hang, self._excused)
         return found or breach
 
+    def _spare(self, incident: Incident, now: float) -> Say:
+        self._breach, self.survey, self._spared, self._last_stalled = None, None, True, now
+        self._warned_of = self._asked_at if self._warned_of is None else self._warned_of
+        self._gap = max(self._gap, self._timeouts.hang_warning)
+        self._next_warning = now + min(self._gap, LONGEST_GAP)
+        details = [re.sub("^ended ", "it would be ended ", each) for each in incident.details]
+        return Say(f"warning: {replace(incident, details=(*details, SPARED)).in_full()}")
+
     def _excuse_suspension(self, scene: Scene) -> None:
         activities = {each.activity for each in scene.standings.values()}
         all_listed = len(scene.standings) == scene.world_size
@@ -98,7 +115,8 @@ class HangWatch:
         notable = [
             stall
             for stall in stalls
-            if now - max(stall.since, self._excused) >= timeouts.hang_warning
+            if stall.escapers
+            or now - max(stall.since, self._excused) >= timeouts.hang_warning
             or now - max(limits.stalled_since(stall, scene), self._excused) >= timeouts.hang / 2
         ]
         idle = bool(idlers) and now - max(idle_since, self._excused) >= timeouts.hang / 2
@@ -117,7 +135,8 @@ class HangWatch:
             self._ask(now, fatal=False)
             return None
         self._due_since = None
-        self._gap = min(2 * self._gap or max(now - since, 1.0), LONGEST_GAP)
+        first_gap = timeouts.hang_warning if notable and notable[0].escapers else 1.0
+        self._gap = min(2 * self._gap or max(now - since, first_gap), LONGEST_GAP)
         if self._warned_of is None:
             self._warned_of = since
             if now + self._gap >= since + timeouts.hang - SURVEY_LIMIT:  # the verdict will do
@@ -137,4 +156,5 @@ class HangWatch:
             return None
         waited, self._warned_of = self._last_stalled - self._warned_of, None
         self._next_warning = self._gap = 0.0
+        self._spared = False
         return Say(f"the job has recovered, after a wait of {waited:.0f} s")

@@ -49,7 +49,7 @@ def _passed_timeout(stall: Stall, scene: Scene, excused: float) -> float | None:
         moves_data = standing.activity is Activity.WORKING
         # NCCL's timeouts are left to torch's watchdog, which alone knows if they were extended.
         timeouts = [(not wait.on_device and wait.timeout) or math.inf for wait in standing.waits]
-        if is_held(standing) and not moves_data and waited >= max(timeouts):
+        if is_held(standing) and not (moves_data or standing.way_out) and waited >= max(timeouts):
             return max(timeouts)
     return None
 

@@ -51,7 +51,19 @@ def warning_of(stall: Stall, scene: Scene) -> str:
     waiters = f"{numbered('rank', stall.waiters)} waited {scene.now - stall.since:.0f} s"
     who = f"{numbered('rank', stall.suspects)} on {scene.hosts(stall.suspects)}"
     lines = [f"warning: {waiters}; {who}: {_accuse(stall, scene)}"]
-    return "\n  ".join([*lines, *_explain(stall, scene)])
+    return "\n  ".join([*lines, *_explain(stall, scene), *_describe_way_out(stall, scene)])
+
+
+def _describe_way_out(stall: Stall, scene: Scene) -> list[str]:
+    if not stall.escapers:
+        return []
+    standing = scene.standing(stall.escapers[0])
+    timeout = max((wait.timeout or 0 for wait in standing.waits), default=0)
+    torchs = f"torch ends the wait after {timeout:g} s, and " if timeout else ""
+    return [
+        f"this is no proof of a deadlock, since rank {standing.rank} {standing.way_out}",
+        f"{torchs}--hang-timeout would end the job",
+    ]
 
 
 def _explain(stall: Stall, scene: Scene) -> list[str]:

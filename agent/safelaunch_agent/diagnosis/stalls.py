@@ -39,13 +39,16 @@ class Stall:
     roots: set[int]  # waited for, and waiting for nobody
     since: float
     proven: bool
+    escapers: tuple[int, ...] = ()  # but for their ways out, it would be proven
 
 
 def find_stalls(scene: Scene) -> list[Stall]:
     """The oldest first."""
     meetings = find_meetings(scene)
     doomed = deadlocked(scene, meetings)
-    stalls = [_judge(scene, tied, doomed) for tied in _tie_together(meetings.values())]
+    any_way_out = any(each.way_out for each in scene.standings.values())
+    doubtful = deadlocked(scene, meetings, heed_ways_out=False) if any_way_out else set()
+    stalls = [_judge(scene, tied, doomed, doubtful) for tied in _tie_together(meetings.values())]
     return sorted(stalls, key=lambda stall: stall.since)
 
 
@@ -76,11 +79,12 @@ def _tie_together(meetings: Iterable[Meeting]) -> list[list[Meeting]]:
     return groups
 
 
-def _judge(scene: Scene, meetings: list[Meeting], doomed: set[int]) -> Stall:
+def _judge(scene: Scene, meetings: list[Meeting], doomed: set[int], doubtful: set[int]) -> Stall:
     waiters = {rank for meeting in meetings for rank in meeting.present}
     held = {rank for rank in waiters if is_held(scene.standings[rank])}
     roots = {rank for meeting in meetings for rank in meeting.awaited} - held
     proven = bool(waiters & doomed)
+    escapers = [rank for rank in waiters & doubtful if scene.standings[rank].way_out and not proven]
     core, culpable = meetings, roots
     if proven:  # a rank that is merely late as well has nothing to do with it
         core = [meeting for meeting in meetings if doomed & meeting.present.keys()]
@@ -98,7 +102,8 @@ def _judge(scene: Scene, meetings: list[Meeting], doomed: set[int]) -> Stall:
         if shape is Shape.ALL_PRESENT:
             singled_out = len(suspects) < len(waiters) or focus[0].wait.kind is WaitKind.INIT
     since = min(scene.standings[rank].wait_at for rank in waiters)
-    return Stall(shape, suspects, singled_out, focus, meetings, waiters, roots, since, proven)
+    proof = proven, tuple(sorted(escapers))
+    return Stall(shape, suspects, singled_out, focus, meetings, waiters, roots, since, *proof)
 
 
 def _most_alarming(scene: Scene, ranks: set[int]) -> list[int]:

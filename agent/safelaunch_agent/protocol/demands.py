@@ -16,9 +16,11 @@ def of_rank(rank: int, evidence: Evidence, destroying: bool) -> list[Demand]:
         if wait.kind is not WaitKind.INIT and not is_conjecture(wait, evidence.recorder_problem)
     ]
     collectives = [wait for wait in waits if wait.kind is WaitKind.COLLECTIVE]
-    stuck = evidence.at_barrier or evidence.parked
+    parked = evidence.parked and not evidence.way_out
+    stuck = evidence.at_barrier or parked
     # What is pending on a GPU holds up only a rank that waits for it. An exit does not.
-    held = destroying if evidence.at_barrier else evidence.parked and evidence.is_held
+    held = destroying if evidence.at_barrier else parked and evidence.is_held
+    held &= all(wait.on_device for wait in waits if wait.kind is not WaitKind.UNKNOWN)
     return [
         Demand(
             rank,

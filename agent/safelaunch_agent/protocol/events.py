@@ -77,12 +77,21 @@ class RankSaid:
 
 
 @dataclass(frozen=True)
+class SpeakerLeft:
+    """The Python that spoke for the rank has ended or given up, and the rank lives on."""
+
+    local_rank: int
+    barriers: int  # it will come to none of these any more
+    still_asks_for_stop: bool = False
+
+
+@dataclass(frozen=True)
 class RankExited:
     local_rank: int
     returncode: int | None  # negative for a signal; None if it never started or nobody saw its end
     crash: Crash | None = None
     memory_kill: str | None = None  # the cgroup's figures, if it has had a process killed
-    last_words: ScriptError | None = None  # what native code has printed
+    last_words: ScriptError | None = None  # native code's, or those of a Python beneath the rank
 
 
 @dataclass(frozen=True)
@@ -121,6 +130,6 @@ class Swept:
     gpus: tuple[Gpu, ...] = ()  # as they were when the attempt failed
 
 
-RankEvent = RankSaid | RankExited | RankSeen | WorkSeen | StacksTaken | LingerSeen
+RankEvent = RankSaid | SpeakerLeft | RankExited | RankSeen | WorkSeen | StacksTaken | LingerSeen
 NodeEvent = Tick | Directive | Signalled | Notified | HeadGone | Refused | Fault | Swept | RankEvent
 CoordinatorEvent = Tick | NodeStatus | LastWords | HungUp | StoreExited | Fault

@@ -112,7 +112,7 @@ class Inquiry:
     def take_stacks(self, now: float, fatal: bool, native: bool = False) -> None:
         self._deadline = now + SURVEY_LIMIT
         for rank in self._ranks:
-            if rank.alive and rank.pulse.heard_at is not None and not rank.finalizing:
+            if rank.alive and rank.pulse.has_speaker and not rank.finalizing:
                 self._awaited.add(rank.local_rank)
                 # The native frames of a rank that waits are those of the wait.
                 self._emit(TakeStacks(rank.local_rank, fatal, native and not rank.evidence.waits))

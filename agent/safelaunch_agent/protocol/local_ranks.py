@@ -10,6 +10,7 @@ from safelaunch_agent.protocol.events import (
     RankExited,
     RankSaid,
     RankSeen,
+    SpeakerLeft,
     StacksTaken,
     WorkSeen,
 )
@@ -55,7 +56,7 @@ from safelaunch_agent.protocol.rank_state import RankState
 from safelaunch_agent.protocol.stop_agreement import StopAgreement
 from safelaunch_agent.protocol.stopping import Stopping
 from safelaunch_agent.protocol.timeouts import Timeouts
-from safelaunch_agent.protocol.wording import SAME_STEPS, numbered
+from safelaunch_agent.protocol.wording import SAME_STEPS, SPARED, numbered
 
 SUSPECT_FOR = 60.0
 GPUS_LAST_CHANCE = 2.0
@@ -145,6 +146,10 @@ class LocalRanks:
         match event:
             case RankSaid():
                 self._on_report(rank, event, now)
+            case SpeakerLeft():
+                rank.barrier = max(rank.barrier, event.barriers)
+                rank.waiting_since, rank.pending, rank.pulse.has_speaker = None, False, False
+                rank.asks_for_stop &= event.still_asks_for_stop
             case RankExited():
                 self._on_exit(rank, event, now)
             case WorkSeen():
@@ -167,7 +172,7 @@ class LocalRanks:
             rank.pulse.advance(now)
         skipped_barrier = rank.pulse.beat.initialised or rank.pulse.inits
         # The stop may have begun already: a peer's complaint can overtake the news of this exit.
-        if skipped_barrier and not (rank.barrier or rank.signals_sent or rank.left_early):
+        if skipped_barrier and not (rank.arrived or rank.signals_sent or rank.left_early):
             rank.leave_early("exited with code 0 while its peers still needed it", now)
 
     def _on_report(self, rank: RankState, said: RankSaid, now: float) -> None:
@@ -180,6 +185,7 @@ class LocalRanks:
                 rank.hear_evidence(report)
             case Initialising():
                 rank.pulse.inits += 1
+                rank.in_group, rank.left_early = True, None
                 rank.pulse.advance(now)
                 rank.broken_wait, rank.evidence = None, Evidence()
                 rank.moments.setdefault("initialising", now)
@@ -189,6 +195,7 @@ class LocalRanks:
                 rank.pulse.set_sections(report, now)
             case Hello():
                 rank.pulse.start_over()
+                rank.in_group = False
             case AsksForStop():
                 rank.asks_for_stop, rank.calls_made = True, None
                 self.stop_agreement.tell(rank)
@@ -198,13 +205,16 @@ class LocalRanks:
                 rank.calls_made = count
             case Returned():
                 rank.heeds_warning = report.heeds_warning
-                rank.error, rank.moments["returned"] = report.error, now
+                rank.moments["returned"] = now
                 self._note_broken_wait(rank, report.error)
                 # Beneath a wrapper, more commands may follow this one.
                 if not said.wrapped:
-                    rank.status, rank.hold = report.status, Hold.WORKING
+                    rank.status, rank.error, rank.hold = report.status, report.error, Hold.WORKING
+                elif report.error and report.error.kind is Cause.RANK_FAILED and rank.in_group:
+                    rank.leave_early(f"left its process group with {report.error.text}", now)
             case Arrived():
                 rank.barrier, rank.waiting_since = max(rank.barrier, report.barrier), now
+                rank.arrived = True
                 rank.exiting = report.exiting and not said.wrapped
                 rank.destroying = not report.exiting and not said.wrapped
                 rank.pending, rank.moments["arrived"] = report.pending, now
@@ -216,7 +226,7 @@ class LocalRanks:
                     self._release(rank, now)
             case Destroyed():
                 rank.destroying, rank.waiting_since, rank.evidence = False, None, Evidence()
-                rank.moments["destroyed"] = now
+                rank.moments["destroyed"], rank.in_group = now, False
             case Finalizing():
                 rank.finalizing = not said.wrapped
                 rank.moments.setdefault("destroyed", now)
@@ -284,10 +294,10 @@ class LocalRanks:
                 rank.leave_early(what, now, on_a_guess=demands.is_vague(demand))
                 self._release(rank, now)
             elif at_barrier and never_met:
-                rank.convict(what, advice=SAME_STEPS)
+                self._end_hang(rank, what, advice=SAME_STEPS)
             elif rank.lingering and rank.inert and never_met:
                 self._show_holders(rank, "will never exit")
-                rank.convict(what, advice=SAME_STEPS)
+                self._end_hang(rank, what, advice=SAME_STEPS)
             else:
                 continue
             return
@@ -317,7 +327,7 @@ class LocalRanks:
             # The lines after the call have not run, so this cannot count as a success. The first
             # round is left to the other ranks, whose end may be all that the call waits for.
             if self._dismissals > 1:
-                rank.convict("is stuck in destroy_process_group()")
+                self._end_hang(rank, "is stuck in destroy_process_group()")
             return
         if not rank.dismissals:
             who = f"rank {rank.rank} on {self._host}"
@@ -339,11 +349,20 @@ class LocalRanks:
         """Missing beats prove nothing, since a healthy C call may hold the GIL for hours."""
         limits = self._timeouts
         if rank.stopped_since is not None and now - rank.stopped_since >= limits.heartbeat:
-            rank.convict(f"was stopped by a signal for {limits.heartbeat:g} s")
+            self._end_hang(rank, f"was stopped by a signal for {limits.heartbeat:g} s")
         since = rank.uninterruptible_since
         if since is not None and now - since >= limits.uninterruptible:
             what = f"was stuck in the kernel for {limits.uninterruptible:g} s"
-            rank.convict(what, Cause.NODE_BROKEN)
+            self._end_hang(rank, what, Cause.NODE_BROKEN)
+
+    def _end_hang(
+        self, rank: RankState, what: str, cause: Cause = Cause.RANK_FAILED, advice: str = ""
+    ) -> None:
+        if not self._timeouts.only_warns:
+            rank.convict(what, cause, advice)
+        elif what != rank.spared_for:
+            rank.spared_for = what
+            self._emit(Say(f"warning: rank {rank.rank} on {self._host} {what}; {SPARED}"))
 
     def _note_incident(self, rank: RankState) -> None:
         if incident := rank.incident():

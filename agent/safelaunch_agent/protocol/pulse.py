@@ -18,6 +18,7 @@ class Pulse:
     beat: Beat = field(default_factory=Beat)
     work: WorkSeen | None = None
     inits: int = 0
+    has_speaker: bool = False  # not between two Pythons, nor after our part has given up
     _kernel_looks: int = 0
     _section_changes: int = 0
     _sections: dict[int, tuple[Section, float]] = field(default_factory=dict)
@@ -35,7 +36,7 @@ class Pulse:
             self.wait_at = None
         elif self.wait_at is None:
             self.wait_at = now
-        self.beat, self.heard_at = beat, now
+        self.beat, self.heard_at, self.has_speaker = beat, now, True
         return progressed
 
     def advance(self, now: float) -> None:

@@ -30,7 +30,8 @@ class RankConfig(Struct, frozen=True):
     endpoint: tuple[str, int] | None
     beat_interval: float
     barrier_timeout: float
-    console_fd: int | None  # the agent's stdout, for a rank whose own leads elsewhere
+    # For a rank whose stdout leads elsewhere, the agent's: its descriptor, device and inode.
+    console: tuple[int, tuple[int, int]] | None
 
 
 class GroupProgress(Struct, frozen=True):
@@ -61,6 +62,7 @@ class Beat(Struct, frozen=True, tag=True):
     waiting: bool = False
     gpu_waits_ended: int = 0  # each is work, even if every beat finds the rank in the next
     initialised: bool = False
+    has_torch: bool = False
     calls_heartbeat: bool = False
     step: int | None = None
     own_threads: tuple[int, ...] = ()  # the bootstrap's, the one that beats first
@@ -81,6 +83,8 @@ class Evidence(Struct, frozen=True, tag=True):
     on_gpu: bool = False  # it stands in one wait for its GPU
     in_debugger: bool = False
     recorder_problem: str = ""  # it completes "the flight recorder ..."
+    way_out: str = ""  # why the wait proves nothing; it completes "the rank ..."
+    guarded_lines: tuple[tuple[bytes, int], ...] = ()  # where a timeout's error might be caught
     threads: tuple[ThreadView, ...] = ()
     surveyed: bool = False
 
@@ -95,10 +99,17 @@ class ScriptError(Struct, frozen=True):
     frames: tuple[Frame, ...] = ()
     details: tuple[str, ...] = ()
     evidence: Evidence | None = None  # the wait that it broke off
+    childs_code: int | None = None  # it may only pass on that a subprocess has ended with this
 
 
 class Hello(Struct, frozen=True, tag=True):
-    """Follows the first beat. The script starts once the agent has acknowledged it."""
+    """A Python's first word."""
+
+    nested: bool = False  # it is beneath another, and about to join the job's group
+
+
+class GaveUp(Struct, frozen=True, tag=True):
+    """Our part in this Python has ended, and the script runs on."""
 
 
 class Initialising(Struct, frozen=True, tag=True):
@@ -107,6 +118,8 @@ class Initialising(Struct, frozen=True, tag=True):
 
 class Initialised(Struct, frozen=True, tag=True):
     """The default group has been made."""
+
+    job_wide: bool = True
 
 
 class AsksForStop(Struct, frozen=True, tag=True):
@@ -157,6 +170,7 @@ class Finalizing(Struct, frozen=True, tag=True):
 
 Report = (
     Hello
+    | GaveUp
     | AsksForStop
     | CallsMade
     | Warned
@@ -178,6 +192,7 @@ class RankMessage(Struct, frozen=True):
     local_rank: int
     pid: int
     report: Report
+    serial: int = 0  # of a report that waits for its reply
 
 
 class Order(enum.Enum):
@@ -192,5 +207,7 @@ class Order(enum.Enum):
 
 
 class OrderMessage(Struct, frozen=True):
-    order: Order
+    order: Order | None = None  # None in a bare reply
     call: int = 0
+    serial: int = 0  # of the report that it replies to
+    earlier_groups: int = 0  # job-wide ones, made by the rank's earlier Pythons

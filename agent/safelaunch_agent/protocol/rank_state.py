@@ -31,7 +31,9 @@ class RankState:
     error: ScriptError | None = None
     broken_wait: ScriptError | None = None  # one of torch's, which the script may yet survive
 
+    in_group: bool = False  # the Python that speaks for it, from its init to its destroy
     barrier: int = 0
+    arrived: bool = False  # at any barrier
     waiting_since: float | None = None
     destroying: bool = False  # inside the script's own call, at the barrier or past it
     pending: bool = False  # it is at the barrier, and its destroy would wait for its GPU
@@ -58,6 +60,7 @@ class RankState:
     traced: bool = False
     signals_sent: set[int] = field(default_factory=set)
     convicted: Incident | None = None  # a failure that the agent found, not the rank
+    spared_for: str = ""  # the last one that `--on-hang warn` has made a warning
 
     @property
     def waiting(self) -> bool:
@@ -93,7 +96,7 @@ class RankState:
             return None
         crash = self.exit.crash.frames if self.exit.crash else ()
         native = self.exit.last_words or ScriptError(describe_end(returncode))
-        error = self.error or replace(native, frames=crash)
+        error = self.error or replace(native, frames=native.frames or crash)
         cause, what, details = error.kind, error.text, error.details
         if self.exit.memory_kill and exit_code(returncode) == 128 + signal.SIGKILL:
             cause, what = Cause.OUT_OF_MEMORY, f"ran out of memory ({self.exit.memory_kill})"
@@ -168,11 +171,12 @@ class RankState:
             inits=None if pulse.heard_at is None else pulse.inits,
             initialised=pulse.beat.initialised,
             returned=self.status is not None,
-            answers=answers or not self.alive or pulse.heard_at is None,
+            answers=answers or not self.alive or not pulse.has_speaker,
             calls_heartbeat=pulse.beat.calls_heartbeat,
             step=pulse.beat.step,
             section=pulse.section,
             overdue=pulse.overdue_section(now) if self.alive else None,
+            way_out=evidence.way_out,
             recorder_problem=evidence.recorder_problem,
         )
 

@@ -52,6 +52,10 @@ def fold(stacks: Iterable[Stacks]) -> tuple[Stacks, ...]:
     return tuple(sorted(folded, key=lambda each: (len(each.ranks), each.ranks)))
 
 
+def is_installed(file: str) -> bool:
+    return bool(_INSTALLED.search(file))
+
+
 def users_frames(frames: Sequence[Frame]) -> tuple[Frame, ...]:
     """For a program that is itself installed, all but torch's and Python's count as the user's."""
     for foreign in (_INSTALLED, _TORCH_OR_PYTHON):

@@ -76,6 +76,7 @@ class Standing(Struct, frozen=True, omit_defaults=True):
     section: Section | None = None
     overdue: Section | None = None
     recorder_problem: str = ""
+    way_out: str = ""  # why its wait proves nothing; it completes "the rank ..."
 
 
 def is_conjecture(wait: Wait, recorder_problem: str) -> bool:

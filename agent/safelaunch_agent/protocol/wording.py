@@ -7,6 +7,7 @@ from itertools import groupby
 MOST_SPANS = 12
 
 NOBODY_SINGLED_OUT = "the evidence does not single out a rank"
+SPARED = "--on-hang warn lets the job run on"
 SAME_STEPS = "give every rank the same number of steps, and let none return early"
 
 

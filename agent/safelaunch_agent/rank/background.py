@@ -4,10 +4,20 @@ import _thread
 import contextlib
 import os
 import signal
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable
 
 native_ids: list[int] = []
 idents: set[int] = set()
+main_ident = 0  # kept, since gevent changes what `threading` says of it
+
+
+def start_over() -> None:
+    """A fork has none of its parent's threads."""
+    global main_ident
+    main_ident = threading.main_thread().ident or 0
+    native_ids.clear()
+    idents.clear()
 
 
 def start_thread(function: Callable[[], None]) -> None:
@@ -18,16 +28,9 @@ def start_thread(function: Callable[[], None]) -> None:
         idents.add(_thread.get_ident())
         function()
 
-    with signals_blocked():
-        _thread.start_new_thread(run, ())
-
-
-@contextlib.contextmanager
-def signals_blocked() -> Iterator[None]:
-    """A thread started in here inherits the mask, so it never takes a signal from the main one."""
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # it is inherited
     try:
-        yield
+        _thread.start_new_thread(run, ())
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 

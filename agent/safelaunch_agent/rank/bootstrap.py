@@ -1,66 +1,78 @@
-"""Puts the parts together, before the script's first line."""
+"""Decides when a Python begins to speak for its rank, and starts our part in it.
+
+A rank is a tree of processes. A Python with no other above it starts at once. One beneath it, as a
+subprocess or a fork, is mostly a helper such as a loader's worker, and starts only if it joins the
+job's process group. Until then it pays for this file, which therefore imports next to nothing.
+"""
 
 import atexit
-import contextlib
-import functools
 import os
+import sys
 from collections.abc import Callable
 
-import msgspec
-
 from safelaunch_agent.import_hooks import after_import
-from safelaunch_agent.protocol.messages import PROTOCOL_VERSION
-from safelaunch_agent.protocol.rank_messages import RankConfig
-from safelaunch_agent.rank import debugger, exit_status, progress, reexec, stacks, torch_private
-from safelaunch_agent.rank.ending import Ending
-from safelaunch_agent.rank.groups import Groups
-from safelaunch_agent.rank.heartbeat import Heartbeat, open_sections
-from safelaunch_agent.rank.link import Link
-from safelaunch_agent.rank.meter import Meter
-from safelaunch_agent.rank.stop_request import StopRequest
-from safelaunch_agent.rank.waits import WaitFinder
 
 _at_exit: list[Callable[[], None]] = []
 
 
-@functools.cache
+def _run_at_exit() -> None:
+    if _at_exit:
+        _at_exit[-1]()  # a fork has its parent's too
+
+
+atexit.register(_run_at_exit)  # exit handlers run last to first, so this follows all the script's
+
+
 def prepare() -> None:
     """What must come before any of the script's imports, also those of `--preload`."""
-    atexit.register(_run_at_exit)  # exit handlers run last to first, so this follows all others
+    from safelaunch_agent.rank import exit_status, hooks
+
     exit_status.watch()
-    torch_private.install_hooks()
+    for hook in hooks.IN_TORCH:
+        hooks.install(hook)
 
 
-def _run_at_exit() -> None:
-    with contextlib.ExitStack() as steps:
-        for step in reversed(_at_exit):
-            steps.callback(step)
+def start_now(config: str, modules_before: set[str]) -> None:
+    _start(config, modules_before, nested=False)
+    os.register_at_fork(after_in_child=lambda: _start_on_joining(config))
 
 
-def start(encoded_config: str) -> None:
-    config = msgspec.json.decode(encoded_config, type=RankConfig)
-    if config.version != PROTOCOL_VERSION:
-        raise RuntimeError("it has another version of safelaunch")
-    if not os.access(config.agent_socket, os.W_OK):
-        raise RuntimeError("it cannot reach the agent's socket")
+def start_if_it_joins(config: str, modules_before: set[str]) -> None:
+    from safelaunch_agent.rank import own_imports
 
-    link = Link(config)
-    groups = Groups(config, link)
-    meter = Meter(config, groups)
-    waits = WaitFinder(config, groups, meter)
-    stop_request = StopRequest(link)
-    ending = Ending(config, link, groups, waits, stop_request)
-    heartbeat = Heartbeat(config, link, groups, meter, waits, ending, stop_request)
+    after_import("torch.distributed.distributed_c10d", lambda _: _start_on_joining(config))
+    own_imports.hide(modules_before)
 
-    prepare()
-    _at_exit.extend([ending.finish, heartbeat.stop])
-    ending.install()
-    groups.install(around_destroy=ending.script_destroys)
-    stacks.install(config)
-    reexec.install(config, link)
-    progress.report_sections = lambda: link.post(open_sections())
-    progress.poll_stop = stop_request.poll
-    after_import("safelaunch", lambda _: stop_request.expect_warning())
-    if config.console_fd is not None:
-        debugger.connect_to(config.console_fd)
-    heartbeat.start()
+
+def _start_on_joining(config: str) -> None:
+    from safelaunch_agent.rank import hooks
+
+    inherited = hooks.handlers.get(hooks.Hook.RENDEZVOUS)
+
+    def rendezvous(original: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+        from safelaunch_agent.rank import joining
+
+        handler = inherited
+        if joining.is_for_job(config, *args, **kwargs):
+            try:
+                _start(config, set(sys.modules), nested=True)
+                handler = hooks.handlers[hooks.Hook.RENDEZVOUS]
+            except Exception:  # the variables may have outlived their job, or left its machine
+                pass
+        return handler(original, *args, **kwargs) if handler else original(*args, **kwargs)
+
+    hooks.handlers[hooks.Hook.RENDEZVOUS] = rendezvous
+    for hook in hooks.IN_TORCH:
+        hooks.install(hook)
+
+
+def _start(config: str, modules_before: set[str], nested: bool) -> None:
+    from safelaunch_agent.rank import own_imports
+
+    try:
+        from safelaunch_agent.rank import parts
+
+        _at_exit.append(parts.start(config, nested))
+        prepare()
+    finally:
+        own_imports.hide(modules_before)

@@ -1,12 +1,12 @@
 """The rank's side of the ending: returned, barrier, destroy, settle, finalise."""
 
 import contextlib
+import faulthandler
 import os
 import signal
 import sys
-import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import NoReturn
 
@@ -20,7 +20,7 @@ from safelaunch_agent.protocol.rank_messages import (
     Returned,
     ScriptError,
 )
-from safelaunch_agent.rank import errors, exit_status, flush, settle
+from safelaunch_agent.rank import background, errors, exit_status, flush, hooks, late_errors, settle
 from safelaunch_agent.rank.groups import Groups
 from safelaunch_agent.rank.link import Link
 from safelaunch_agent.rank.stop_request import StopRequest
@@ -61,25 +61,27 @@ class Ending:
         return self.status is not None or self._destroying
 
     def install(self) -> None:
-        # The first thing that the interpreter calls after the script's last line.
-        join_threads = threading._shutdown  # type: ignore[attr-defined]
+        hooks.add(hooks.Hook.JOIN_THREADS, self._report_and_join_threads)
 
-        def report_and_join_threads() -> None:
-            if self._link.inherited:
-                join_threads()
-                return
+    def _report_and_join_threads(self, join_threads: Callable[[], None]) -> None:
+        """The first thing that the interpreter calls after the script's last line."""
+        # multiprocessing calls it too, in a child whose exit code is still to come.
+        caller = sys._getframe(1).f_back
+        if self._link.inherited or (caller and caller.f_code.co_name == "_bootstrap"):
+            join_threads()
+            return
+        with self._link.giving_up_on_error():
             self._report_return()
-            with contextlib.suppress(StoppedWaiting):
-                self.joining_threads = self._interruptible = True
-                join_threads()
-            self.joining_threads = False
-
-        threading._shutdown = report_and_join_threads  # type: ignore[attr-defined]
+        with contextlib.suppress(StoppedWaiting):
+            self.joining_threads = self._interruptible = True
+            join_threads()
+        self.joining_threads = False
 
     def _report_return(self) -> None:
         if self.status is None:
             self.status, error = exit_status.outcome()
-            signal.signal(STOP_WAITING_SIGNAL, self._raise_stopped_waiting)
+            with contextlib.suppress(ValueError):  # a fork's main thread may not count as such
+                signal.signal(STOP_WAITING_SIGNAL, self._raise_stopped_waiting)
             self._link.call(
                 Returned(self.status, self._summarise(error), self._stop_request.heeds_warning)
             )
@@ -102,12 +104,13 @@ class Ending:
 
     def finish(self) -> None:
         """Runs after the script's threads and exit handlers, which may use collectives."""
-        if self._link.inherited:
-            return
         self._interruptible = False
+        if not self._link.is_open:  # nobody would bound our destroy
+            return
         self._report_return()
-        with contextlib.suppress(KeyboardInterrupt):
+        with contextlib.suppress(BaseException):  # a signal handler of the script's ends the wait
             if self.status == 0 and self._groups.spans_job():
+                _cancel_scripts_timers()
                 self._meet(exiting=True)
         self.destroy_deadline = time.monotonic() + DESTROY_TIMEOUT
         self._groups.destroy_for_script(let_finish=self.status == 0 and not self._peers_are_gone)
@@ -117,8 +120,10 @@ class Ending:
         self._link.call(Finalizing())
 
     def _meet(self, exiting: bool) -> None:
-        unwinding = self._summarise(exit_status.error_in_flight())
-        pending = not (exiting or unwinding) and self._waits.destroy_would_wait()
+        unwinding, pending = None, False
+        with self._link.giving_up_on_error():
+            unwinding = self._summarise(exit_status.error_in_flight())
+            pending = not (exiting or unwinding) and self._waits.destroy_would_wait()
         arrival = Arrived(self._groups.generation, exiting, unwinding, pending)
         self.at_barrier = True
         try:
@@ -131,16 +136,19 @@ class Ending:
         """Leave the threads behind, so that the exit handlers and the finalisation still run."""
         flush.open_files()
         if self._interruptible:
-            signal.pthread_kill(threading.main_thread().ident or 0, STOP_WAITING_SIGNAL)
+            signal.pthread_kill(background.main_ident, STOP_WAITING_SIGNAL)
 
     def _raise_stopped_waiting(self, number: int, frame: FrameType | None) -> None:
         if self._interruptible:
-            report = sys.unraisablehook
-            sys.unraisablehook = lambda unraisable: (
-                None if unraisable.exc_type is StoppedWaiting else report(unraisable)
-            )
+            late_errors.hide(lambda failure: failure.exc_type is StoppedWaiting)
             raise StoppedWaiting
 
     def exit_now(self) -> NoReturn:
         flush.open_files()
         os._exit(self.status or 0)
+
+
+def _cancel_scripts_timers() -> None:
+    """Under torchrun the process would be gone before its own watchdog fires."""
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    faulthandler.cancel_dump_traceback_later()

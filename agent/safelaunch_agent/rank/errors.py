@@ -4,12 +4,14 @@ import traceback
 from collections.abc import Callable
 from types import TracebackType
 
+from msgspec.structs import replace
+
 from safelaunch_agent.diagnosis import gpu_faults
 from safelaunch_agent.diagnosis.root_cause import kind_of_error
 from safelaunch_agent.protocol.incidents import Cause
 from safelaunch_agent.protocol.rank_messages import Evidence, ScriptError
 from safelaunch_agent.protocol.stacks import Frame, users_frames
-from safelaunch_agent.protocol.wording import printable
+from safelaunch_agent.protocol.wording import exit_code, printable
 from safelaunch_agent.rank import exit_status
 from safelaunch_agent.rank.stacks import LONGEST_TEXT, exception_text, headline, to_frames
 
@@ -17,6 +19,17 @@ LONGEST_CHAIN = 10
 
 
 def summarise(error: BaseException, find_wait: Callable[[TracebackType], Evidence]) -> ScriptError:
+    return replace(_summarise(error, find_wait), childs_code=_childs_code(error))
+
+
+def _childs_code(error: BaseException) -> int | None:
+    """The exit code of a subprocess that the error may only pass on."""
+    code = vars(error).get("returncode")
+    code = error.code if isinstance(error, SystemExit) else code
+    return exit_code(code) & 0xFF if isinstance(code, int) else None
+
+
+def _summarise(error: BaseException, find_wait: Callable[[TracebackType], Evidence]) -> ScriptError:
     chain = _chain(error)
     kinds = [kind_of_error(exception_text(each)) for each in chain]
     torchs = next(

@@ -1,19 +1,18 @@
 """Learns how the script ended, while the interpreter is still on its way out.
 
 An uncaught exception stays in `sys.last_value`. An uncaught `SystemExit` leaves no trace that
-`atexit` or `sys.excepthook` can see; all that the interpreter does is read its `code`. So that
-attribute is wrapped: a read with no Python frame beneath it is the interpreter's own.
+`atexit` or `sys.excepthook` can see; all that the interpreter does is read its `code`. So we
+hook that attribute.
 """
 
-import ctypes
-import functools
-import gc
 import os
 import sys
 import traceback
-from typing import NoReturn
+from collections.abc import Callable
+from typing import Any
 
 from safelaunch_agent.protocol.stacks import Frame
+from safelaunch_agent.rank import hooks
 from safelaunch_agent.rank.stacks import to_frames
 
 INTERRUPTED = 130
@@ -23,35 +22,26 @@ _sites: dict[int, tuple[Frame, ...]] = {}  # of the last `sys.exit()`, by its ex
 
 
 def watch() -> None:
-    slot = vars(SystemExit)["code"]
-
-    def read(error: SystemExit) -> object:
-        code = slot.__get__(error)
-        if sys._getframe().f_back is None:
-            _exits.append((error, code))
-        return code
-
-    # A built-in type refuses setattr; the dictionary behind its read-only view does not.
-    (attributes,) = gc.get_referents(vars(SystemExit))
-    attributes["code"] = property(read, slot.__set__, slot.__delete__, slot.__doc__)
-    ctypes.pythonapi.PyType_Modified(ctypes.py_object(SystemExit))
-
+    hooks.add(hooks.Hook.EXIT_CODE, _note_exit)
     if sys.version_info < (3, 12):
-        # The built-in one makes no exception object unless somebody catches it.
-        @functools.wraps(sys.exit)
-        def exit(code: object = None, /) -> NoReturn:
-            arguments = code if isinstance(code, tuple) else [] if code is None else [code]
-            raise _note_site(SystemExit(*arguments))
-
-        sys.exit = exit
+        hooks.add(hooks.Hook.EXIT, _exit)
 
 
-def _note_site(error: SystemExit) -> SystemExit:
-    """Before 3.12 the interpreter keeps its traceback from us. Real frames would keep objects."""
-    _sites.clear()
-    if _status(error.code):
-        _sites[id(error)] = to_frames(reversed(list(traceback.walk_stack(sys._getframe(1)))))
-    return error
+def _note_exit(read_code: Callable[[SystemExit], object], error: SystemExit) -> object:
+    _exits.append((error, code := read_code(error)))
+    return code
+
+
+def _exit(exit: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    """Before 3.12 there is no exception object unless it is caught, and then no traceback."""
+    try:
+        exit(*args, **kwargs)
+    except SystemExit as error:
+        _sites.clear()
+        if _status(error.code):  # as text, since real frames would keep their objects alive
+            stack = list(traceback.walk_stack(sys._getframe()))
+            _sites[id(error)] = to_frames(reversed(stack))
+        raise
 
 
 def site_of(error: BaseException) -> tuple[Frame, ...]:

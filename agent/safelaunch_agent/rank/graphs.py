@@ -7,8 +7,8 @@ from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 from typing import Any
 
-from safelaunch_agent.rank import torch_private
-from safelaunch_agent.rank.torch_private import Hook
+from safelaunch_agent.rank import hooks, torch_private
+from safelaunch_agent.rank.hooks import Hook
 
 
 class Graphs:
@@ -22,9 +22,9 @@ class Graphs:
 
     def install(self) -> None:
         for hook in (Hook.CAPTURE_BEGIN, Hook.ACCELERATOR_CAPTURE_BEGIN):
-            torch_private.wrappers[hook] = self._begin
+            hooks.add(hook, self._begin)
         for hook in (Hook.CAPTURE_END, Hook.ACCELERATOR_CAPTURE_END):
-            torch_private.wrappers[hook] = self._end
+            hooks.add(hook, self._end)
 
     def release(self, groups: Collection[str] | None = None) -> None:
         """Resets the graphs that use one of the groups, or else all: a send shows in no count."""

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -10,12 +9,12 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from safelaunch_agent.import_hooks import after_import
-from safelaunch_agent.protocol.rank_messages import Initialised, Initialising, RankConfig, Report
-from safelaunch_agent.rank import exit_status, torch_private
+from safelaunch_agent.protocol.rank_messages import Initialised, Initialising, RankConfig
+from safelaunch_agent.rank import exit_status, hooks, late_errors, torch_private
 from safelaunch_agent.rank.graphs import Graphs
+from safelaunch_agent.rank.hooks import C10D, Hook
 from safelaunch_agent.rank.link import Link
 from safelaunch_agent.rank.stores import Stores
-from safelaunch_agent.rank.torch_private import Hook
 
 
 class Groups:
@@ -26,7 +25,7 @@ class Groups:
         self._stores = Stores(config)
         self._has_jobs_size = self.job_wide = False
         self.generation = 1  # of the job-wide group; it numbers the barriers
-        self.ever_initialised = False
+        self.ever_tried = self.ever_initialised = False
         # Held while the heartbeat thread looks into torch, and to change what it may look at.
         self.lock = threading.RLock()
         self.own_rank: int | None = None  # None while there is no group to look at
@@ -39,10 +38,14 @@ class Groups:
         """`around_destroy` says whether NCCL's shutdown would wait in vain."""
 
         def rendezvous(*args: Any, **kwargs: Any) -> Any:
-            self._report(Initialising())
+            self.ever_tried = True
+            self._link.call(Initialising())
             return self._stores.rendezvous(*args, **kwargs)
 
-        def destroy(original: Callable[..., None], group: Any = None) -> None:
+        def destroy(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+            if len(args) + len(kwargs) > 1 or kwargs.keys() - {"group"}:
+                return original(*args, **kwargs)  # for its own complaint
+            group = next(iter((*args, *kwargs.values())), None)
             if group is not None and group is not self._c10d.GroupMember.WORLD:
                 with self.lock:
                     self.graphs.release([torch_private.name_of(group) or ""])
@@ -58,17 +61,13 @@ class Groups:
                 self.graphs.release(self.graphs.captured_groups)
                 return original(group)
 
-        torch_private.wrappers.update(
-            {
-                Hook.DESTROY: destroy,
-                Hook.DEFAULT_GROUP_CHANGE: self._change_default_group,
-                Hook.INIT_RENDEZVOUS: rendezvous,
-                Hook.STORE_CREATION: self._stores.create,
-                Hook.GROUP_CREATION: self._create_group,
-            }
-        )
+        hooks.add(Hook.DESTROY, destroy)
+        hooks.add(Hook.DEFAULT_GROUP_CHANGE, self._change_default_group)
+        hooks.add(Hook.RENDEZVOUS, rendezvous)
+        hooks.add(Hook.STORE_CREATION, self._stores.create)
+        hooks.add(Hook.GROUP_CREATION, self._create_group)
         self.graphs.install()
-        after_import(torch_private.C10D, lambda c10d: setattr(self, "_c10d", c10d))
+        after_import(C10D, lambda c10d: setattr(self, "_c10d", c10d))
         os.register_at_fork(after_in_child=self._disown)
 
     @property
@@ -93,7 +92,7 @@ class Groups:
             return
         with self.lock:
             has_group, self.own_rank = self.own_rank is not None, None
-        _silence_late_errors()
+        late_errors.hide_those_of(C10D)  # a daemon thread or a `__del__` may still use the group
         self.graphs.release()
         with contextlib.suppress(Exception):
             if let_finish:
@@ -111,6 +110,7 @@ class Groups:
     def _create_group(self, create: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._shut_down_withheld()
         torch_private.turn_recorder_on()
+        self.ever_tried = True
         with self.lock:
             self.creating += 1
         try:
@@ -136,30 +136,9 @@ class Groups:
             simulated = self._c10d.get_backend(group) == "fake"
             self._has_jobs_size = group.size() == self._config.world_size > 1 and not simulated
             self.spans_job()  # now, while the store is sure to be there
-            self._report(Initialised())
-
-    def _report(self, report: Report) -> None:
-        if not self._link.inherited:
-            self._link.call(report)
+            if reply := self._link.call(Initialised(self.job_wide)):
+                self.generation = max(self.generation, reply.earlier_groups + 1)
 
     def _disown(self) -> None:
         self.lock = threading.RLock()
         self.own_rank = None
-
-
-def _silence_late_errors() -> None:
-    """A daemon thread or a `__del__` may run a collective on the group that we shut down."""
-
-    def unless_from_c10d(hook: Callable[[Any], object]) -> Callable[[Any], None]:
-        def filtered(failure: Any) -> None:
-            trace = failure.exc_traceback
-            while trace and trace.tb_frame.f_globals.get("__name__") != c10d:
-                trace = trace.tb_next
-            if trace is None:
-                hook(failure)
-
-        return filtered
-
-    c10d = torch_private.C10D  # bound now: our globals may be gone when the hooks run
-    sys.unraisablehook = unless_from_c10d(sys.unraisablehook)
-    threading.excepthook = unless_from_c10d(threading.excepthook)

@@ -23,7 +23,7 @@ class Meter:
         self._nccl_status: Status | None = None  # None while the count of collectives moves
         self._nccl_started = self._nccl_steps = 0
         self._sees_every_step = True
-        self._waited_for_gpu = False
+        self._has_nccl = self._waited_for_gpu = False
         self._changed_at = 0.0
         self.broken = False  # torch's private parts are not as we know them
         self.gpu_waits_ended = 0
@@ -61,23 +61,29 @@ class Meter:
     def main_spins(self) -> bool:
         return self._motion is not None and self._motion.spins
 
-    def measure(self) -> None:
-        main = positions.of_threads().get(positions.main_ident())
+    def measure(self, always_look: bool = False) -> None:
+        """Where the main thread stands matters only while the counts rest."""
         on_gpu = torch_private.cuda_is_in_use()
         if on_gpu and not self._motion:
             self._motion = Motion(self._settling_time)
         moved = self._motion is not None and self._motion.poll()
+        before = self.progress
+        if self._groups.lock.acquire(blocking=False):  # a destroy may hold it for long
+            try:
+                self.count()
+            finally:
+                self._groups.lock.release()
+        may_wait = (on_gpu or self._groups.ever_tried) and self.progress == before
+        main = positions.of_main() if may_wait or always_look else None
+
         waits_for_gpu = bool(on_gpu and main and main.waits_for_gpu)
         if moved and (waits_for_gpu or self._waited_for_gpu):
             self.gpu_waits_ended += 1
             self._nccl_steps += not self._sees_every_step
         self._waited_for_gpu = waits_for_gpu
-
-        if self._groups.lock.acquire(blocking=False):  # a destroy may hold it for long
-            try:
-                self.count(entered_call=bool(moved and main and main.communicates))
-            finally:
-                self._groups.lock.release()
+        if moved and main and main.communicates and self._has_nccl:  # it has entered a call
+            self._nccl_steps, self._nccl_status = self._nccl_steps + 1, None
+            self._changed_at = time.monotonic()
         self.waiting = waits_for_gpu or self._seems_to_wait(main)
 
     def _seems_to_wait(self, main: Position | None) -> bool:
@@ -88,14 +94,14 @@ class Meter:
         seen = bool(main and (main.init_frame or main.c10d_call or main.calls_wait))
         return pending or seen or unrecorded or self.main_spins
 
-    def count(self, entered_call: bool = False) -> list[Group]:
+    def count(self) -> list[Group]:
         """The caller holds the groups' lock."""
         before, groups = self.counts, []
         with self.shielded():
             if self._groups.own_rank is not None and not self.broken:
                 groups = torch_private.list_groups()
             self._count_gloo([each for each in groups if each.backend == "gloo"])
-            self._count_nccl([each for each in groups if each.on_device], entered_call)
+            self._count_nccl([each for each in groups if each.on_device])
         if self.counts != before:
             self._changed_at = time.monotonic()
         return groups
@@ -106,16 +112,17 @@ class Meter:
         if not self.gloo_is_pending:  # its sends and receives show only as they start
             self._gloo_started_at_rest = self._gloo_started
 
-    def _count_nccl(self, groups: list[Group], entered_call: bool) -> None:
+    def _count_nccl(self, groups: list[Group]) -> None:
         """Only the status shows sends. But torch reads it with no lock, so a new group may race."""
         started = sum(each.operations for each in groups)
+        self._has_nccl = bool(groups)
         recorded = all(each.backend == "nccl" for each in groups)
         self._sees_every_step = not groups or (
             recorded
             and torch_private.nccl_keeps_records()
             and not self._groups.graphs.captured_groups
         )
-        if started != self._nccl_started or (groups and entered_call):
+        if started != self._nccl_started:
             self._nccl_started, self._nccl_status = started, None
             self._nccl_steps += 1
         elif not self._groups.creating:

@@ -6,8 +6,9 @@ code of ours runs there, so neither a profiler nor a trace function sees it.
 """
 
 import ctypes
-import threading
 import time
+
+from safelaunch_agent.rank import background
 
 SEMAPHORE_SIZE = 64
 SPINNING_SHARE = 0.03  # of a core; a spinning wait gets little of a crowded one
@@ -21,7 +22,7 @@ class Motion:
         # Never freed: the last request may be carried out while the interpreter finalises.
         self._semaphore = ctypes.c_void_p(self._libc.malloc(SEMAPHORE_SIZE))
         self._libc.sem_init(self._semaphore, 0, 1)
-        self._cpu_clock = time.pthread_getcpuclockid(threading.main_thread().ident or 0)
+        self._cpu_clock = time.pthread_getcpuclockid(background.main_ident)
         self._asked = True
         self._moved_at = self._cpu_then = 0.0
         self.stands_still = self.spins = False

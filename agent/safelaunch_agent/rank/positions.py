@@ -2,16 +2,27 @@
 
 import dis
 import functools
-import sys
+import os
+import re
 import threading
 import traceback
 from dataclasses import dataclass
 from types import CodeType, FrameType, TracebackType
 
-from safelaunch_agent.rank import background
-from safelaunch_agent.rank.torch_private import C10D
+from safelaunch_agent.rank import background, live_frames
+from safelaunch_agent.rank.hooks import C10D
 
 TORCH_THAT_WAITS = ("torch.autograd", "torch.distributed", "torch.nn.parallel")
+# The rest of `torch.distributed` also waits for stores, files and RPCs.
+TORCH_THAT_WAITS_FOR_PEERS = (
+    "torch.autograd",
+    "torch.nn.parallel",
+    "torch.distributed._functional_collectives",
+    C10D,
+)
+RECORDED_CALLS = re.compile(
+    r"reduce|broadcast|gather|scatter|all_to_all|^barrier|coalescing|isend|irecv"
+)
 GPU_WAITS = ("item", "cpu", "tolist", "synchronize", "_cuda_synchronize")
 TORCH_THAT_WAITS_FOR_GPU = ("torch.cuda.streams", "torch._tensor_str", "torch.amp.grad_scaler")
 ONLY_ASKS = ("get_", "is_", "_get_")
@@ -81,6 +92,37 @@ class Position:
         return _module(self.frames[0]).startswith(TORCH_THAT_WAITS)
 
     @property
+    def has_own_record(self) -> bool:
+        """Whether the recorder shows its wait. It knows nothing of gloo's `recv`, or of a store."""
+        frame = self.frames[0]
+        if _module(frame) == C10D:
+            return bool(RECORDED_CALLS.search(frame.f_code.co_name))
+        return self.in_torch
+
+    @property
+    def waits_for_peers(self) -> bool:
+        return _module(self.frames[0]).startswith(TORCH_THAT_WAITS_FOR_PEERS) or self.calls_wait
+
+    @property
+    def place(self) -> str:
+        return f"{self.frames[0].f_code.co_filename}:{self.frames[0].f_lineno}"
+
+    @property
+    def guarded_lines(self) -> tuple[tuple[bytes, int], ...]:
+        """Of its frames that have a `try` or a `with`. torch's own pass errors on."""
+        return tuple(
+            (os.fsencode(each.f_code.co_filename), each.f_lineno or 0)
+            for each in self.frames
+            if getattr(each.f_code, "co_exceptiontable", True)  # from Python 3.11
+            and not _module(each).startswith(("torch.", "safelaunch_agent.", "runpy", "importlib"))
+        )
+
+    @property
+    def is_scripts_thread(self) -> bool:
+        """As against one of autograd's, which runs only what the main thread has asked for."""
+        return _module(self.frames[-1]) == "threading" and not self.is_housekeeping
+
+    @property
     def calls_wait(self) -> bool:
         """Whether it is in a native method called `wait`, as `irecv(...).wait()` is."""
         return "wait" in _methods_called(self.frames[0].f_code, self.offset)[0]
@@ -128,13 +170,14 @@ class Position:
 _PACKAGES = tuple(f"{name}." for name in HOUSEKEEPING)
 
 
-def main_ident() -> int:
-    return threading.main_thread().ident or 0
+def of_main() -> Position | None:
+    frame = live_frames.frames().get(background.main_ident)
+    return Position.of_frame(frame) if frame else None
 
 
 def of_threads() -> dict[int, Position]:
     """The script's, by their idents."""
-    frames = sys._current_frames().items()
+    frames = live_frames.frames().items()
     return {
         ident: Position.of_frame(each) for ident, each in frames if ident not in background.idents
     }

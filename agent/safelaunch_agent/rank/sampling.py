@@ -18,7 +18,7 @@ class Sampling:
 
     def look(self) -> Sample | None:
         """None until it has seen enough."""
-        self._meter.measure()
+        self._meter.measure(always_look=True)
         self._looks.append(self._meter.waiting)
         seconds = time.monotonic() - self._began
         if seconds < SAMPLE_SECONDS:

@@ -5,8 +5,9 @@ that aborts the process. They outlive `destroy_process_group()` for as long as a
 """
 
 import contextlib
+import io
+import os
 import time
-from pathlib import Path
 
 LOOK_INTERVAL = 0.002
 PATIENCE = 2.0
@@ -42,7 +43,11 @@ def _has_nameless_workers() -> bool:
 
 def _thread_statuses() -> list[str]:
     statuses = []
-    for path in sorted(Path("/proc/self/task").glob("*/status")):
-        with contextlib.suppress(OSError):
-            statuses.append(path.read_text(errors="replace"))
+    with contextlib.suppress(OSError):  # the script may have used up its descriptors
+        for thread in sorted(os.listdir("/proc/self/task")):
+            with (
+                contextlib.suppress(OSError),
+                io.FileIO(f"/proc/self/task/{thread}/status") as file,
+            ):
+                statuses.append(file.readall().decode(errors="replace"))
     return statuses

@@ -1,46 +1,32 @@
 """Shows the agent this process's threads."""
 
-import contextlib
-import faulthandler
 import itertools
 import linecache
-import os
-import signal
-import sys
 import threading
 import traceback
 from collections.abc import Iterable
 from types import FrameType
 
-from safelaunch_agent.protocol.rank_messages import STACK_SIGNAL_OFFSET, RankConfig, ThreadView
+from safelaunch_agent.protocol.rank_messages import ThreadView
 from safelaunch_agent.protocol.stacks import DEEPEST_STACK, Frame, ThreadStack
 from safelaunch_agent.protocol.wording import printable
+from safelaunch_agent.rank import live_frames
 
-STACK_SIGNAL = signal.SIGRTMIN + STACK_SIGNAL_OFFSET
 MOST_THREADS = 64
 LONGEST_TEXT = 300
 OUR_OWN_BUSINESS = ("finish", "_report_return", "_meet")  # what these call is not the script's
 THREAD_ENTRY = ("_bootstrap", "_bootstrap_inner")
 
 
-def install(config: RankConfig) -> None:
-    """For when the heartbeat thread cannot answer: the GIL is held, or the process crashes."""
-    flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_CLOEXEC
-    with contextlib.suppress(OSError):  # a full disk costs only these stacks
-        faulthandler.register(STACK_SIGNAL, os.open(config.stack_file, flags, 0o600))
-        if not faulthandler.is_enabled():  # else the user wants the crash on stderr
-            faulthandler.enable(os.open(config.crash_file, flags, 0o600))
-
-
 def view_threads(joining_threads: bool) -> tuple[ThreadView, ...]:
     """While the interpreter joins threads, those hold the exit; before and after, the main one."""
-    frames = sys._current_frames()
+    frames = live_frames.frames()
     stacks = {
         thread: [frame for frame, _ in traceback.walk_stack(frames[thread.ident])]
         for thread in threading.enumerate()[:MOST_THREADS]
         if thread.ident in frames
     }
-    errors = sys._current_exceptions()
+    errors = live_frames.exceptions()
     main = threading.main_thread()
     holders = {each for each in stacks if not each.daemon and each is not main and joining_threads}
     holders = holders or {main}

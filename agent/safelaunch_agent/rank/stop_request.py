@@ -51,6 +51,12 @@ class StopRequest:
             if message.order is Order.HOLD_CALLS:
                 self._link.post(CallsMade(self._calls))
 
+    def release(self) -> None:
+        """For when no more orders can come."""
+        with self._changed:
+            self._holding = False
+            self._changed.notify_all()
+
     @property
     def _is_true(self) -> bool:
         return self._stop_call is not None and self._calls >= self._stop_call

@@ -1,27 +1,21 @@
-"""Every use of torch's private parts. Each is probed for, and its absence gets a notice."""
+"""Every use of torch's private parts, but for the hooks. What is missing gets a notice."""
 
 import contextlib
-import enum
-import functools
 import json
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from types import ModuleType
 from typing import Any, NamedTuple
 
-from safelaunch_agent.import_hooks import after_import
-
-C10D = "torch.distributed.distributed_c10d"
-RENDEZVOUS = "torch.distributed.rendezvous"
-CUDA_GRAPHS = "torch.cuda.graphs"
-ACCELERATOR_GRAPHS = "torch.accelerator.graphs"
+from safelaunch_agent.rank.hooks import C10D
 
 _DUMPS = {"gloo": "_dump_fr_trace_json", "nccl": "_dump_nccl_trace_json"}
 _BUFFER_SIZE = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")  # the first one counts
 _BLOCKING_WAIT = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
 _TIMING = ("TORCH_NCCL_ENABLE_TIMING", "NCCL_ENABLE_TIMING")
+_ERROR_HANDLING = ("TORCH_NCCL_ASYNC_ERROR_HANDLING", "NCCL_ASYNC_ERROR_HANDLING")
+CLEAN_UP_ONLY = "2"
 
 Status = tuple[tuple[int, int], ...]  # for each group, the last number enqueued and completed
 
@@ -54,57 +48,6 @@ class Record(NamedTuple):
     created_ns: int
     inputs: tuple[tuple[str, list[int]], ...]  # each tensor's type and shape
     timeout: float | None
-
-
-class Hook(enum.Enum):
-    """A function of torch that we stand in front of, and what is lost if it is missing."""
-
-    DESTROY = C10D, "destroy_process_group", "there is no barrier"
-    DEFAULT_GROUP_CHANGE = C10D, "_update_default_pg", "there is no barrier"
-    INIT_RENDEZVOUS = C10D, "rendezvous", "a second init may read stale keys"
-    STORE_CREATION = (
-        RENDEZVOUS,
-        "_create_c10d_store",
-        "an init on the script's own address may hang",
-    )
-    GROUP_CREATION = C10D, "_new_process_group_helper", "the flight recorder may stay off"
-    CAPTURE_BEGIN = CUDA_GRAPHS, "CUDAGraph.capture_begin", "captured graphs go unnoticed"
-    CAPTURE_END = CUDA_GRAPHS, "CUDAGraph.capture_end", "captured graphs go unnoticed"
-    ACCELERATOR_CAPTURE_BEGIN = ACCELERATOR_GRAPHS, "Graph.capture_begin", "graphs go unnoticed"
-    ACCELERATOR_CAPTURE_END = ACCELERATOR_GRAPHS, "Graph.capture_end", "graphs go unnoticed"
-
-
-# Each gets the original function first. They are looked up late: with `--preload`, other modules
-# have bound our stand-ins before there is a rank to speak for.
-wrappers: dict[Hook, Callable[..., Any]] = {}
-
-
-def install_hooks() -> None:
-    def hook_module(module: ModuleType) -> None:
-        for hook in Hook:
-            if hook.value[0] == module.__name__:
-                _wrap(module, hook)
-
-    for name in {hook.value[0] for hook in Hook}:
-        after_import(name, hook_module)
-
-
-def _wrap(module: ModuleType, hook: Hook) -> None:
-    _, path, loss = hook.value
-    class_name, _, name = path.rpartition(".")
-    owner = getattr(module, class_name, None) if class_name else module
-    original = getattr(owner, name, None)
-    table = wrappers  # our globals may go before the last call
-    if original is None:
-        sys.stderr.write(f"safelaunch: this torch has no {path}, so {loss}\n")
-        return
-
-    @functools.wraps(original)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        wrapper = table.get(hook)
-        return wrapper(original, *args, **kwargs) if wrapper else original(*args, **kwargs)
-
-    setattr(owner, name, wrapped)
 
 
 @contextlib.contextmanager
@@ -208,6 +151,13 @@ def nccl_recorder_problem() -> str:
         if applies:
             return problem
     return ""
+
+
+def after_nccl_timeout() -> str:
+    """What torch does to a rank whose collective times out: "raises", "goes on" or "aborts"."""
+    if _is_on(_BLOCKING_WAIT):
+        return "raises"
+    return "goes on" if _setting(_ERROR_HANDLING) == CLEAN_UP_ONLY else "aborts"
 
 
 def _setting(names: tuple[str, ...]) -> str | None:

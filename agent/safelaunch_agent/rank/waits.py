@@ -14,7 +14,8 @@ from msgspec.structs import replace
 
 from safelaunch_agent.protocol.rank_messages import Evidence, GroupProgress, RankConfig
 from safelaunch_agent.protocol.standings import Wait, WaitKind
-from safelaunch_agent.rank import positions, torch_private
+from safelaunch_agent.protocol.wording import printable
+from safelaunch_agent.rank import background, positions, torch_private
 from safelaunch_agent.rank.group_waits import GroupWaits, pending_on_device
 from safelaunch_agent.rank.groups import Groups
 from safelaunch_agent.rank.meter import Meter
@@ -23,7 +24,6 @@ from safelaunch_agent.rank.positions import Position
 from safelaunch_agent.rank.torch_private import Group, Record
 
 LOCK_PATIENCE = 0.2
-NEVER_RECORDED = ("send", "recv", "monitored_barrier")  # by gloo
 
 
 @dataclass
@@ -53,12 +53,12 @@ class WaitFinder:
         """Unless it must be `now`, the slow recorder is read only once the counts have rested."""
         threads = positions.of_threads()
         if failure:
-            threads = {positions.main_ident(): Position.of_traceback(failure)}
+            threads = {background.main_ident: Position.of_traceback(failure)}
         earlier = self._spots
         self._spots = {(ident, each.spot) for ident, each in threads.items()}
         parked = {ident for ident, _ in self._spots & earlier}
-        main = threads.pop(positions.main_ident(), None)
-        main_is_parked = positions.main_ident() in parked and self._meter.main_stands_still
+        main = threads.pop(background.main_ident, None)
+        main_is_parked = background.main_ident in parked and self._meter.main_stands_still
         others = [each for ident, each in threads.items() if ident in parked]
 
         found = _Findings()
@@ -68,7 +68,7 @@ class WaitFinder:
             self._add_unrecorded(found, main, main_is_parked or now, others)
         waits = found.waits
         # A collective that has failed is retired like any other.
-        broken = failure and main and main.in_torch and main.c10d_call not in NEVER_RECORDED
+        broken = failure and main and main.has_own_record
         if broken and found.last_call and all(each.kind is WaitKind.UNKNOWN for each in waits):
             waits = [found.last_call]
 
@@ -78,9 +78,11 @@ class WaitFinder:
         stands_in_wait = main and (main.init_frame or main.waits_for_good) and waits
         in_wait = bool(waits and failure) or bool(stands_in_wait and (settled or not on_device))
         in_wait |= syncs and on_device
+        is_alone = all(each.is_housekeeping for each in threads.values())
         # `item()` waits for one stream, which may be busy with something else than the collective.
         awaits_all = not on_device or bool(main and (main.c10d_call or main.waits_for_whole_gpu))
-        return Evidence(
+        sure = bool(main and (main.init_frame or main.waits_for_peers or syncs))
+        evidence = Evidence(
             at_barrier,
             self._groups.own_rank if self._groups.job_wide else None,
             found.progress,
@@ -88,11 +90,14 @@ class WaitFinder:
             found.last_call if now else None,
             parked=main_is_parked,
             in_wait=in_wait,
-            blocked=in_wait and awaits_all and all(t.is_housekeeping for t in threads.values()),
+            blocked=in_wait and awaits_all and sure and is_alone,
             on_gpu=syncs or (on_device and self._spins_for_gpu(others)),
             in_debugger=any(each and each.in_debugger for each in (main, *threads.values())),
             recorder_problem=found.recorder_problem,
         )
+        if not (main and waits and evidence.is_held):
+            return evidence
+        return _add_ways_out(evidence, main, list(threads.values()), sure or evidence.on_gpu)
 
     def destroy_would_wait(self) -> bool:
         """Whether NCCL has operations pending, in a torch whose destroy lets them finish."""
@@ -199,7 +204,7 @@ class WaitFinder:
     ) -> None:
         recorded = bool(found.waits)
         # A collective's own frame adds nothing to its record.
-        if main and not (recorded and main.in_torch and main.c10d_call not in NEVER_RECORDED):
+        if main and not (recorded and main.has_own_record):
             found.waits += self._guess(main, found, blind=settled and not found.has_records)
         for position in others if not found.waits else ():
             found.waits += self._guess(position, found, blind=not found.has_records)
@@ -228,6 +233,24 @@ class WaitFinder:
             operation = position.c10d_call or "wait()"
             return [Wait(WaitKind.UNKNOWN, operation, on_device=_all_on_device(found.groups))]
         return []
+
+
+def _add_ways_out(
+    evidence: Evidence, main: Position, others: list[Position], sure: bool
+) -> Evidence:
+    on_device = all(wait.on_device for wait in evidence.waits)
+    after_timeout = torch_private.after_nccl_timeout() if on_device else "raises"
+    thread = next((each for each in others if each.is_scripts_thread), None)
+    ways = [
+        thread and f"has a thread at {thread.place} that may end the wait",
+        not sure and f"may wait for something else at {main.place}",
+        after_timeout == "goes on" and "outlives a timeout (TORCH_NCCL_ASYNC_ERROR_HANDLING)",
+    ]
+    return replace(
+        evidence,
+        way_out=printable(next((way for way in ways if isinstance(way, str)), "")),
+        guarded_lines=main.guarded_lines if after_timeout == "raises" else (),
+    )
 
 
 def _all_on_device(groups: Sequence[Group]) -> bool:

@@ -17,22 +17,9 @@ from safelaunch_agent.protocol import events, instructions
 from safelaunch_agent.protocol.control import NodeAnswer, Query, Verb
 from safelaunch_agent.protocol.incidents import EXIT_BAD_INPUT, Cause, Incident
 from safelaunch_agent.protocol.messages import PROTOCOL_VERSION, Placement
-from safelaunch_agent.protocol.rank_messages import (
-    Arrived,
-    AsksForStop,
-    Beat,
-    CallsMade,
-    Evidence,
-    Finalizing,
-    InSections,
-    Order,
-    OrderMessage,
-    RankConfig,
-    RankMessage,
-    Sample,
-    Warned,
-)
+from safelaunch_agent.protocol.rank_messages import Order, RankConfig, RankMessage
 from safelaunch_agent.protocol.stacks import Stacks, fold
+from safelaunch_agent.protocol.wording import exit_code
 from safelaunch_agent.runtime import (
     descendants,
     environment,
@@ -49,12 +36,12 @@ from safelaunch_agent.runtime.guard_messages import Spawn
 from safelaunch_agent.runtime.linger import LingerWatch
 from safelaunch_agent.runtime.logs import Logs
 from safelaunch_agent.runtime.rank_process import RankProcess
+from safelaunch_agent.runtime.rank_talk import RankTalk
 from safelaunch_agent.runtime.site import Site
 from safelaunch_agent.runtime.spec import LaunchError
 from safelaunch_agent.runtime.tasks import first_of, in_thread, spawn
 
 WRAPPED_POLL = 0.05
-STOP_ORDERS = (Order.CARRY_ON, Order.HOLD_CALLS, Order.STOP_AT_CALL)
 
 
 @dataclass(frozen=True)
@@ -89,6 +76,7 @@ class Attempt:
         self._store_host = placement.master_addr
         self._stopped = asyncio.Event()
         self._memory = MemoryWatch()
+        self._talk = RankTalk(around.site, around.channel, around.post)
         self.gpus = GpuChecks(around.site, self._ranks)
         self._measuring: asyncio.Task[None] | None = None
         spawn(self._run())
@@ -143,13 +131,14 @@ class Attempt:
 
     async def _start(self, rank: RankProcess, variables: dict[str, str]) -> None:
         spec, logs = self._site.spec, self._around.logs
-        config = self._configure(rank, shares_console=logs.hides_stdout(rank.local_rank))
-        variables |= bootstrap_variables.for_rank(config, os.environ.get("PYTHONPATH"))
+        config = self._configure(rank, spec.instrument and logs.hides_stdout(rank.local_rank))
+        if spec.instrument or self.placement.checking:
+            variables |= bootstrap_variables.for_rank(config, os.environ.get("PYTHONPATH"))
         request = Spawn(
             [os.fsencode(each) for each in environment.argv(self._command, rank.local_rank)],
             {os.fsencode(name): os.fsencode(value) for name, value in variables.items()},
             spec.cpus[rank.local_rank] if spec.cpus else None,
-            shares_console=config.console_fd is not None,
+            shares_console=config.console is not None,
             fresh=self.placement.checking,
             descriptor_limit=self._site.ranks_descriptor_limit,
             script_arguments=len(self._command.arguments) - 1,
@@ -163,7 +152,8 @@ class Attempt:
             if not self._around.guard.alive:  # which has been reported, with its cause
                 return
             raise LaunchError(f"cannot start rank {rank.rank}: {error}", EXIT_BAD_INPUT) from None
-        rank.wrapped = {each for each in rank.wrapped if each.pid != rank.pid}  # it spoke early
+        rank.pythons.own_pid = rank.pid
+        rank.wrapped.pop(rank.pid, None)  # it spoke early
         self._site.console.event("rank started", rank=rank.rank, pid=rank.pid)
         with contextlib.suppress(psutil.Error):
             rank.watch = LingerWatch(descendants.Process(rank.pid), config.stack_file)
@@ -172,6 +162,7 @@ class Attempt:
 
     def _configure(self, rank: RankProcess, shares_console: bool) -> RankConfig:
         site, placement = self._site, self.placement
+        console = os.fstat(console_fd := self._around.guard.console_fd)
         return RankConfig(
             version=PROTOCOL_VERSION,
             announce_fallback=self._command.is_python and rank.local_rank == 0,
@@ -188,31 +179,11 @@ class Attempt:
             endpoint=self._around.endpoint,
             beat_interval=site.spec.timeouts.beat_interval,
             barrier_timeout=site.spec.timeouts.barrier,
-            console_fd=self._around.guard.console_fd if shares_console else None,
+            console=(console_fd, (console.st_dev, console.st_ino)) if shares_console else None,
         )
 
     def receive(self, route: bytes, message: RankMessage) -> None:
-        rank, report = self._ranks[message.local_rank], message.report
-        wrapped = rank.pid is not None and message.pid != rank.pid
-        if message.pid != rank.pid:
-            rank.note_wrapped(message.pid)
-        self._post(events.RankSaid(rank.local_rank, report, wrapped))
-        if rank.watch and not wrapped and isinstance(report, Evidence | Finalizing):
-            rank.watch.evidence = report if isinstance(report, Evidence) else Evidence()
-        rank.hear(report)
-        match report:
-            case Beat():
-                rank.route, rank.last_beat = route, self._site.clock()
-                rank.beating_pid = message.pid
-            case Evidence() | Sample() | InSections() | CallsMade() | Warned():
-                pass  # it waits for no reply
-            case AsksForStop():
-                rank.question_route = route
-            case Arrived() if not (rank.exited or rank.barrier_route):
-                rank.barrier_route = route
-                self._site.console.event("rank arrived", rank=rank.rank)
-            case _:
-                self._around.channel.send(b"", route)
+        self._talk.receive(self._ranks[message.local_rank], route, message)
 
     def perform(self, instruction: instructions.RankInstruction) -> None:
         if isinstance(instruction, instructions.MeasureWork):
@@ -228,13 +199,10 @@ class Attempt:
             case instructions.SignalRank(_, number):
                 self._stopped.set()
                 rank.stop(number, self._command.is_python)
-            case instructions.Release(_, in_vain) if rank.barrier_route:
-                self._site.console.event("rank released", rank=rank.rank)
-                reply = OrderMessage(Order.STOP_WAITING) if in_vain else b""
-                self._around.channel.send(reply, rank.barrier_route)
-                rank.barrier_route = None
+            case instructions.Release(_, in_vain):
+                self._talk.release(rank, in_vain)
             case instructions.OrderRank(_, order, call):
-                self._order(rank, order, call)
+                self._talk.order(rank, order, call)
             case instructions.TakeStacks():
                 if instruction.fatal:
                     self.gpus.note_failure()
@@ -247,7 +215,7 @@ class Attempt:
     async def answer(self, query: Query, node_id: str) -> NodeAnswer:
         async def stacks(rank: RankProcess) -> Stacks:
             how = instructions.TakeStacks(rank.local_rank)
-            ask = partial(self._order, rank, Order.SURVEY)
+            ask = partial(self._talk.order, rank, Order.SURVEY)
             return Stacks((rank.rank,), await examination.take_stacks(rank, how, ask))
 
         if query.verb is Verb.STACKS:
@@ -255,20 +223,11 @@ class Attempt:
             return NodeAnswer(query.id, node_id, stacks=fold(taken))
         vitals = (
             examination.take_vitals(
-                rank, partial(self._order, rank, Order.SAMPLE), self._site.clock
+                rank, partial(self._talk.order, rank, Order.SAMPLE), self._site.clock
             )
             for rank in self._ranks
         )
         return NodeAnswer(query.id, node_id, tuple(await asyncio.gather(*vitals)))
-
-    def _order(self, rank: RankProcess, order: Order, call: int = 0) -> None:
-        """Probes would pile up for a rank that holds the GIL, and be answered all at once."""
-        silent = self._site.clock() - rank.last_beat > 2 * self._site.spec.timeouts.beat_interval
-        route = rank.route
-        if rank.question_route and order in STOP_ORDERS:
-            route, rank.question_route = rank.question_route, None
-        if route and not (silent and order is Order.PROBE):
-            self._around.channel.send(OrderMessage(order, call), route)
 
     async def _measure(self, local_ranks: tuple[int, ...]) -> None:
         ranks = [self._ranks[each] for each in local_ranks]
@@ -279,7 +238,9 @@ class Attempt:
                 self._post(seen)
 
     async def _take_stacks(self, rank: RankProcess, how: instructions.TakeStacks) -> None:
-        threads = await examination.take_stacks(rank, how, lambda: self._order(rank, Order.SURVEY))
+        threads = await examination.take_stacks(
+            rank, how, lambda: self._talk.order(rank, Order.SURVEY)
+        )
         if not rank.exited:
             self._post(events.StacksTaken(rank.local_rank, threads))
 
@@ -305,10 +266,14 @@ class Attempt:
     def _report_exit(self, rank: RankProcess, returncode: int | None) -> None:
         rank.exited = True
         self._site.console.event("rank reaped", rank=rank.rank, returncode=returncode)
-        crash = stack_dumps.of_crash(rank.crash_file) if returncode else None
+        # Beneath a wrapper, the file may hold the crash of a Python that was forgiven.
+        crashed = returncode is not None and exit_code(returncode) > 128
+        crash = stack_dumps.of_crash(rank.crash_file) if crashed else None
         memory_kill = self._memory.describe_kill() if returncode else None
         words = None
         if returncode:
             self.gpus.note_failure()
             words = read_last_words(self._around.logs.end_of_stderr(rank.local_rank), returncode)
+        if returncode and returncode > 0:
+            words = words or rank.pythons.cause_of(returncode, self._site.clock())
         self._post(events.RankExited(rank.local_rank, returncode, crash, memory_kill, words))

@@ -20,6 +20,14 @@ def below(pid: int) -> list[Process]:
         return []
 
 
+def own(pid: int) -> Process | None:
+    """The process, if it descends from ours."""
+    with contextlib.suppress(psutil.Error):
+        if Process() in (process := Process(pid)).parents():
+            return process
+    return None
+
+
 def adopted(other_than: Collection[int]) -> list[Process]:
     """The job's processes once its guard is dead. None of them is ever in our own session."""
     found = []

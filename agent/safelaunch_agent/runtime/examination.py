@@ -25,7 +25,7 @@ def measure_work(ranks: Sequence[RankProcess], loader: int | None) -> list[WorkS
     sockets, seen = tcp_traffic.bytes_by_inode(), []
     for rank in ranks:
         with contextlib.suppress(psutil.Error):
-            if pid := rank.pid or loader:
+            if pid := rank.script_pid or loader:
                 tree = [descendants.Process(pid), *descendants.below(pid)]
                 before, after = rank.usage, usage.measure(tree, rank.own_threads, sockets)
                 rank.usage = after
@@ -40,19 +40,20 @@ async def take_stacks(
     rank: RankProcess, how: TakeStacks, ask: Callable[[], None]
 ) -> tuple[ThreadStack, ...]:
     """The rank is asked first: its answer has names and exceptions, and a signal's has not."""
-    pid = rank.beating_pid
-    if pid is None:
+    speaker, pid = rank.pythons.speaker, rank.speaker_pid
+    if speaker is None:
         return ()
-    native = asyncio.ensure_future(in_thread(stack_dumps.native, pid)) if how.native else None
+    wants_native = pid and how.native
+    native = asyncio.ensure_future(in_thread(stack_dumps.native, pid)) if wants_native else None
     threads: tuple[ThreadStack, ...] = ()
-    if procfs.state(pid) != "T":
+    if not pid or procfs.state(pid) != "T":
         rank.surveys.append(answer := asyncio.get_running_loop().create_future())
         ask()
         with contextlib.suppress(TimeoutError):
             threads = tuple(view.stack for view in (await within(ANSWER_TIMEOUT, answer)).threads)
     beneath = await native if native else ()  # first, since it holds the process still
-    if not threads and not rank.exited:
-        beating_thread = rank.own_threads[0]
+    if pid and speaker.beat and not threads and not rank.exited:
+        beating_thread = speaker.beat.own_threads[0]
         threads = await in_thread(
             stack_dumps.by_signal, pid, beating_thread, rank.stack_file, how.fatal
         )
@@ -72,7 +73,7 @@ async def take_vitals(
     with contextlib.suppress(TimeoutError):
         sample = await within(SAMPLE_SECONDS + ANSWER_TIMEOUT, answer)
     cpu, memory = await in_thread(_cpu_and_memory, rank.pid)
-    beats = rank.beating_pid is not None
+    beats = rank.pythons.speaker is not None
     return RankVitals(
         rank.rank,
         "stopped" if "T" in map(procfs.state, rank.pids) else rank.state if beats else "running",

@@ -9,6 +9,7 @@ from typing import TypeVar
 import psutil
 
 from safelaunch_agent.diagnosis.work import Usage
+from safelaunch_agent.protocol.pythons import Claim, Pythons
 from safelaunch_agent.protocol.rank_messages import (
     Arrived,
     Beat,
@@ -34,6 +35,7 @@ STATES = {
 }
 
 Answer = TypeVar("Answer")
+Caller = tuple[int, int]  # a pid, and the serial of its report
 
 
 @dataclass
@@ -44,14 +46,13 @@ class RankProcess:
     crash_file: str
     pid: int | None = None
     watch: LingerWatch | None = None
-    wrapped: set[descendants.Process] = field(default_factory=set)  # Pythons beneath a wrapper
-    stopping: list[descendants.Process] = field(default_factory=list)  # likewise, and signalled
-    route: bytes | None = None
-    question_route: bytes | None = None
-    barrier_route: bytes | None = None
+    pythons: Pythons = field(init=False)
+    wrapped: dict[int, descendants.Process] = field(default_factory=dict)  # Pythons beneath it
+    stopping: list[descendants.Process] = field(default_factory=list)  # signalled, and waited for
+    routes: dict[int, bytes] = field(default_factory=dict)  # by pid
+    question: Caller | None = None  # it waits to hear whether to stop
+    at_barrier: Caller | None = None
     last_beat: float = float("-inf")
-    beating_pid: int | None = None
-    own_threads: tuple[int, ...] = ()
     usage: Usage | None = None
     state: str = "starting"
     step: int | None = None
@@ -60,15 +61,42 @@ class RankProcess:
     signal_received: int | None = None
     exited: bool = False
 
+    def __post_init__(self) -> None:
+        self.pythons = Pythons(self.local_rank)
+
+    @property
+    def speaker_pid(self) -> int | None:
+        """None also for a Python in a container, whose pid means nothing here."""
+        speaker = self.pythons.speaker
+        return speaker.pid if speaker and speaker.pid in (self.pid, *self.wrapped) else None
+
     @property
     def pids(self) -> list[int]:
-        return [self.pid, *(each.pid for each in self.wrapped)] if self.pid else []
+        return list({self.pid, self.speaker_pid or self.pid}) if self.pid else []
+
+    @property
+    def script_pid(self) -> int | None:
+        """The top of the processes whose work counts. A busy monitor's must not hide a hang."""
+        speaker = self.pythons.speaker
+        is_script = speaker is not None and speaker.claim >= Claim.ACTS_AS_SCRIPT
+        return (self.speaker_pid if is_script else None) or self.pid
+
+    @property
+    def own_threads(self) -> tuple[int, ...]:
+        beats = (each.beat for each in list(self.pythons.alive.values()))
+        return tuple(thread for beat in beats if beat for thread in beat.own_threads)
+
+    @property
+    def _outermost(self) -> list[descendants.Process]:
+        """A Python beneath another gets its signals from that one, as under torchrun."""
+        nested = {pid for pid, python in self.pythons.alive.items() if python.nested}
+        return [process for pid, process in self.wrapped.items() if pid not in nested]
 
     def hear(self, report: Report) -> None:
         """Keeps what `safelaunch-ctl` shows, and wakes those who wait for an answer."""
         match report:
             case Beat():
-                self.own_threads, self.step = report.own_threads, report.step
+                self.step = report.step
                 if self.state == "starting":
                     self.state = "running"
             case Evidence(surveyed=True):
@@ -78,15 +106,10 @@ class RankProcess:
             case _:
                 self.state = STATES.get(type(report), self.state)
 
-    def note_wrapped(self, pid: int) -> None:
-        if all(each.pid != pid for each in self.wrapped):
-            self.wrapped = set(filter(descendants.is_alive, self.wrapped))
-            with contextlib.suppress(psutil.Error):
-                self.wrapped.add(descendants.Process(pid))
-
     def notify(self, number: int, only_if_caught: bool) -> None:
         """To the script, which may run beneath a wrapper that the signal would kill."""
-        scripts = list(filter(descendants.is_alive, self.wrapped))
+        scripts = list(filter(descendants.is_alive, self._outermost))
+        scripts = [each for each in scripts if each.pid == self.script_pid] or scripts
         with contextlib.suppress(psutil.Error):
             if self.pid and not self.exited:
                 for script in scripts or [descendants.Process(self.pid)]:
@@ -107,8 +130,8 @@ class RankProcess:
             if each.pid == self.pid or not any(test(each) for test in spared)
         ]
         chosen.sort(key=lambda process: process.pid != self.pid)
-        chosen = list(dict.fromkeys([*chosen, *self.wrapped]))
-        self.stopping = list(self.wrapped) if is_python else chosen
+        chosen = list(dict.fromkeys([*chosen, *self._outermost]))
+        self.stopping = [each for each in chosen if each.pid in self.wrapped or not is_python]
         descendants.send_signal(chosen, number)
 
 

@@ -1,7 +1,8 @@
-"""Starts the bootstrap inside an ordinary `python script.py`, and then hides itself.
+"""Starts the bootstrap inside an ordinary `python script.py`, and then leaves `sys.path`.
 
 The agent puts this folder first on PYTHONPATH. A runner that executes the script was rejected: its
-frames show in every stack, and it cannot reach a Python that a shell wrapper starts.
+frames show in every stack, and it cannot reach a Python that a shell wrapper starts. The variables
+stay in the environment, since the Python that trains may be any of this one's descendants.
 
 Any Python that the user's command starts may read this file, so it sticks to the oldest syntax.
 """
@@ -13,11 +14,6 @@ import sys
 def _leave_the_path():  # type: () -> None
     here = os.path.dirname(__file__)
     sys.path[:] = [entry for entry in sys.path if entry != here]
-    entries = [entry for entry in os.environ.get("PYTHONPATH", "").split(":") if entry != here]
-    if entries:
-        os.environ["PYTHONPATH"] = ":".join(entries)
-    else:
-        os.environ.pop("PYTHONPATH", None)
 
 
 def _serve_as_guard(config):  # type: (str) -> None
@@ -33,13 +29,20 @@ def _serve_as_guard(config):  # type: (str) -> None
         os._exit(1)
 
 
-def _start_bootstrap(config):  # type: (str) -> None
+def _start_bootstrap(value):  # type: (str) -> None
+    """The first Python on the way down signs the variable with its pid, which an exec keeps."""
+    first, _, config = value.partition(" ")
+    is_first, modules_before = first in ("-", str(os.getpid())), set(sys.modules)
     try:
         from safelaunch_agent.rank import bootstrap
 
-        bootstrap.start(config)
+        if is_first:
+            os.environ["_SAFELAUNCH_RANK"] = str(os.getpid()) + " " + config
+            bootstrap.start_now(config, modules_before)
+        else:
+            bootstrap.start_if_it_joins(config, modules_before)
     except Exception as error:
-        if '"announce_fallback":true' in config:
+        if first == "-" and '"announce_fallback":true' in config:
             sys.stderr.write(
                 "safelaunch: "
                 + sys.executable
@@ -53,9 +56,8 @@ def _start_bootstrap(config):  # type: (str) -> None
 _leave_the_path()
 if "_SAFELAUNCH_PRELOAD" in os.environ:
     _serve_as_guard(os.environ.pop("_SAFELAUNCH_PRELOAD"))
-    _leave_the_path()
 if "_SAFELAUNCH_RANK" in os.environ:
-    _start_bootstrap(os.environ.pop("_SAFELAUNCH_RANK"))
+    _start_bootstrap(os.environ["_SAFELAUNCH_RANK"])
 
 # Hand over to the module that this one shadowed. If there is none, `site` expects the ImportError.
 _this_module = sys.modules.pop("sitecustomize")

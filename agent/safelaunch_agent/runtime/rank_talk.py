@@ -1,0 +1,117 @@
+"""Carries messages between the agent and the Pythons in its ranks."""
+
+import asyncio
+from collections.abc import Callable
+
+from safelaunch_agent.protocol.events import NodeEvent, RankEvent, RankSaid, SpeakerLeft
+from safelaunch_agent.protocol.rank_messages import (
+    Arrived,
+    AsksForStop,
+    Beat,
+    Evidence,
+    Finalizing,
+    Hello,
+    Order,
+    OrderMessage,
+    RankMessage,
+)
+from safelaunch_agent.runtime import descendants
+from safelaunch_agent.runtime.channel import Channel
+from safelaunch_agent.runtime.rank_process import Caller, RankProcess
+from safelaunch_agent.runtime.site import Site
+from safelaunch_agent.runtime.sources import Sources
+from safelaunch_agent.runtime.tasks import spawn
+
+WRAPPED_POLL = 0.2
+STOP_ORDERS = (Order.CARRY_ON, Order.HOLD_CALLS, Order.STOP_AT_CALL)
+
+
+class RankTalk:
+    def __init__(
+        self, site: Site, channel: Channel[RankMessage], post: Callable[[NodeEvent], None]
+    ) -> None:
+        self._site = site
+        self._channel = channel
+        self._post = post
+        self._sources = Sources()
+
+    def receive(self, rank: RankProcess, route: bytes, message: RankMessage) -> None:
+        pid, report = message.pid, message.report
+        rank.routes[pid], caller = route, (pid, message.serial)
+        if isinstance(report, Hello) and pid != rank.pid:
+            self._watch(rank, pid)
+        if isinstance(report, Evidence):
+            report = self._sources.add_way_out(report)
+        events = rank.pythons.hear(pid, report, self._site.clock())
+        python = rank.pythons.alive.get(pid)
+        if python and not rank.exited and isinstance(report, AsksForStop):
+            rank.question = caller
+        elif python and not (rank.exited or rank.at_barrier) and isinstance(report, Arrived):
+            rank.at_barrier = caller
+            self._site.console.event("rank arrived", rank=rank.rank)
+        elif message.serial:
+            earlier = (python and python.earlier_groups) or 0
+            self._send(rank, pid, OrderMessage(serial=message.serial, earlier_groups=earlier))
+        self._pass_on(rank, events)
+        if isinstance(report, Finalizing) and pid not in (rank.pid, *rank.wrapped):
+            self._forget(rank, pid)  # it is in a container, where we cannot see it end
+
+    def order(self, rank: RankProcess, order: Order, call: int = 0) -> None:
+        """Probes would pile up for a rank that holds the GIL, and be answered all at once."""
+        silent = self._site.clock() - rank.last_beat > 2 * self._site.spec.timeouts.beat_interval
+        python = rank.pythons.asker if order in STOP_ORDERS else rank.pythons.speaker
+        if rank.question and order in STOP_ORDERS:
+            caller, rank.question = rank.question, None
+            self._reply(rank, caller, order, call)
+        elif python and not (silent and order is Order.PROBE):
+            self._send(rank, python.pid, OrderMessage(order, call))
+
+    def release(self, rank: RankProcess, in_vain: bool) -> None:
+        if caller := rank.at_barrier:
+            rank.at_barrier = None
+            self._site.console.event("rank released", rank=rank.rank)
+            self._reply(rank, caller, Order.STOP_WAITING if in_vain else None)
+
+    def _reply(self, rank: RankProcess, caller: Caller, order: Order | None, call: int = 0) -> None:
+        self._send(rank, caller[0], OrderMessage(order, call, caller[1]))
+
+    def _send(self, rank: RankProcess, pid: int, message: OrderMessage) -> None:
+        if route := rank.routes.get(pid):
+            self._channel.send(message, route)
+
+    def _pass_on(self, rank: RankProcess, events: list[RankEvent]) -> None:
+        for event in events:
+            match event:
+                case SpeakerLeft():
+                    rank.at_barrier = rank.usage = None
+                case RankSaid(report=Hello()):
+                    rank.usage = None
+                case RankSaid(report=Beat()):
+                    rank.last_beat = self._site.clock()
+                case RankSaid(report=Evidence() | Finalizing() as said, wrapped=False) if (
+                    rank.watch
+                ):
+                    rank.watch.evidence = said if isinstance(said, Evidence) else Evidence()
+            if isinstance(event, RankSaid):
+                rank.hear(event.report)
+            self._post(event)
+
+    def _watch(self, rank: RankProcess, pid: int) -> None:
+        """The end of a Python beneath the rank is told only to its parent."""
+        for known, process in list(rank.wrapped.items()):
+            if not descendants.is_alive(process):
+                self._forget(rank, known)
+        if pid not in rank.wrapped and (new := descendants.own(pid)):
+            rank.wrapped[pid] = new
+            spawn(self._await_end(rank, new))
+
+    async def _await_end(self, rank: RankProcess, process: descendants.Process) -> None:
+        while rank.wrapped.get(process.pid) is process and not rank.exited:
+            if not descendants.is_alive(process):
+                self._forget(rank, process.pid)
+            await asyncio.sleep(WRAPPED_POLL)
+
+    def _forget(self, rank: RankProcess, pid: int) -> None:
+        rank.wrapped.pop(pid, None)
+        rank.routes.pop(pid, None)
+        self._pass_on(rank, rank.pythons.forget(pid, self._site.clock()))
