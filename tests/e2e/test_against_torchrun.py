@@ -12,6 +12,8 @@ from harness import TORCH, Nodes, free_port
 REPORTER = """
     import json, os, sys
     seen = {"argv": sys.argv, "env": dict(os.environ), "name": __name__}
+    if seen["env"].pop("_SAFELAUNCH_RANK", None):
+        assert seen["env"].pop("PYTHONPATH").endswith("/rank/site")
     seen["own session"] = os.getsid(0) == os.getpid() or "run-path" in sys.argv
     with open(f"seen/{os.environ['RANK']}", "w") as file:
         json.dump(seen, file)

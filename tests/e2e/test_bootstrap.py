@@ -1,4 +1,4 @@
-"""A script cannot tell the bootstrap from plain Python."""
+"""To a script, the bootstrap looks like plain Python but for two variables."""
 
 import os
 import signal
@@ -21,8 +21,8 @@ INTROSPECT = """
 
     if __name__ == "__main__":
         print(sorted(globals()), __file__, __spec__ and __spec__.name, type(__loader__))
-        print(sys.argv, sys.orig_argv, sys.path, sys.flags, os.environ.get("PYTHONPATH"))
-        print([name for name in os.environ if "SAFELAUNCH" in name], "torch" in sys.modules)
+        print(sys.argv, sys.orig_argv, sys.path, sys.flags)
+        print([each for each in ("torch", "zmq") if each in sys.modules])
         print(threading.enumerate()[1:], signal.pthread_sigmask(signal.SIG_BLOCK, []))
         print([signal.getsignal(number) for number in range(1, 32)], type(sys.stdout.buffer))
         print(pickle.dumps(Config()), sys.excepthook is sys.__excepthook__)
@@ -100,23 +100,9 @@ def test_a_script_that_replaces_itself_is_still_watched(lab, call):
         if not sys.argv[1:]:
             argv = [sys.executable, sys.argv[0], "again"]
             {call}
-        print("sees", os.environ.get("PYTHONPATH"), "_SAFELAUNCH_RANK" in os.environ)
+        print("sees", sys.path[1])
         raise ValueError("after the exec")
     """)
     run = lab.launch(script, env={"PYTHONPATH": "/own"})
     assert run.finish() == 1
-    assert "sees /own False" in run.lines and run.notices[-1].endswith("ValueError: after the exec")
-
-
-def test_neither_a_failed_exec_nor_a_childs_passes_the_bootstrap_on(lab):
-    script = lab.script("""
-        import contextlib, os, pickle
-        with contextlib.suppress(FileNotFoundError):
-            os.execv("/nowhere", ["nothing"])
-        os.system("env")
-        os.spawnvp(os.P_WAIT, "env", ["env"])
-        assert pickle.loads(pickle.dumps(os.execv)) is os.execv
-    """)
-    run = lab.launch(script)
-    assert run.finish() == 0 and run.output.count("\nLOCAL_RANK=0") == 2
-    assert "_SAFELAUNCH_RANK" not in run.output and "PYTHONPATH" not in run.output
+    assert "sees /own" in run.lines and run.notices[-1].endswith("ValueError: after the exec")

@@ -310,3 +310,21 @@ Thread 0x01 (most recent call first):
         "/x/café.py:9 in <module>",
         "/x/café.py:4 in step",
     ]
+
+
+def test_a_deadlock_with_a_way_out_is_reported_at_once_and_never_ended_unasked():
+    ranks = [waiter] * 3 + [rank(call(PAIR), way_out="may catch the timeout at a.py:1")]
+    ended_at, _, warnings = watch([replace(each, way_out=ranks[3].way_out) for each in ranks])
+    assert ended_at == math.inf and warnings[0][0] == 5
+    assert "torch ends the wait after 600 s" in warnings[0][1]
+    assert "no proof of a deadlock, since rank 3 may catch" in watch(ranks)[2][0][1]
+    assert watch(ranks, hang=30)[0] == 30
+
+
+@pytest.mark.parametrize("case", TABLE)
+def test_on_hang_warn_ends_nothing_and_says_once_that_it_would(case):
+    ranks = TABLE[case][0]
+    ended_at, _, warnings = watch(ranks, hang=100, only_warns=True)
+    assert ended_at == math.inf
+    spared = [when for when, text in warnings if "lets the job run on" in text]
+    assert spared == [watch(ranks, hang=100)[0]]
