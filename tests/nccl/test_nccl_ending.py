@@ -115,3 +115,17 @@ def test_a_rank_that_exits_without_a_word_is_named_with_no_timeout(gpus):
     job = gpus.launch("start(); rank and os._exit(0); step()", *NO_WAY_OUT)
     assert job.finish() != [0]
     assert job.verdict.startswith("safelaunch: root cause: rank 1 on HOST: ")
+
+
+def test_a_subgroups_destroy_that_can_never_return(gpus):
+    body = f"""
+        start()
+        step(pair := dist.new_group())
+        if rank == 1:
+            dist.all_reduce(ones(), group=pair)
+        dist.destroy_process_group(pair)
+        {DESTROY}
+    """
+    job = gpus.launch(body, *NO_WAY_OUT)
+    assert job.finish() == [1]
+    assert "rank 0 on HOST: finished while rank 1 waited for it in all_reduce" in job.verdict

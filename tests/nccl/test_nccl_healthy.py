@@ -142,3 +142,17 @@ def test_ranks_forked_from_a_preloaded_torch(gpus):
     job = gpus.launch("start(); print('total', step())", "--preload=torch")
     assert job.finish() == [0]
     assert job.output == "total 2.0\n" * 2
+
+
+@pytest.mark.parametrize("work", ["dist.all_reduce", "lambda tensor: tensor * 2"])
+def test_replays_that_nobody_waits_for_are_progress(gpus, work):
+    body = f"""
+        start()
+        graph = capture({work})
+        for _ in range(90):
+            time.sleep(0.1)
+            graph.replay()
+        step()
+    """
+    job = gpus.launch(body, "--hang-timeout=5")
+    assert (job.finish(), job.notices) == ([0], [])

@@ -152,3 +152,13 @@ def test_different_collectives_are_a_deadlock(gpus):
     job = gpus.launch(body, ranks=3)
     assert job.finish() == [1]
     assert "rank 2 on HOST: called a different collective than its peers, broadcast" in job.verdict
+
+
+@pytest.mark.parametrize("barrier", [600, 1], ids=["at the barrier", "past it"])
+def test_a_kernel_that_never_ends_in_the_last_step(gpus, barrier):
+    body = "start(); run_kernel(600 * rank); dist.all_reduce(TENSOR); dist.destroy_process_group()"
+    options = LIMIT, f"--barrier-timeout={barrier}", "--shutdown-timeout=3"
+    job = gpus.launch(f"TENSOR = ones(); {body}", *options)
+    assert job.finish() == [1]
+    assert job.verdict.startswith("safelaunch: root cause: rank 1 on HOST: never arrived at")
+    assert "it is waiting for its GPU" in job.verdict

@@ -177,7 +177,7 @@ def test_dismissal_escalates_and_the_scripts_status_stands():
 def test_a_destroy_with_collectives_pending_waits_where_its_peers_can_still_be_seen():
     job = SimulatedJob()
     head, other = job.nodes
-    head.say(Arrived(1, exiting=False, pending=True))
+    head.say(Arrived(1, exiting=False, pending=Evidence()))
     finish(other)
     job.wait(30)
     assert not head.was_told(Release) and not other.was_told(Release)
@@ -190,7 +190,7 @@ def test_once_its_peer_is_gone_such_a_destroy_is_told_that_it_would_wait_in_vain
     job = SimulatedJob()
     head, other = job.nodes
     other.stubborn = {0}
-    other.say(Arrived(1, exiting=False, pending=True))
+    other.say(Arrived(1, exiting=False, pending=Evidence()))
     if cause == "failure":
         head.exit(1)
     elif cause == "signal":

@@ -16,7 +16,7 @@ ADVICE = {
     Shape.MISMATCH: SAME_CALLS + ", with tensors of the same size",
     Shape.CYCLE: "make the ranks call their groups, and their sends and receives, in one order",
     Shape.ALL_PRESENT: "give all ranks the same src, dst and new_group() calls; "
-    "if they have them, check the network and the devices (NCCL_DEBUG=INFO)",
+    "if they have them, look for a kernel that never ends, and check the network (NCCL_DEBUG=INFO)",
     Activity.UNREACHABLE: "check the node and its network, and exclude it if this happens again",
     Activity.FROZEN: "find what sent it SIGSTOP",
     Activity.IN_KERNEL: "check the node's file systems and drivers, starting with dmesg",
@@ -119,7 +119,8 @@ def _describe_absence(rank: int, wait: Wait, scene: Scene) -> str:
     elif wait.kind is WaitKind.COLLECTIVE:
         missing = f"never arrived at {describe_wait(wait)}"
     else:
-        missing = f"keeps its peers waiting in {describe_wait(wait)}"
+        call = wait.operation if wait.peer == rank else describe_wait(wait)
+        missing = f"keeps its peers waiting in {call}"
     return f"{missing}; {describe_activity(rank, scene)}"
 
 

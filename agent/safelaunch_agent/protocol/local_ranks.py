@@ -195,7 +195,7 @@ class LocalRanks:
                 rank.pulse.set_sections(report, now)
             case Hello():
                 rank.pulse.start_over()
-                rank.in_group = False
+                rank.in_group = rank.destroy_waits = False
             case AsksForStop():
                 rank.asks_for_stop, rank.calls_made = True, None
                 self.stop_agreement.tell(rank)
@@ -217,7 +217,9 @@ class LocalRanks:
                 rank.arrived = True
                 rank.exiting = report.exiting and not said.wrapped
                 rank.destroying = not report.exiting and not said.wrapped
-                rank.pending, rank.moments["arrived"] = report.pending, now
+                rank.pending = rank.destroy_waits = report.pending is not None
+                rank.moments["arrived"] = now
+                rank.last_gpu_wait = report.pending or rank.last_gpu_wait
                 self._note_broken_wait(rank, report.unwinding)
                 if report.unwinding:
                     if report.unwinding.kind is Cause.RANK_FAILED:
@@ -226,7 +228,8 @@ class LocalRanks:
                     self._release(rank, now)
             case Destroyed():
                 rank.destroying, rank.waiting_since, rank.evidence = False, None, Evidence()
-                rank.moments["destroyed"], rank.in_group = now, False
+                rank.moments["destroyed"] = now
+                rank.in_group = rank.destroy_waits = False
             case Finalizing():
                 rank.finalizing = not said.wrapped
                 rank.moments.setdefault("destroyed", now)

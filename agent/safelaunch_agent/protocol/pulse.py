@@ -28,7 +28,7 @@ class Pulse:
         progressed = beat.progress != self.beat.progress
         if progressed:
             self.advance(now)
-        if beat.gpu_waits_ended != self.beat.gpu_waits_ended:
+        if beat.gpu_work != self.beat.gpu_work:
             self.work_at, self.wait_at = now, None
         if beat.sections:
             self.set_sections(beat.sections, now)

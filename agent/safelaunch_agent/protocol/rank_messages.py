@@ -60,7 +60,7 @@ class Beat(Struct, frozen=True, tag=True):
 
     progress: int = 0  # it changes when a collective completes, or the script reports progress
     waiting: bool = False
-    gpu_waits_ended: int = 0  # each is work, even if every beat finds the rank in the next
+    gpu_work: int = 0  # replays, and waits for the GPU that have ended
     initialised: bool = False
     has_torch: bool = False
     calls_heartbeat: bool = False
@@ -157,7 +157,7 @@ class Arrived(Struct, frozen=True, tag=True):
     barrier: int
     exiting: bool  # False for the script's own call
     unwinding: ScriptError | None = None
-    pending: bool = False  # the destroy will wait for operations that the GPU has yet to complete
+    pending: Evidence | None = None  # what the GPU has yet to complete, and the destroy waits for
 
 
 class Destroyed(Struct, frozen=True, tag=True):

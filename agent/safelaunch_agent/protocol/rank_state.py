@@ -37,6 +37,7 @@ class RankState:
     waiting_since: float | None = None
     destroying: bool = False  # inside the script's own call, at the barrier or past it
     pending: bool = False  # it is at the barrier, and its destroy would wait for its GPU
+    destroy_waits: bool = False  # likewise, but it stays so past the barrier
     exiting: bool = False
     finalizing: bool = False
     evidence: Evidence = field(default_factory=Evidence)
@@ -73,10 +74,12 @@ class RankState:
 
     def hear_evidence(self, evidence: Evidence) -> None:
         self.evidence = evidence
+        if self.destroy_waits and not evidence.groups:  # inside the destroy, nothing can be read
+            return
         if any(wait.on_device for wait in evidence.waits):
             self.last_gpu_wait = evidence
         elif evidence.at_barrier and evidence.groups:  # with no groups, it has not looked
-            self.pending = False
+            self.pending = self.destroy_waits = False
 
     def convict(self, what: str, cause: Cause = Cause.RANK_FAILED, advice: str = "") -> None:
         found = Incident(cause, self.host, what, rank=self.rank, advice=advice)
@@ -136,6 +139,8 @@ class RankState:
     def standing(self, now: float, beat_interval: float) -> Standing:
         pulse, broken = self.pulse, self.broken_wait
         evidence = (broken and broken.evidence) or self.evidence
+        if self.destroy_waits and self.last_gpu_wait and not broken:
+            evidence = replace(self.last_gpu_wait, on_gpu=True)
         words = self.exit.last_words
         watchdog_fired = words is not None and words.kind is Cause.TIMED_OUT
         if watchdog_fired and not evidence.waits:
@@ -186,7 +191,7 @@ class RankState:
             (Activity.ENDED, not self.alive),
             (Activity.IN_DEBUGGER, self.traced or evidence.in_debugger),
             (Activity.FROZEN, self.stopped_since is not None),
-            (Activity.AT_BARRIER, self.waiting),
+            (Activity.AT_BARRIER, self.waiting and not self.destroy_waits),
             (Activity.IN_KERNEL, self.pulse.in_kernel),
             (Activity.ON_GPU, evidence.on_gpu),
             (Activity.WORKING, work and work.working),

@@ -120,10 +120,10 @@ class Ending:
         self._link.call(Finalizing())
 
     def _meet(self, exiting: bool) -> None:
-        unwinding, pending = None, False
+        unwinding, pending = None, None
         with self._link.giving_up_on_error():
             unwinding = self._summarise(exit_status.error_in_flight())
-            pending = not (exiting or unwinding) and self._waits.destroy_would_wait()
+            pending = None if exiting or unwinding else self._waits.what_destroy_waits_for()
         arrival = Arrived(self._groups.generation, exiting, unwinding, pending)
         self.at_barrier = True
         try:

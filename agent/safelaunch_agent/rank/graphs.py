@@ -18,6 +18,8 @@ class Graphs:
         self._counts_before: dict[str, int] = {}
         self.capturing = False
         self.last_capture_ns = 0
+        self.replays = self.replays_with_collectives = 0
+        self._communicating: set[int] = set()  # the graphs' ids
         self.captured_groups: set[str] = set()  # those with a collective in some graph
 
     def install(self) -> None:
@@ -25,6 +27,8 @@ class Graphs:
             hooks.add(hook, self._begin)
         for hook in (Hook.CAPTURE_END, Hook.ACCELERATOR_CAPTURE_END):
             hooks.add(hook, self._end)
+        for hook in (Hook.REPLAY, Hook.ACCELERATOR_REPLAY):
+            hooks.add(hook, self._replay)
 
     def release(self, groups: Collection[str] | None = None) -> None:
         """Resets the graphs that use one of the groups, or else all: a send shows in no count."""
@@ -48,9 +52,16 @@ class Graphs:
         finally:
             used = {name for name, n in _counts().items() if n != self._counts_before.get(name, 0)}
             self.captured_groups = self.captured_groups | used
+            (self._communicating.add if used else self._communicating.discard)(id(graph))
             self.capturing, self.last_capture_ns = False, time.time_ns()
             with contextlib.suppress(TypeError):  # a subclass may be unhashable
                 self._live[graph] = used
+
+    def _replay(self, replay: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        result = replay(*args, **kwargs)
+        self.replays += 1
+        self.replays_with_collectives += bool(args) and id(args[0]) in self._communicating
+        return result
 
 
 def _counts() -> dict[str, int]:

@@ -16,6 +16,8 @@ from safelaunch_agent.rank.hooks import C10D, Hook
 from safelaunch_agent.rank.link import Link
 from safelaunch_agent.rank.stores import Stores
 
+MOST_REMEMBERED = 64
+
 
 class Groups:
     def __init__(self, config: RankConfig, link: Link) -> None:
@@ -32,9 +34,15 @@ class Groups:
         self.created_ns = 0
         self.creating = 0  # how many threads are making a group
         self.graphs = Graphs(lambda: self.lock)
+        # Subgroups on a GPU as they were last, since a peer may still want something of them.
+        self.destroyed: tuple[torch_private.Group, ...] = ()
         self._withheld: list[Any] = []  # NCCL backends that the script has asked to shut down
 
-    def install(self, around_destroy: Callable[[], AbstractContextManager[bool]]) -> None:
+    def install(
+        self,
+        around_destroy: Callable[[], AbstractContextManager[bool]],
+        around_subgroups_destroy: Callable[[str | None], AbstractContextManager[None]],
+    ) -> None:
         """`around_destroy` says whether NCCL's shutdown would wait in vain."""
 
         def rendezvous(*args: Any, **kwargs: Any) -> Any:
@@ -47,8 +55,9 @@ class Groups:
                 return original(*args, **kwargs)  # for its own complaint
             group = next(iter((*args, *kwargs.values())), None)
             if group is not None and group is not self._c10d.GroupMember.WORLD:
-                with self.lock:
-                    self.graphs.release([torch_private.name_of(group) or ""])
+                with around_subgroups_destroy(name := torch_private.name_of(group)), self.lock:
+                    self._remember(name)
+                    self.graphs.release([name or ""])
                     return original(group)
             with around_destroy() if self.spans_job() else contextlib.nullcontext(False) as in_vain:
                 with self.lock:
@@ -103,6 +112,13 @@ class Groups:
                     self._c10d.destroy_process_group()
             torch_private.abort(self._withheld)
 
+    def _remember(self, name: str | None) -> None:
+        with contextlib.suppress(Exception):  # the heartbeat meets the same error, and reports it
+            own = [each for each in torch_private.list_groups() if each.name == name]
+            if name not in self.graphs.captured_groups:  # whose count means nothing
+                on_nccl = [each for each in own if each.backend == "nccl"]
+                self.destroyed = (*self.destroyed, *on_nccl)[-MOST_REMEMBERED:]
+
     def _shut_down_withheld(self) -> None:
         backends, self._withheld = self._withheld, []
         torch_private.shut_down(backends)
@@ -126,7 +142,7 @@ class Groups:
                 self.own_rank = None
             self.generation += self.job_wide
             self.job_wide = False
-            self.graphs.captured_groups = set()
+            self.graphs.captured_groups, self.destroyed = set(), ()
             self._stores.group_ended()
         else:
             self._stores.group_created()

@@ -127,7 +127,7 @@ class Heartbeat:
         return Beat(
             hash((self._meter.progress, progress.beats)),
             self._meter.waiting,
-            self._meter.gpu_waits_ended,
+            self._meter.gpu_waits_ended + self._groups.graphs.replays,
             initialised=self._groups.ever_initialised,
             has_torch=C10D in sys.modules,
             calls_heartbeat=progress.beats > 0,

@@ -35,8 +35,10 @@ class Hook(enum.Enum):
     STORE_CREATION = "torch.distributed.rendezvous", "_create_c10d_store", "host a private store"
     CAPTURE_BEGIN = "torch.cuda.graphs", "CUDAGraph.capture_begin", "follow graphs"
     CAPTURE_END = "torch.cuda.graphs", "CUDAGraph.capture_end", "follow graphs"
+    REPLAY = "torch.cuda.graphs", "CUDAGraph.replay", "count replays as progress"
     ACCELERATOR_CAPTURE_BEGIN = "torch.accelerator.graphs", "Graph.capture_begin", "follow graphs"
     ACCELERATOR_CAPTURE_END = "torch.accelerator.graphs", "Graph.capture_end", "follow graphs"
+    ACCELERATOR_REPLAY = "torch.accelerator.graphs", "Graph.replay", "count replays as progress"
 
 
 IN_TORCH = [hook for hook in Hook if hook.value[0].startswith("torch.")]

@@ -47,7 +47,8 @@ class Meter:
     def progress(self) -> int:
         completed = sum(max(completed, 0) for _, completed in self._gloo_status)
         gloo = completed, self._gloo_started_at_rest
-        return hash((gloo, self._nccl_steps, self._groups.own_rank is None))
+        nccl = self._nccl_steps, self._groups.graphs.replays_with_collectives
+        return hash((gloo, nccl, self._groups.own_rank is None))
 
     @property
     def gloo_is_pending(self) -> bool:

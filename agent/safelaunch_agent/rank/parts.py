@@ -39,7 +39,7 @@ def start(encoded_config: str, nested: bool) -> Callable[[], None]:
 
     heartbeat.start(nested)
     ending.install()
-    groups.install(around_destroy=ending.script_destroys)
+    groups.install(ending.script_destroys, waits.destroying_subgroup)
     progress.report_sections = lambda: link.post(open_sections())
     progress.poll_stop = stop_request.poll
     after_import("safelaunch", lambda _: stop_request.expect_warning())

@@ -5,8 +5,9 @@ waits in the collective's own call. On NCCL that call only enqueues: the thread 
 its GPU, or goes on with an operation pending.
 """
 
+import contextlib
 import datetime
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import TracebackType
 
@@ -46,6 +47,7 @@ class WaitFinder:
         self._spots: set[tuple[int, tuple[int, int]]] = set()
         self._gloo_records: list[Record] = []
         self._gloo_read_at: Hashable = None
+        self._before_destroy = _Findings()
 
     def look(
         self, at_barrier: bool, now: bool = False, failure: TracebackType | None = None
@@ -99,11 +101,30 @@ class WaitFinder:
             return evidence
         return _add_ways_out(evidence, main, list(threads.values()), sure or evidence.on_gpu)
 
-    def destroy_would_wait(self) -> bool:
-        """Whether NCCL has operations pending, in a torch whose destroy lets them finish."""
+    def what_destroy_waits_for(self) -> Evidence | None:
+        """None unless NCCL has operations pending, in a torch whose destroy lets them finish."""
         if not (torch_private.cuda_is_in_use() and torch_private.destroy_waits()):
-            return False
-        return any(wait.on_device and wait.recorded for wait in self.look(True, now=True).waits)
+            return None
+        evidence = self.look(True, now=True)
+        return (
+            evidence if any(each.on_device and each.recorded for each in evidence.waits) else None
+        )
+
+    @contextlib.contextmanager
+    def destroying_subgroup(self, name: str | None) -> Iterator[None]:
+        """NCCL's destroy waits for the group's collectives, and meanwhile nothing can be read."""
+        found = _Findings()
+        if self._groups.own_rank is not None and torch_private.cuda_is_in_use():
+            self._read_records(found, now=True)
+        own = [
+            self._view(each).key for each in found.groups if each.name == name and each.on_device
+        ]
+        found.waits = [each for each in found.waits if each.group in own]
+        self._before_destroy = found
+        try:
+            yield
+        finally:
+            self._before_destroy = _Findings()
 
     def _spins_for_gpu(self, others: list[Position]) -> bool:
         """Nearly any operation on a tensor may wait for the GPU, so no list of calls would do."""
@@ -125,6 +146,9 @@ class WaitFinder:
         """False while the rank makes progress."""
         meter = self._meter
         if not self._groups.lock.acquire(timeout=LOCK_PATIENCE):  # a subgroup's destroy has it
+            if (before := self._before_destroy).waits:
+                found.groups, found.progress = before.groups, before.progress
+                found.waits = list(before.waits)
             return True
         try:
             found.groups = meter.count()
@@ -165,6 +189,8 @@ class WaitFinder:
         elif groups:
             reading = self._nccl.read(self._meter.counts, refresh)
         found.recorder_problem = reading.problem
+        for group in self._groups.destroyed:
+            self._note(found, group, group.operations, [])
         by_group: dict[str, list[Record]] = {}
         for record in reading.records:
             by_group.setdefault(record.group_name, []).append(record)
@@ -185,7 +211,7 @@ class WaitFinder:
     def _note(
         self, found: _Findings, group: Group, enqueued: int | None, pending: list[Record]
     ) -> GroupWaits:
-        view = GroupWaits(group, self._groups.generation, self._config.world_size)
+        view = self._view(group)
         waits = view.of_records(pending)
         if not self._groups.job_wide:  # two private groups could not be told apart
             waits = [
@@ -196,6 +222,9 @@ class WaitFinder:
             found.progress[view.key] = GroupProgress(enqueued, bool(pending), not group.on_device)
         found.waits += waits
         return view
+
+    def _view(self, group: Group) -> GroupWaits:
+        return GroupWaits(group, self._groups.generation, self._config.world_size)
 
     # What only the stacks show
 

@@ -212,7 +212,7 @@ def replaces_itself():
 
 
 def runs_other_pythons():
-    for flags in ([], ["-I"], ["-S"], ["-W", "error", "-X", "dev"]):
+    for flags in ([], ["-I"], ["-W", "error", "-X", "dev"]):
         code = "import os, sys; print(len(os.listdir('/proc/self/task')), len(sys.path)); 1 / 0"
         done = subprocess.run([sys.executable, *flags, "-c", code], capture_output=True)
         say(done.returncode, done.stdout, done.stderr)

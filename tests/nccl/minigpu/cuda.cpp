@@ -6,8 +6,11 @@
 // ---- Faults, for a script to plant through ctypes.CDLL(None)
 
 API void minigpu_busy(double seconds) {  // a kernel on the default stream runs for that long
-  auto end = std::chrono::steady_clock::now() + std::chrono::duration<double>(seconds);
-  enqueue(nullptr, [end] { return std::chrono::steady_clock::now() >= end; });
+  using Clock = std::chrono::steady_clock;
+  enqueue(nullptr, [seconds, began = std::make_shared<Clock::time_point>()] {
+    if (*began == Clock::time_point()) *began = Clock::now();
+    return Clock::now() - *began >= std::chrono::duration<double>(seconds);
+  });
 }
 API void minigpu_fail(int code) { sticky_error = code; }  // 710: an assert; 214: uncorrectable ECC
 API void minigpu_slow_queries(double seconds) { query_delay = seconds; }  // a busy driver lock
