@@ -30,7 +30,7 @@ def writable_file(flag: str, path: str | None) -> str | None:
     if not path:
         return None
     file = Path(path).absolute()
-    if file.is_dir():
+    if os.path.isdir(file):
         raise LaunchError(f"{flag} {path} is a folder; name a file")
     nearest = next(each for each in (file, *file.parents) if os.path.exists(each))
     if not os.access(nearest, os.W_OK) or not (nearest == file or nearest.is_dir()):

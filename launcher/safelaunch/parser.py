@@ -19,6 +19,11 @@ from safelaunch_agent.runtime.spec import LARGEST_NUMBER, LaunchError
 TORCHRUN_ONLY_ON_COMMAND_LINE = {"--logs-specs", "--numa-binding", "--use-env"}
 NEWER_IN_TORCHRUN = {"--log-line-prefix-template"}
 SWITCH_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+# Paths, and what is matched against output or put into it. All else travels as text.
+ANY_BYTES = {
+    *("secret_file", "report", "log_dir", "metrics_file", "log_line_prefix_template"),
+    *("duplicate_stdout_filters", "duplicate_stderr_filters"),
+}
 WANTED = {bool: "1 or 0", int: "a whole number", float: "a number of seconds"}
 
 
@@ -58,11 +63,11 @@ def parse(arguments: Sequence[str], legacy: bool = False) -> Options | None:
     if "--help" in typed:
         command.main(["--help"], prog_name="safelaunch", standalone_mode=False)
         return None
-    types = get_type_hints(Options)
-    values = {
-        field: _convert(text, source, types[field])
-        for field, (source, text) in _given(command, typed).items()
-    }
+    types, values = get_type_hints(Options), {}
+    for field, (source, text) in _given(command, typed).items():
+        if field not in ANY_BYTES and os.fsencode(text).decode(errors="replace") != text:
+            raise LaunchError(f"{source} is {text!r}, which is no UTF-8; type it again")
+        values[field] = _convert(text, source, types[field])
     return Options(script or None, **values)
 
 

@@ -13,7 +13,7 @@ from safelaunch.rendezvous import RendezvousConf
 from safelaunch_agent.protocol.phases import Check
 from safelaunch_agent.protocol.timeouts import Timeouts
 from safelaunch_agent.runtime.console import say_now
-from safelaunch_agent.runtime.spec import Command, JobSpec, LaunchError, Rendezvous
+from safelaunch_agent.runtime.spec import LARGEST_NUMBER, Command, JobSpec, LaunchError, Rendezvous
 
 START_METHODS = ("spawn", "fork", "forkserver")
 EVENT_HANDLERS = ("null", "console", "dynamic_rendezvous")
@@ -177,7 +177,7 @@ def _number_variable(name: str, most: float = math.inf) -> float | None:
         return None
     try:
         if 0 <= float(text) <= most:
-            return float(text)
+            return min(float(text), LARGEST_NUMBER)
     except ValueError:
         pass
     raise LaunchError(f"{name} is {text!r}; give a number from 0 to {most:g}, or unset it")

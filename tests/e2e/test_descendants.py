@@ -116,3 +116,15 @@ def test_a_child_that_the_agent_inherited_is_not_the_jobs(lab):
     stranger = psutil.Process(int(run.expect(r"stranger (\d+)")[0]))
     assert is_running(stranger.pid)
     stranger.kill()
+
+
+@pytest.mark.parametrize("idler", ["sleep 600", "tail -f /dev/null | cat >/dev/null", "cat gate"])
+def test_an_idle_orphan_is_ended(lab, idler):
+    lab.gate()
+    run = lab.launch("--exit-timeout=600", "--no-python", "sh", "-c", f"{idler} &")
+    assert run.finish() == 0 and "ending what the ranks left idle" in run.output
+
+
+def test_a_short_sleep_is_not_taken_for_idling(lab):
+    run = lab.launch("--no-python", "sh", "-c", "(sleep 2; echo uploaded) &")
+    assert (run.finish(), run.lines) == (0, ["uploaded"])

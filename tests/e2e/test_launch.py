@@ -102,6 +102,10 @@ def test_jobs_may_follow_each_other_on_one_port(lab):
         (["--log-dir=s.py", "s.py"], {}, "is a file"),
         (["--log-dir=s.py/logs", "s.py"], {}, "cannot make the log folder"),
         (["-m", "--no-python", "s.py"], {}, "exclude each other"),
+        (["--on-hang=ignore", "s.py"], {}, "--on-hang cannot be 'ignore'; choose one of end, warn"),
+        (["--role=caf\udce9", "s.py"], {}, "which is no UTF-8"),
+        (["--nnodes=" + "9" * 5000, "s.py"], {}, "1 <= MIN <= MAX"),
+        (["--report=" + "r" * 300, "s.py"], {}, "--report"),
         (["--logs-specs=nope", "s.py"], {}, "plugin is called 'nope'"),
     ],
 )
@@ -161,3 +165,12 @@ def test_the_wait_for_other_nodes_has_an_end(lab, rank):
     run = lab.launch(*meeting, "--rdzv-conf=timeout=1", *WHO)
     assert run.finish() == 1
     assert "gave up" in run.lines[-1]
+
+
+@pytest.mark.parametrize("huge", ["9" * 25, "1e308"])
+def test_a_huge_number_means_no_limit(lab, huge):
+    waits = ["heartbeat", "barrier", "exit", "shutdown", "hang"]
+    options = [f"--{each}-timeout={huge}" for each in waits] + [f"--hang-warning={huge}"]
+    options += [f"--monitor-interval={huge}", f"--max-restarts={'9' * 25}"]
+    job = lab.nodes(*options, f"--rdzv-conf=timeout={'9' * 25}", CASES / "no_destroy.py")
+    assert (job.finish(), job.notices) == ([0, 0], [])

@@ -112,3 +112,36 @@ def test_single_node_jobs_share_an_endpoint(lab):
         run.expect("rank 0 of 1")
     (lab.folder / "finish").touch()
     assert jobs.finish() == [0, 0, 0]
+
+
+def test_every_rank_may_save_when_one_node_is_taken_away(lab):
+    script = lab.script("""
+        import os, time, safelaunch
+        if os.environ["WORLD_SIZE"] == "2":
+            safelaunch.stop_requested()
+            print("ready")
+            while not safelaunch.stop_requested():
+                time.sleep(0.05)
+            print("saved")
+    """)
+    node = c10d(lab, "1:2", "--rdzv-conf=last_call_timeout=600", script=script)
+    head = node()
+    head.expect("waits for|waiting for")
+    other = node()
+    assert head.expect("ready") and other.expect("ready")
+    other.signal(signal.SIGTERM)
+    assert other.finish() == 143 and "saved" in other.lines and head.expect("saved")
+    head.signal(signal.SIGTERM)
+    head.finish()
+
+
+def test_restarts_do_not_fill_the_temporary_folder(lab):
+    script = lab.script("""
+        import os
+        print("entries", sum(len(a + b) for _, a, b in os.walk(os.environ["TMPDIR"])))
+        exit(1)
+    """)
+    run = lab.launch("--max-restarts=5", "--tee=3", script)
+    assert run.finish() == 1
+    counts = re.findall(r"entries (\d+)", run.output)
+    assert len(counts) == 6 and counts[1] == counts[-1]

@@ -195,3 +195,8 @@ def test_a_report_that_cannot_be_written_is_refused_at_the_start(lab, path):
     run = lab.launch(f"--report={path}", "--no-python", "echo", "ran")
     assert run.finish() == 2
     assert len(run.lines) == 1 and "--report" in run.output
+
+
+def test_an_error_whose_words_begin_on_a_later_line(lab):
+    run = lab.launch(lab.script(r"raise ValueError('\n\n  corrupt sample\nmore')"))
+    assert run.finish() == 1 and run.notices[-1].endswith("ValueError: corrupt sample")

@@ -128,9 +128,10 @@ def test_the_secret_shows_nowhere(lab, preload):
     assert SECRET not in json.dumps([run.output, *seen])
 
 
-def test_a_secret_file_and_the_variable_agree(lab):
+@pytest.mark.parametrize("saved", [f"{SECRET}\n", f"\ufeff{SECRET}\r\n"], ids=["plain", "BOM"])
+def test_a_secret_file_and_the_variable_agree(lab, saved):
     job = Job(lab, secret=SECRET)
-    job.finish_with(job.node(f"--secret-file={lab.script(SECRET + chr(10), 'secret')}"))
+    job.finish_with(job.node(f"--secret-file={lab.script(saved, 'secret')}"))
 
 
 def test_a_local_cluster_makes_a_secret_by_itself(lab):

@@ -1,13 +1,18 @@
 """Seeded nonsense for our own decoders and parsers: each may refuse it, and none may crash."""
 
 import contextlib
+import json
 import random
 
 import msgspec
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from harness import CASES
 from safelaunch import grammar, hostlist, log_settings, parser, rendezvous
+from safelaunch.ctl import report_view
+from safelaunch.ctl.client import ControlError
 from safelaunch_agent.diagnosis import dumps
 from safelaunch_agent.protocol.gpus import Gpu
 from safelaunch_agent.protocol.incidents import Cause, Incident
@@ -67,3 +72,30 @@ def test_a_damaged_status_is_dropped_or_survived():
             decoded += 1
             job.wait(4)
     assert decoded > 200
+
+
+REPORT = (CASES / "report-format-1.json").read_text()
+ODD_VALUES = [None, -1, 10**400, 1e308, float("nan"), "", "\ud800", [], {}, [[]], True]
+
+
+def test_a_damaged_report_is_shown_or_refused(tmp_path):
+    chance, path, shown = random.Random(0), tmp_path / "report.json", 0
+    for _ in range(1500):
+        report = parent = json.loads(REPORT)
+        while True:
+            key = chance.choice(list(parent) if isinstance(parent, dict) else range(len(parent)))
+            if not (isinstance(parent[key], dict | list) and parent[key] and chance.random() < 0.9):
+                break
+            parent = parent[key]
+        parent[key] = chance.choice(ODD_VALUES)
+        path.write_text(json.dumps(report)[: chance.choice([None] * 9 + [100])])
+        with contextlib.suppress(ControlError):
+            loaded = report_view.load(path)
+            shown += bool(report_view.describe(loaded) and report_view.trace(loaded))
+    assert shown > 100
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_report_that_an_editor_has_saved(tmp_path, encoding):
+    (path := tmp_path / "report.json").write_text(REPORT, encoding, newline="\r\n")
+    assert report_view.load(path) == report_view.load(CASES / "report-format-1.json")

@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from safelaunch import log_settings, parser
+from harness import CASES
+from safelaunch import grammar, log_settings, parser
 from safelaunch.options import Options
 from safelaunch_agent.runtime.spec import LaunchError
 
@@ -138,3 +139,17 @@ def test_our_options_come_from_the_environment_too(monkeypatch):
     monkeypatch.setenv("SAFELAUNCH_EXIT_TIMEOUT", "4")
     monkeypatch.setenv("SAFELAUNCH_KEEP_DESCENDANTS", "1")
     assert parser.parse(["s"]) == Options(["s"], exit_timeout=4, keep_descendants=True)
+
+
+RELEASED = [each.split() for each in (CASES / "released-options.txt").read_text().splitlines()[1:]]
+
+
+@pytest.mark.parametrize("released", RELEASED, ids=lambda words: words[0])
+def test_released_options_prefixes_and_variables_keep_their_meaning(released):
+    name, shortest, *variables = released
+    command = parser.build_command()
+    flags = parser.list_flags(command)
+    for length in range(len(shortest), len(name) + 1):
+        assert list(grammar.normalise([name[:length], "1"], flags)[0]) == [name]
+    envvars = [each.envvar for each in command.params if each.opts[0] == name]
+    assert all(variable in str(envvars) for variable in variables)

@@ -1,6 +1,7 @@
 """The commands of `safelaunch-ctl`."""
 
 import contextlib
+import os
 import signal as signals
 import sys
 from pathlib import Path
@@ -102,7 +103,7 @@ def report(
     """Show a saved report."""
     saved = report_view.load(path)
     if trace:
-        if trace.exists() and trace.samefile(path):
+        if os.path.exists(trace) and trace.samefile(path):
             raise ControlError("--trace would overwrite the report; name another file")
         try:
             trace.write_bytes(report_view.trace(saved))
