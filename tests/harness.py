@@ -182,7 +182,7 @@ class Lab:
         return self.folder / name
 
     def command(self, *command, env=None, **options):
-        run = Run(command, env=self.env | (env or {}), cwd=self.folder, **options)
+        run = Run(command, env=self.env | (env or {}), **{"cwd": self.folder} | options)
         self.runs.append(run)
         return run
 

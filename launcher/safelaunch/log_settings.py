@@ -30,8 +30,11 @@ def writable_file(flag: str, path: str | None) -> str | None:
     if not path:
         return None
     file = Path(path).absolute()
-    if os.path.isdir(file):
-        raise LaunchError(f"{flag} {path} is a folder; name a file")
+    try:
+        if file.is_dir():
+            raise LaunchError(f"{flag} {path} is a folder; name a file")
+    except OSError as error:
+        raise LaunchError(f"{flag} {path}: {error.strerror}; choose another") from None
     nearest = next(each for each in (file, *file.parents) if os.path.exists(each))
     if not os.access(nearest, os.W_OK) or not (nearest == file or nearest.is_dir()):
         raise LaunchError(f"{flag} {path} cannot be written, because of {nearest}; choose another")

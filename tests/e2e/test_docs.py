@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from harness import HAS_RECORDER_FROM, ROOT, SAFELAUNCH, TORCH
+from safelaunch_agent.rank.hooks import Hook
 
 README = (ROOT / "README.md").read_text()
 SHOWN = re.findall(r"(?m)^(safelaunch [^#\n]*)", README)
@@ -49,3 +50,9 @@ def test_every_page_is_listed_and_every_link_leads_somewhere():
     for page in (ROOT / "README.md", *pages):
         for target in re.findall(r"\]\(([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+def test_every_hook_is_listed_with_its_reason():
+    rows = (ROOT / "docs/inside-a-rank.md").read_text().splitlines()
+    for _, name, reason in (hook.value for hook in Hook):
+        assert any(f"{name}`" in row and reason in row for row in rows), name

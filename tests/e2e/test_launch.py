@@ -8,7 +8,7 @@ import sys
 import psutil
 import pytest
 
-from harness import Nodes, free_port
+from harness import CASES, Nodes, free_port
 
 WHO = "--no-python", "sh", "-c", "echo rank $RANK of $WORLD_SIZE node $GROUP_RANK"
 SLEEP = "--no-python", "sh", "-c", "echo ready; exec sleep 600"

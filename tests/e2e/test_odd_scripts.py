@@ -15,24 +15,28 @@ NOT_THE_SCRIPTS = (
 MAY_BE_WARNED_OF = re.compile("timeout|deadlock")
 
 
-def observe(lab, module, name):
+def start(lab, module, name):
+    (folder := lab.folder / module).mkdir()
     ranks = 3 if "pending" in name else 2
     command = sys.executable, "-m", module, "--standalone", f"--nproc-per-node={ranks}"
-    run = lab.command(*command, SCRIPTS[name], name, env={"OMP_NUM_THREADS": "1"})
+    env = {"OMP_NUM_THREADS": "1"}
+    return lab.command(*command, SCRIPTS[name], name, env=env, cwd=folder), folder
+
+
+def outcome(run, folder):
     code = run.finish()
-    lines = re.sub(NOT_THE_SCRIPTS, "", run.output).splitlines()
-    lines.sort(key=lambda line: line.partition(":")[0] if line[:1].isdigit() else "")
-    files = {each: each.read_bytes() for each in lab.folder.glob("out/**/*") if each.is_file()}
-    shutil.rmtree(lab.folder / "out", ignore_errors=True)
-    return run, (code, [line for line in lines if line], files)
+    lines = [line for line in re.sub(NOT_THE_SCRIPTS, "", run.output).splitlines() if line]
+    lines.sort(key=lambda line: line.partition(":")[0] if line[0].isdigit() else "")  # by rank
+    files = (each for each in folder.glob("**/*") if each.is_file())
+    return code, lines, {each.relative_to(folder): each.read_bytes() for each in files}
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_same_as_under_torchrun(lab, name):
-    _, theirs = observe(lab, "torch.distributed.run", name)
-    for leftover in lab.temp.glob("torchelastic_*"):
-        shutil.rmtree(leftover)
-    run, ours = observe(lab, "safelaunch", name)
-    assert theirs[0] == 0
-    assert ours == theirs
-    assert run.notices == [] or MAY_BE_WARNED_OF.search(name)
+    theirs, ours = (start(lab, module, name) for module in ("torch.distributed.run", "safelaunch"))
+    expected, seen = outcome(*theirs), outcome(*ours)
+    for torchruns in lab.temp.glob("torchelastic_*"):
+        shutil.rmtree(torchruns)
+    assert expected[0] == 0
+    assert seen == expected
+    assert ours[0].notices == [] or MAY_BE_WARNED_OF.search(name)

@@ -126,7 +126,7 @@ def test_every_rank_may_save_when_one_node_is_taken_away(lab):
     """)
     node = c10d(lab, "1:2", "--rdzv-conf=last_call_timeout=600", script=script)
     head = node()
-    head.expect("waits for|waiting for")
+    head.expect("waiting for more nodes for 600 s .*; 1 of up to 2 nodes are here")
     other = node()
     assert head.expect("ready") and other.expect("ready")
     other.signal(signal.SIGTERM)

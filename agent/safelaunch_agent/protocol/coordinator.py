@@ -124,6 +124,10 @@ class Coordinator:
         elif len(state.roster.members) >= head.min_nodes and head.id in state.roster.members:
             if state.attempt >= 0 or self._last_call_is_over():
                 self._start()
+            elif self._reminder.due(state.now):
+                have = f"{len(state.roster.members)} of up to {head.max_nodes} nodes are here"
+                limit = f"{timeouts.last_call:g} s (last_call_timeout)"
+                state.out.append(Say(f"waiting for more nodes for {limit}; {have}"))
         else:
             self._last_call_since = None
             if state.now - self._reminder.since >= timeouts.join:
