@@ -45,7 +45,7 @@ class RendezvousConf:
 
     def seconds(self, key: str, default: float) -> float:
         text = self.values.get(key)
-        if text is not None and not re.fullmatch(r"\d+(\.\d*)?", text):
+        if text is not None and not re.fullmatch(r"\d+(\.\d*)?([eE]\+?\d+)?", text):
             raise LaunchError(f"--rdzv-conf {key} cannot be {text!r}; give a number")
         return default if text is None else min(float(text), LARGEST_NUMBER)
 

@@ -257,3 +257,22 @@ def test_py_spy_adds_the_native_frames(lab):
     run = lab.launch("--hang-timeout=2", script)
     assert run.finish() == 1
     assert "in native code" in run.output and "sleep" in run.output.partition("in native code")[2]
+
+
+@pytest.mark.parametrize(
+    ("before", "words"),
+    [
+        (
+            "threading.Thread(target=lambda: time.sleep(600), daemon=True).start()",
+            "has a thread at",
+        ),
+        ("sys.excepthook = lambda *_: os._exit(0)", "has an excepthook"),
+    ],
+    ids=["thread", "excepthook"],
+)
+def test_a_deadlock_with_a_way_out_is_reported_at_once(lab, before, words):
+    script = lab.torch_script(f"{before}\ndist.recv(torch.ones(1), src=1 - rank)")
+    run = lab.launch("--nproc-per-node=2", "--hang-warning=600", script)
+    run.expect(f"no proof of a deadlock, since rank 0 {words}")
+    run.signal(signal.SIGTERM)
+    assert run.finish() == 143

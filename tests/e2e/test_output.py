@@ -247,3 +247,18 @@ def test_a_descendant_that_is_kept_can_still_print(lab):
     assert run.process.wait(PATIENCE) == 0
     gate.write_text("late ")
     assert (run.finish(), run.output) == (0, "late end\n")
+
+
+def test_a_script_may_sync_its_log(lab):
+    script = lab.script("""
+        import os, sys
+        os.fsync(sys.stdout)
+        os.fdatasync(fd=2)
+        try:
+            os.fsync(os.pipe()[1])
+        except OSError:
+            print("but not another pipe")
+    """)
+    with open(lab.folder / "log", "w") as log:
+        assert lab.launch(script, stdout=log).finish() == 0
+    assert (lab.folder / "log").read_text() == "but not another pipe\n"

@@ -18,6 +18,7 @@ STALL = """
 DRIVERS = {
     "subprocess": "subprocess.run([sys.executable, 'script.py'], env=dict(os.environ), check=True)",
     "exit code": "sys.exit(subprocess.call(f'{sys.executable} script.py; exit', shell=True))",
+    "torch's spawn": "__import__('torch').multiprocessing.spawn(train)",
     "fork": "(child := get_context('fork').Process(target=train)).start(); child.join()",
     "spawn": "(child := get_context('spawn').Process(target=train)).start(); child.join()",
 }
@@ -34,7 +35,7 @@ def drive(lab, how, *options):
         import os, runpy, subprocess, sys
         from multiprocessing import get_context
 
-        def train():
+        def train(*_):
             runpy.run_path("script.py")
 
         if __name__ == "__main__":
@@ -102,6 +103,22 @@ def test_a_driver_passes_its_childs_error_on(lab, how):
     assert job.finish() == [1]
     assert job.verdict.endswith("rank 1 on HOST: ValueError: corrupt sample")
     assert f'{script.name}", line 7' in job.diagnosis
+
+
+@pytest.mark.parametrize(
+    ("how", "fault", "words"),
+    [
+        ("subprocess", "os.kill(os.getpid(), 9)", "died with <Signals.SIGKILL: 9>"),
+        ("torch's spawn", "raise ValueError('corrupt sample')", "ValueError: corrupt sample"),
+    ],
+)
+def test_a_drivers_own_error_may_say_more(lab, how, fault, words):
+    lab.torch_script(f"if rank == 1: {fault}\ntime.sleep(600)")
+    job = drive(lab, how)
+    assert job.finish() == [1]
+    assert "rank 1 on HOST" in job.verdict and words in job.verdict
+    for torchs in lab.temp.glob("pytorch-errorfile-*"):
+        torchs.unlink()
 
 
 def test_a_wrapper_that_outlasts_its_training_is_still_the_one_blamed(lab):

@@ -54,12 +54,14 @@ def test_what_looks_like_a_cycle_but_is_not(lab):
         time.sleep(9)
         dist.all_reduce(torch.ones(1), group=groups[1 - rank])
         first.wait()
+        print("second part")
         threading.Timer(9, dist.barrier, [groups[1 - rank]]).start()
         dist.barrier(groups[rank])
     """)
     job = lab.nodes(script)
     assert job.finish() == [0, 0]
-    assert_quiet(job)
+    assert "warning" not in job.output.partition("second part")[0]
+    assert job.output.count("warning") == job.output.count("no proof of a deadlock")
 
 
 def test_unequal_point_to_point_traffic_is_progress(lab):

@@ -16,6 +16,7 @@ CATCHES = [
     "try:\n  WAIT\nexcept Exception as error:\n  raise KeyError from error",
     "def f():\n  try:\n    WAIT\n  finally:\n    return",
     "try:\n  try:\n    pass\n  finally:\n    WAIT\nexcept Exception:\n  pass",
+    "try:\n  WAIT\nfinally:\n  sys.exit(0)",
     "with contextlib.suppress(Exception):\n  WAIT",
     "with best_effort():\n  for _ in x:\n    WAIT",
 ]

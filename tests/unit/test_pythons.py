@@ -63,7 +63,9 @@ def test_nothing_that_helpers_do_is_heard_beside_the_one_that_has_joined(steps):
 )
 def test_when_an_error_explains_the_wrappers_end(pythons, joined, code, after, is_cause):
     live(pythons, TRAINER, *[Initialised()] * joined, fails(1, "bad"))
-    assert pythons.cause_of(code, after) == (ScriptError("bad") if is_cause else None)
+    cause = pythons.cause_of(code, after)
+    assert (cause and cause.text) == ("bad" if is_cause else None)
+    assert not cause or bool(cause.details) == (code != 1)
 
 
 def test_the_next_python_shows_that_a_helper_was_forgiven_but_not_a_training(pythons):
@@ -83,3 +85,11 @@ def test_barriers_are_numbered_across_pythons(pythons):
     pythons.hear(TRAINER, Hello(), 0)
     pythons.hear(TRAINER, Initialised(), 0)
     assert pythons.speaker.earlier_groups == 2
+
+
+@pytest.mark.parametrize("end", [Returned(0), fails(1, "driver")])
+def test_a_drivers_end_is_not_lost_behind_its_child(pythons, end):
+    pythons.hear(SHELL, Hello(), 0)
+    pythons.hear(TRAINER, Hello(nested=True), 0)
+    assert pythons.hear(SHELL, end, 0) == [RankSaid(0, end)] * bool(end.error)
+    assert pythons.forget(TRAINER, 0)[-1] == RankSaid(0, end)

@@ -2,7 +2,6 @@
 
 import ast
 import builtins
-from collections.abc import Iterator
 
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 LEAVES = (ast.Return, ast.Break, ast.Continue)
@@ -21,7 +20,7 @@ def may_catch(tree: ast.Module, line: int, in_library: bool) -> bool:
                 return True
         elif hasattr(node, "handlers") and hasattr(node, "finalbody"):
             handlers = [each for each in node.handlers if _may_match(each.type)]
-            if _has(node.finalbody, LEAVES) or not all(map(_gives_up, handlers)):
+            if _may_go_on(node.finalbody) or not all(map(_gives_up, handlers)):
                 return True
     return False
 
@@ -45,8 +44,7 @@ def _may_match(caught: ast.expr | None) -> bool:
 
 def _gives_up(handler: ast.ExceptHandler) -> bool:
     """It ends by raising the same error again or by exiting with a failure, whatever its path."""
-    exits = [node for node in _walk(handler.body) if _is_exit(node)]
-    if _has(handler.body, LEAVES) or not all(map(_is_failure, exits)):
+    if _may_go_on(handler.body):
         return False
     match handler.body[-1]:
         case ast.Raise(exc=None):
@@ -56,6 +54,12 @@ def _gives_up(handler: ast.ExceptHandler) -> bool:
         case ast.Expr(value=value):
             return _is_exit(value)
     return False
+
+
+def _may_go_on(body: list[ast.stmt]) -> bool:
+    """Whether it may drop the error, by a jump or by an exit that is not sure to be a failure."""
+    nodes = (node for statement in body for node in ast.walk(statement))
+    return any(isinstance(n, LEAVES) or (_is_exit(n) and not _is_failure(n)) for n in nodes)
 
 
 def _is_exit(node: ast.AST) -> bool:
@@ -92,12 +96,3 @@ def _dotted_name(node: ast.AST) -> list[str]:
         case ast.Name(id=name):
             return [name]
     return [""]
-
-
-def _has(body: list[ast.stmt], kinds: tuple[type, ...]) -> bool:
-    return any(isinstance(node, kinds) for node in _walk(body))
-
-
-def _walk(body: list[ast.stmt]) -> Iterator[ast.AST]:
-    for statement in body:
-        yield from ast.walk(statement)

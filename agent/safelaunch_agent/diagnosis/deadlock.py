@@ -16,7 +16,7 @@ def deadlocked(
     ended = {rank for rank, each in scene.standings.items() if each.activity is Activity.ENDED}
     mismatched = {key for key, meeting in meetings.items() if meeting.mismatched}
     while stuck:
-        helpless = ended | {rank for rank in stuck if scene.standings[rank].blocked}
+        helpless = ended | {rank for rank in stuck if _cannot_help(scene.standings[rank])}
         hopeless = mismatched | {key for key, each in meetings.items() if each.absent & helpless}
         nobody_left = len(helpless) == scene.world_size
         still_stuck = {
@@ -32,6 +32,11 @@ def deadlocked(
             break
         stuck = still_stuck
     return stuck
+
+
+def _cannot_help(standing: Standing) -> bool:
+    """A rank with a way out is among the stuck only while we ask what would be without it."""
+    return standing.blocked or bool(standing.way_out)
 
 
 def _is_unseen(wait: Wait) -> bool:

@@ -18,6 +18,7 @@ from safelaunch_agent.protocol.incidents import Cause, Incident
 from safelaunch_agent.protocol.standings import Activity, Standing
 
 TORCHS_HEAD_START = 5.0  # to raise its own error, which the script may want to catch
+SEE_INSIDE = "to see who waits where, run a Python that has safelaunch, without --no-instrument"
 FINISHED = (Activity.AT_BARRIER, Activity.ENDED)
 QUIET = (Activity.IDLE, Activity.ON_GPU, Activity.FROZEN, Activity.IN_KERNEL, Activity.IN_DEBUGGER)
 
@@ -92,16 +93,20 @@ def find_idlers(scene: Scene, stalls: list[Stall]) -> tuple[list[int], float]:
 def describe_idlers(ranks: list[int], scene: Scene, why: str) -> Incident:
     first, alone = min(ranks), len(ranks) == 1
     who = "" if alone else f"of these, rank {first}: "
+    what = f"made no progress, though nobody waits for {'it' if alone else 'them'}; "
+    what += who + describe_activity(first, scene)
+    advice = ADVICE[scene.standing(first).activity]
+    if all(scene.standing(rank).inits is None for rank in ranks):
+        what, advice = "made no progress, as far as it shows from outside", SEE_INSIDE
     return Incident(
         Cause.HANG,
         scene.hosts(ranks),
-        f"made no progress, though nobody waits for {'it' if alone else 'them'}; "
-        f"{who}{describe_activity(first, scene)}",
+        what,
         rank=first if alone else None,
         suspects=() if alone else tuple(sorted(ranks)),
         frames=scene.frames(first),
         details=(*describe_circumstances(first, scene), *describe_blind_spots(scene), why),
-        advice=ADVICE[scene.standing(first).activity],
+        advice=advice,
     )
 
 

@@ -51,8 +51,12 @@ class Python:
     asks_for_stop: bool = False
     earlier_groups: int | None = None
     groups: int = 0
-    failure: Returned | None = None
+    returned: Returned | None = None
     gone_at: float | None = None
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self.returned and self.returned.error)
 
 
 class Pythons:
@@ -82,7 +86,10 @@ class Pythons:
         report = self._note(python, report, now)
         events = self._choose_speaker()
         concerns_stop = isinstance(report, AsksForStop | CallsMade | Warned)
-        if (python is self.speaker or concerns_stop) and not isinstance(report, Hello):
+        fails_rank = report is python.returned and python.has_failed and pid == self.own_pid
+        if (python is self.speaker or concerns_stop or fails_rank) and not isinstance(
+            report, Hello
+        ):
             events.append(self._said(python, report))
         return events
 
@@ -99,11 +106,13 @@ class Pythons:
         """The error that a wrapper or a driver passes on when it ends with this code."""
         candidates = []
         for joined, python in self._last_failed.items():
-            assert python.failure
+            assert python.returned and python.returned.error
+            error = python.returned.error
             at_once = python.gone_at is None or now - python.gone_at <= AT_ONCE
-            same_code = python.failure.status == exit_code
+            same_code = python.returned.status == exit_code
             if (at_once or same_code) if joined else (at_once and same_code):
-                candidates.append(((at_once, joined), python.failure.error))
+                then = () if same_code else (f"its command then exited with code {exit_code}",)
+                candidates.append(((at_once, joined), replace(error, details=error.details + then)))
         return max(candidates, key=lambda each: each[0])[1] if candidates else None
 
     def _note(self, python: Python, report: Report, now: float) -> Report:
@@ -130,11 +139,11 @@ class Pythons:
                 self._groups = max(self._groups, report.barrier)
             case Evidence() if self._is_wrapped(python) and report.waits:
                 report = replace(report, way_out=report.way_out or BENEATH_WRAPPER)
-            case Returned(error=error) if error:
-                if error.childs_code is not None:
+            case Returned(error=error):
+                if error and error.childs_code is not None:
                     report = replace(report, error=self.cause_of(error.childs_code, now) or error)
-                if self._is_wrapped(python):
-                    python.failure = report
+                python.returned = report
+                if error and self._is_wrapped(python):
                     self._last_failed[python.claim is Claim.JOINED] = python
         python.claim = max(python.claim, claim)
         return report
@@ -149,7 +158,8 @@ class Pythons:
         changed, self.speaker = chosen is not self.speaker, chosen
         if not (changed and chosen):
             return []
-        return [self._said(chosen, each) for each in (Hello(), chosen.beat) if each]
+        missed = Hello(), chosen.beat, chosen.returned
+        return [self._said(chosen, each) for each in missed if each]
 
     def _said(self, python: Python, report: Report) -> RankSaid:
         return RankSaid(self._local_rank, report, self._is_wrapped(python))

@@ -26,6 +26,8 @@ class Hook(enum.Enum):
     JOIN_THREADS = "threading", "_shutdown", "learn that the script has returned"
     UNRAISABLE_ERROR = "sys", "unraisablehook", "hide errors that our ending causes"
     THREAD_ERROR = "threading", "excepthook", "hide errors that our ending causes"
+    FSYNC = "os", "fsync", "let it succeed on the pipes that stand in for your log file"
+    FDATASYNC = "os", "fdatasync", "let it succeed on the pipes that stand in for your log file"
     DEBUGGER = "pdb", "Pdb.__init__", "show the prompt of a rank whose output is hidden"
 
     DESTROY = C10D, "destroy_process_group", "hold the barrier"

@@ -4,19 +4,21 @@ import os
 import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 
 PACKAGE = __name__.partition(".")[0]
 
 
 def freeze_standard_library() -> None:
-    """Our modules get copies of the ones that they use, which no later patch reaches."""
+    """Our modules get copies of the ones that they use, which no later patch reaches.
+
+    Not as modules: pyfakefs replaces those, and freezegun single functions, in all globals.
+    """
     for name, own in list(sys.modules.items()):
         if name.startswith(f"{PACKAGE}.rank."):
             for key, used in list(vars(own).items()):
                 if type(used) is ModuleType and used is not sys and _is_standard(used.__name__):
-                    vars(own)[key] = copy = ModuleType(used.__name__)
-                    vars(copy).update(vars(used))
+                    vars(own)[key] = SimpleNamespace(**vars(used))
 
 
 def hide(modules_before: set[str]) -> None:

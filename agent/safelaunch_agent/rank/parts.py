@@ -8,7 +8,7 @@ import msgspec
 from safelaunch_agent.import_hooks import after_import
 from safelaunch_agent.protocol.messages import PROTOCOL_VERSION
 from safelaunch_agent.protocol.rank_messages import RankConfig
-from safelaunch_agent.rank import background, debugger, own_imports, progress
+from safelaunch_agent.rank import background, debugger, log_sync, own_imports, progress
 from safelaunch_agent.rank.dump_files import DumpFiles
 from safelaunch_agent.rank.ending import Ending
 from safelaunch_agent.rank.groups import Groups
@@ -43,6 +43,7 @@ def start(encoded_config: str, nested: bool) -> Callable[[], None]:
     progress.report_sections = lambda: link.post(open_sections())
     progress.poll_stop = stop_request.poll
     after_import("safelaunch", lambda _: stop_request.expect_warning())
+    log_sync.allow()
     if config.console:
         debugger.connect_to(*config.console)
 

@@ -34,9 +34,11 @@ HOUSEKEEPING = (
     "selectors",
     "socket",
     "logging",
+    "loguru",
     "concurrent.futures",
     "multiprocessing.queues",
     "multiprocessing.connection",
+    "multiprocessing.synchronize",
     "torch.utils.data",
     "tqdm",
     "wandb",
@@ -105,7 +107,8 @@ class Position:
 
     @property
     def place(self) -> str:
-        return f"{self.frames[0].f_code.co_filename}:{self.frames[0].f_lineno}"
+        frame = next((each for each in self.frames if not _keeps_house(each)), self.frames[0])
+        return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
     @property
     def guarded_lines(self) -> tuple[tuple[bytes, int], ...]:
@@ -160,11 +163,12 @@ class Position:
 
     @property
     def is_housekeeping(self) -> bool:
-        timer = threading.Timer.run.__code__
-        return all(
-            each.f_code is not timer and f"{_module(each)}.".startswith(_PACKAGES)
-            for each in self.frames
-        )
+        return all(map(_keeps_house, self.frames))
+
+
+def _keeps_house(frame: FrameType) -> bool:
+    is_timer = frame.f_code is threading.Timer.run.__code__
+    return not is_timer and f"{_module(frame)}.".startswith(_PACKAGES)
 
 
 _PACKAGES = tuple(f"{name}." for name in HOUSEKEEPING)

@@ -94,8 +94,8 @@ def headline(error: BaseException) -> str:
     if not first.partition(":")[2].strip() and rest:  # the words begin on a later line
         words, _, rest = rest.lstrip().partition("\n")
         first = f"{first.rstrip()} {words}"
-    # torch wraps the error of a loader's worker, whose own words then come last.
-    if rest.startswith("Original Traceback"):
+    # torch wraps the error of a loader's worker or a spawned child, whose words then come last.
+    if rest.startswith(("Original Traceback", "Traceback (most recent")):
         first = f"{first} {rest.splitlines()[-1]}"
     return printable(first[:LONGEST_TEXT])
 

@@ -15,8 +15,7 @@ from msgspec.structs import replace
 
 from safelaunch_agent.protocol.rank_messages import Evidence, GroupProgress, RankConfig
 from safelaunch_agent.protocol.standings import Wait, WaitKind
-from safelaunch_agent.protocol.wording import printable
-from safelaunch_agent.rank import background, positions, torch_private
+from safelaunch_agent.rank import background, positions, torch_private, ways_out
 from safelaunch_agent.rank.group_waits import GroupWaits, pending_on_device
 from safelaunch_agent.rank.groups import Groups
 from safelaunch_agent.rank.meter import Meter
@@ -99,7 +98,7 @@ class WaitFinder:
         )
         if not (main and waits and evidence.is_held):
             return evidence
-        return _add_ways_out(evidence, main, list(threads.values()), sure or evidence.on_gpu)
+        return ways_out.add_to(evidence, main, list(threads.values()), sure or evidence.on_gpu)
 
     def what_destroy_waits_for(self) -> Evidence | None:
         """None unless NCCL has operations pending, in a torch whose destroy lets them finish."""
@@ -262,24 +261,6 @@ class WaitFinder:
             operation = position.c10d_call or "wait()"
             return [Wait(WaitKind.UNKNOWN, operation, on_device=_all_on_device(found.groups))]
         return []
-
-
-def _add_ways_out(
-    evidence: Evidence, main: Position, others: list[Position], sure: bool
-) -> Evidence:
-    on_device = all(wait.on_device for wait in evidence.waits)
-    after_timeout = torch_private.after_nccl_timeout() if on_device else "raises"
-    thread = next((each for each in others if each.is_scripts_thread), None)
-    ways = [
-        thread and f"has a thread at {thread.place} that may end the wait",
-        not sure and f"may wait for something else at {main.place}",
-        after_timeout == "goes on" and "outlives a timeout (TORCH_NCCL_ASYNC_ERROR_HANDLING)",
-    ]
-    return replace(
-        evidence,
-        way_out=printable(next((way for way in ways if isinstance(way, str)), "")),
-        guarded_lines=main.guarded_lines if after_timeout == "raises" else (),
-    )
 
 
 def _all_on_device(groups: Sequence[Group]) -> bool:

@@ -14,6 +14,7 @@ from safelaunch_agent.protocol.rank_messages import (
     Order,
     OrderMessage,
     RankMessage,
+    Returned,
 )
 from safelaunch_agent.runtime import descendants
 from safelaunch_agent.runtime.channel import Channel
@@ -38,6 +39,8 @@ class RankTalk:
     def receive(self, rank: RankProcess, route: bytes, message: RankMessage) -> None:
         pid, report = message.pid, message.report
         rank.routes[pid], caller = route, (pid, message.serial)
+        if isinstance(report, Hello | Returned):
+            self._forget_the_dead(rank)
         if isinstance(report, Hello) and pid != rank.pid:
             self._watch(rank, pid)
         if isinstance(report, Evidence):
@@ -96,11 +99,13 @@ class RankTalk:
                 rank.hear(event.report)
             self._post(event)
 
+    def _forget_the_dead(self, rank: RankProcess) -> None:
+        for pid, process in list(rank.wrapped.items()):
+            if not descendants.is_alive(process):
+                self._forget(rank, pid)
+
     def _watch(self, rank: RankProcess, pid: int) -> None:
         """The end of a Python beneath the rank is told only to its parent."""
-        for known, process in list(rank.wrapped.items()):
-            if not descendants.is_alive(process):
-                self._forget(rank, known)
         if pid not in rank.wrapped and (new := descendants.own(pid)):
             rank.wrapped[pid] = new
             spawn(self._await_end(rank, new))

@@ -54,7 +54,8 @@ async def _let_workers_finish(site: Site, guard: Guard) -> None:
         orphans, after = await in_thread(look)
         if orphans and (dormant or not patience.lasts(did_work(before, after), site.clock())):
             site.console.say(
-                f"ending what the ranks left idle on {site.host}: {_describe(orphans)}"
+                f"ending what the ranks left idle on {site.host}: {_describe(orphans)}; "
+                "--keep-descendants would leave it"
             )
             return
         if reminder.due(site.clock()):

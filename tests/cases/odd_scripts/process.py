@@ -66,7 +66,8 @@ def exit_misused():
         try:
             sys.exit(*arguments, **keywords)
         except (TypeError, SystemExit) as error:
-            say(repr(error), [frame.name for frame in traceback.extract_tb(error.__traceback__)])
+            frames = [frame.name for frame in traceback.extract_tb(error.__traceback__)]
+            say(repr(error), sys.version_info >= (3, 11) and frames)
 
 
 def exit_code_as_property():

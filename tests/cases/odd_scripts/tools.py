@@ -48,6 +48,22 @@ def leaves_its_mocks_on():
         mock.patch(name, side_effect=AssertionError).start()
 
 
+def swaps_modules_everywhere():
+    """As pyfakefs and freezegun do."""
+    fake, swapped = mock.Mock(), []
+    for module in [each for each in sys.modules.values() if each is not threading]:
+        for name, value in list(getattr(module, "__dict__", {}).items()):
+            is_module = isinstance(value, type(sys)) and value.__name__ in ("os", "time", "select")
+            if is_module or value is threading._time:
+                swapped.append((module, name, value))
+    for module, name, _ in swapped:
+        setattr(module, name, fake)
+    threading.Event().wait(BEATS)
+    for module, name, value in swapped:
+        setattr(module, name, value)
+    say(fake.mock_calls)
+
+
 def own_modules():
     folder = own_file("modules")
     folder.mkdir()
