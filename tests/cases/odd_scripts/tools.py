@@ -57,10 +57,10 @@ def swaps_modules_everywhere():
             if is_module or value is threading._time:
                 swapped.append((module, name, value))
     for module, name, _ in swapped:
-        setattr(module, name, fake)
+        vars(module)[name] = fake
     threading.Event().wait(BEATS)
     for module, name, value in swapped:
-        setattr(module, name, value)
+        vars(module)[name] = value
     say(fake.mock_calls)
 
 
