@@ -124,10 +124,23 @@ def test_a_released_rank_is_no_failure_unless_a_peer_fails():
     finish(other)
     other.say(Evidence(True, 1))
     head.say(Evidence(waits=(Wait(WaitKind.UNKNOWN, "wait()"),)))
+    job.wait(2)
     assert other.was_told(Release)
     other.exit()
     head.exit()
     assert job.exit_codes == [0, 0]
+
+
+def test_a_receive_that_the_finished_rank_has_just_served_releases_nobody():
+    job = SimulatedJob()
+    head, other = job.nodes
+    head.say(Evidence(waits=(Wait(WaitKind.PEER, "recv", peer=1),)))
+    finish(other)
+    other.say(Evidence(True, 1))
+    job.wait(1)
+    head.say(Evidence())
+    job.wait(5)
+    assert not other.was_told(Release)
 
 
 def linger(job, *holds):

@@ -60,6 +60,7 @@ from safelaunch_agent.protocol.wording import SAME_STEPS, SPARED, numbered
 
 SUSPECT_FOR = 60.0
 GPUS_LAST_CHANCE = 2.0
+STALE_BEATS = 1.5  # for which a peer may still report a wait that has ended
 
 
 class LocalRanks:
@@ -288,8 +289,12 @@ class LocalRanks:
     def _check_debts(self, rank: RankState, wanted: tuple[Demand, ...], now: float) -> None:
         evidence = rank.evidence
         at_barrier = rank.waiting and evidence.at_barrier
+        waited = 0.0 if rank.waiting_since is None else now - rank.waiting_since
+        just_arrived = waited < STALE_BEATS * self._timeouts.beat_interval
         for demand in sorted(wanted, key=demands.is_vague):
             if demand.rank == rank.rank or not demands.may_be_owed(demand, evidence):
+                continue
+            if just_arrived and demand.group is None:  # no count shows that its last send met it
                 continue
             what = f"finished while rank {demand.rank} waited for it in {demand.operation}"
             never_met = demands.is_never_met(demand, evidence)
