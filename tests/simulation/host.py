@@ -82,6 +82,7 @@ class Host:
         self.signalled = self.is_unfit = False
         self.out_of_touch = False  # for long enough that either side may give the other up
         self.missed_verdict = False
+        self.newest_serial = 0  # of those that the head has heard
         self._last_contact = {True: born, False: born}  # by whether the head was the receiver
         self._sweep = None
 

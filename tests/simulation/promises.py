@@ -32,7 +32,8 @@ def ranks_start(host, placement):
     assert not host.live_ranks and not host.has_descendants, f"two attempts overlap on {host.name}"
     if host.world.check is Check.FIRST and not placement.checking:
         checks = [ranks for earlier, ranks in host.placements.values() if earlier.checking]
-        assert checks and not checks[-1][0].fails_check, f"{host.name} runs the script unchecked"
+        passed = any(not ranks[0].fails_check for ranks in checks)
+        assert passed, f"{host.name} runs the script unchecked"
 
 
 def _assert_work_is_done(world, who):

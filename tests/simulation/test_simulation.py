@@ -80,3 +80,7 @@ def test_a_planted_bug_is_caught(monkeypatch, victim, right, wrong, complaint):
     with pytest.raises(AssertionError, match=complaint):
         for seed in range(1, 2000):
             World(seed).run()
+
+
+def test_a_node_that_has_finished_does_not_hold_up_stop_requested():
+    assert World(64595).run().head.verdict.exit_code == 143

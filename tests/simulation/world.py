@@ -48,7 +48,10 @@ class Head:
         if isinstance(event, LastWords):
             self.world.hosts[event.node_id].guard_was_heard = True
         if isinstance(event, NodeStatus):
-            self.world.hosts[event.node.id].note_contact(upward=True)
+            sender = self.world.hosts[event.node.id]
+            if event.serial >= sender.newest_serial:  # the head ignores one that was overtaken
+                sender.newest_serial = event.serial
+                sender.note_contact(upward=True)
         for instruction in self.machine.handle(event, self.host.clock()):
             self.world.log(self, "does", instruction)
             self.perform(instruction)

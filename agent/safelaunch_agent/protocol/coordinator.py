@@ -245,7 +245,8 @@ class Coordinator:
         elif cause is None:
             for member in state.roster.placed:
                 member.checked = True
-            self._regather("starting the script")
+            done = all(member.checked for member in state.roster.choose())
+            self._regather("starting the script" if done else "checking again with the new nodes")
         elif cause.cause is Cause.RESTART_REQUESTED or (
             cause.cause in MEMBERSHIP_CHANGES and state.can_replace_nodes()
         ):
