@@ -82,5 +82,6 @@ def test_a_planted_bug_is_caught(monkeypatch, victim, right, wrong, complaint):
             World(seed).run()
 
 
-def test_a_node_that_has_finished_does_not_hold_up_stop_requested():
-    assert World(64595).run().head.verdict.exit_code == 143
+@pytest.mark.parametrize("seed", [64595, 92400], ids=["have ended", "never started"])
+def test_a_node_without_ranks_does_not_hold_up_stop_requested(seed):
+    assert World(seed).run().head.verdict.exit_code == 143

@@ -10,7 +10,7 @@ from safelaunch_agent.protocol.exit_clock import ExitClock
 from safelaunch_agent.protocol.instructions import SendDirective
 from safelaunch_agent.protocol.job_state import JobState
 from safelaunch_agent.protocol.messages import Directive
-from safelaunch_agent.protocol.phases import Check, Phase
+from safelaunch_agent.protocol.phases import Check, Phase, Stage
 
 
 class Director:
@@ -33,7 +33,9 @@ class Director:
         wants_stop = warned or stop_signal is not None
         if wants_stop and everyone_started and state.phase is not Phase.GATHERING:
             self._stop_call = self._stop_call or stop_agreement.choose_call(
-                each.furthest_call for each in statuses
+                # A node that has heard of the stop before the start has no ranks to ask.
+                each.furthest_call if each.stage < Stage.REAPED else each.furthest_call or 0
+                for each in statuses
             )
         self._directive = Directive(
             state.phase,
