@@ -33,7 +33,7 @@ class Director:
         wants_stop = warned or stop_signal is not None
         if wants_stop and everyone_started and state.phase is not Phase.GATHERING:
             self._stop_call = self._stop_call or stop_agreement.choose_call(
-                # A node that has heard of the stop before the start has no ranks to ask.
+                # A node whose ranks have ended, or never started, has nobody to ask.
                 each.furthest_call if each.stage < Stage.REAPED else each.furthest_call or 0
                 for each in statuses
             )

@@ -45,8 +45,8 @@ class StopAgreement:
         """None until every rank that may still call has answered."""
         asking = [rank for rank in self._ranks if rank.asks_for_stop]
         silent = (rank for rank in asking if rank.calls_made is None)
-        # A node whose ranks have all ended follows no more directives, and must not be waited for.
-        unasked = self._order[0] is Order.CARRY_ON and any(rank.alive for rank in self._ranks)
-        if unasked or any(each.alive and each.status is None for each in silent):
+        if self._order[0] is Order.CARRY_ON or any(
+            each.alive and each.status is None for each in silent
+        ):
             return None
         return max((rank.calls_made or 0 for rank in asking), default=0)

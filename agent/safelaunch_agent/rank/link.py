@@ -50,10 +50,13 @@ class Link:
         """It gets out even if the caller goes on to hold the GIL."""
         if self.inherited or not self.is_open:
             return
+        with self._lock, self.giving_up_on_error(OSError):
+            self._send(report, serial)
+
+    def _send(self, report: Report, serial: int = 0) -> None:
         config = self._config
         message = RankMessage(config.attempt, config.local_rank, self._pid, report, serial)
-        with self._lock, self.giving_up_on_error(OSError):
-            self._connected().send(self._encode(message))
+        self._connected().send(self._encode(message))
 
     def call(self, report: Report, timeout: float = 0.0) -> OrderMessage | None:
         """Waits until the agent has the report, so that the news of our exit cannot overtake it."""
@@ -101,9 +104,7 @@ class Link:
                 text = f"it is watched only from outside from now on, after {error!r}"
                 background.warn(self._config.rank, text)
                 with self._lock, contextlib.suppress(OSError):
-                    config = self._config
-                    last = RankMessage(config.attempt, config.local_rank, self._pid, GaveUp())
-                    self._connected().send(self._encode(last))
+                    self._send(GaveUp())
             self.shut()
 
     def shut(self) -> None:

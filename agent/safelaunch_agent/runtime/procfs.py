@@ -29,8 +29,9 @@ _CALLS = {
 _COLUMN = {"x86_64": 0, "aarch64": 1, "riscv64": 1}.get(platform.machine())
 _NAMES = {} if _COLUMN is None else {str(row[_COLUMN]): name for name, row in _CALLS.items()}
 
+_ABSOLUTE_TIME = 1  # a flag of clock_nanosleep
+
 # Which argument is the timeout, and which value of it means none.
-_ABSOLUTE_TIME = 1
 _MINUS_ONE = 0xFFFFFFFF
 _POLL_TIMEOUTS = {
     "poll": (2, _MINUS_ONE),
