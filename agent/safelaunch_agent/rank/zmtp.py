@@ -4,8 +4,10 @@ pyzmq was rejected here. libzmq starts threads, takes a dozen descriptors, and a
 process when the script closes one of them.
 """
 
+import contextlib
 import select
 import socket
+from collections.abc import Iterator
 
 from safelaunch_agent.rank.descriptors import OwnDescriptor
 
@@ -44,11 +46,13 @@ class Connection:
     def send(self, body: bytes) -> None:
         """Dropped if the peer has fallen far behind."""
         if self._is_ready(select.POLLOUT, 0):
-            self._socket.sendall(_frame(body), socket.MSG_NOSIGNAL)
+            with self._unless_closed():
+                self._socket.sendall(_frame(body), socket.MSG_NOSIGNAL)
 
     def receive(self, timeout: float) -> list[bytes]:
         if self._is_ready(select.POLLIN, timeout) and self.is_intact:
-            self._read()
+            with self._unless_closed():
+                self._read()
         return list(iter(self._take_frame, None))
 
     def wake_reader(self) -> None:
@@ -60,6 +64,15 @@ class Connection:
             self._socket.close()
         else:
             self._socket.detach()
+
+    @contextlib.contextmanager
+    def _unless_closed(self) -> Iterator[None]:
+        """The script may close it between any check and its use. The link then connects again."""
+        try:
+            yield
+        except OSError:
+            if self.is_intact:
+                raise
 
     def _is_ready(self, event: int, timeout: float) -> bool:
         poller = select.poll()
