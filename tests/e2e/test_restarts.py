@@ -2,10 +2,12 @@
 
 import re
 import signal
+import socket
 
 import pytest
 
-from harness import CASES, Nodes, free_port
+from harness import CASES, PATIENCE, Nodes, free_port
+from safelaunch_agent.runtime.door import KNOCK
 
 MEMBER = """
     import os, time
@@ -20,6 +22,13 @@ def c10d(lab, nnodes, *options, script=None):
     meeting = "--rdzv-backend=c10d", f"--rdzv-endpoint=localhost:{free_port()}"
     script = script or lab.script(MEMBER)
     return lambda *own: lab.launch(f"--nnodes={nnodes}", *meeting, *options, *own, script)
+
+
+def wait_for_greeting(head):
+    (port,) = re.findall(r"endpoint=localhost:(\d+)", " ".join(head.process.args))
+    with socket.create_connection(("localhost", int(port)), PATIENCE) as connection:
+        connection.sendall(KNOCK)
+        assert connection.recv(1)
 
 
 def test_restart_once(lab):
@@ -98,6 +107,7 @@ def test_another_job_on_the_endpoint_is_refused_and_harms_nothing(lab, static):
     places = [[f"--node-rank={rank}"] * static for rank in (0, 1)]
     first = Nodes(node("--rdzv-id=first", *place) for place in places)
     first[1].expect("of 2")
+    wait_for_greeting(first[0])  # a static job's store answers only once it has imported torch
     second = Nodes(node("--rdzv-id=second", *place) for place in places)
     assert second.finish() == [1, 1]
     assert "in use by the job with --rdzv-id 'first'" in second.verdict
