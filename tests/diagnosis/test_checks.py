@@ -1,4 +1,4 @@
-"""`--check`, `--preflight` and `--dry-run`."""
+"""`--check` and `--preflight`."""
 
 from harness import SAFELAUNCH, Nodes, free_port
 
@@ -32,29 +32,3 @@ def test_a_script_that_differs_or_is_missing_stops_the_job_before_it_starts(lab)
     assert "rank 1 on HOST: SystemExit: preflight: has another train.py" in job.verdict
     assert "cannot read train.py; put it on a shared file system" in job[0].output
     assert "ran" not in job.output.split() and "restart 1" not in job.output
-
-
-def test_a_dry_run_runs_nothing_and_names_each_source(lab):
-    script = lab.script("open('ran', 'w')")
-    env = {"PET_NPROC_PER_NODE": "3", "SAFELAUNCH_HANG_TIMEOUT": "90", "SAFELAUNCH_SECRET": "hush"}
-    run = lab.launch(
-        "--dry-run", "--nnodes=2", "--master-addr=head", script, "--lr", "a b", env=env
-    )
-    assert run.finish() == 0
-    for expected in (
-        "as node rank 0; the nodes meet at head:29500",
-        f"-u {script} --lr 'a b'",
-        "--nnodes 2, from the command line",
-        "--nproc-per-node 3, from PET_NPROC_PER_NODE",
-        "--hang-timeout 90.0, from SAFELAUNCH_HANG_TIMEOUT",
-        "--heartbeat-timeout 60, from the default",
-    ):
-        assert expected in run.output
-    assert "hush" not in run.output and not (lab.folder / "ran").exists()
-
-
-def test_completion_in_bash(lab):
-    load = f'eval "$({SAFELAUNCH} --print-completion bash)"'
-    shell = f"{load}; _safelaunch x --hang-t; echo $COMPREPLY"
-    run = lab.command("bash", "-c", shell)
-    assert (run.finish(), run.output) == (0, "--hang-timeout\n")

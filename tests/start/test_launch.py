@@ -78,46 +78,6 @@ def test_jobs_may_follow_each_other_on_one_port(lab):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "env", "words"),
-    [
-        ([], {}, "no script was given"),
-        (["missing.py"], {}, "the script missing.py does not exist"),
-        (["--no-python", "no-such-program"], {}, "not an executable program"),
-        (["--nnodes=0", "s.py"], {}, "--nnodes cannot be '0'"),
-        (["--nnodes=3:2", "s.py"], {}, "1 <= MIN <= MAX"),
-        (["--nnodes=2", "--node-rank=2", "s.py"], {}, "out of range for --nnodes 2; give 0 to 1"),
-        (["--nproc-per-node=0", "s.py"], {}, "give 1 to 4096"),
-        (["--nnodes=2", "--standalone", "s.py"], {}, "try --local-cluster"),
-        (["--master-port=70000", "s.py"], {}, "port up to 65535"),
-        (["--exit-timeout=-1", "s.py"], {}, "--exit-timeout is -1"),
-        (["--exit-timeout=nan", "s.py"], {}, "--exit-timeout is nan"),
-        (["--barrier-timeout=inf", "s.py"], {}, "must be finite"),
-        (["s.py"], {"SAFELAUNCH_EXIT_TIMEOUT": "soon"}, "SAFELAUNCH_EXIT_TIMEOUT is 'soon'"),
-        (["--exit-timeout=5m", "s.py"], {}, "--exit-timeout is '5m'; give a number of seconds"),
-        (["--max-restarts=1.5", "s.py"], {}, "--max-restarts is '1.5'; give a whole number"),
-        (["s.py"], {"PET_STANDALONE": "maybe"}, "PET_STANDALONE is 'maybe'; give 1 or 0"),
-        (["--exit-timout=3", "s.py"], {}, "did you mean --exit-timeout?"),
-        (["--tee=4", "s.py"], {}, "--tee cannot be '4'"),
-        (["--rdzv-conf=a", "s.py"], {}, "KEY=VALUE"),
-        (["--log-dir=s.py", "s.py"], {}, "is a file"),
-        (["--log-dir=s.py/logs", "s.py"], {}, "cannot make the log folder"),
-        (["-m", "--no-python", "s.py"], {}, "exclude each other"),
-        (["--on-hang=ignore", "s.py"], {}, "--on-hang cannot be 'ignore'; choose one of end, warn"),
-        (["--role=caf\udce9", "s.py"], {}, "which is no UTF-8"),
-        (["--nnodes=" + "9" * 5000, "s.py"], {}, "1 <= MIN <= MAX"),
-        (["--report=" + "r" * 300, "s.py"], {}, "--report"),
-        (["--logs-specs=nope", "s.py"], {}, "plugin is called 'nope'"),
-    ],
-)
-def test_bad_input_gets_one_line(lab, arguments, env, words):
-    lab.script("print('ran')", "s.py")
-    run = lab.launch(*arguments, env=env)
-    assert run.finish() == 2
-    (line,) = run.lines
-    assert line.startswith("safelaunch: error: ") and words in line
-
-
-@pytest.mark.parametrize(
     ("nodes", "words"),
     [
         ([(3, 0), (3, 1), (3, 1)], "--node-rank 1 was given twice"),

@@ -1,8 +1,6 @@
 """`safelaunch-ctl`. Other tests' jobs share the machine, so each test names its own."""
 
 import json
-import os
-import pty
 import re
 
 import pytest
@@ -125,30 +123,3 @@ def test_a_report_of_format_one_still_opens(lab):
     text = ctl(lab, "report", CASES / "report-format-1.json")
     assert "root cause: rank 1 on node02: never arrived at all_reduce #4" in text
     assert "last stacks" in text and "time.sleep(600)" in text
-
-
-@pytest.mark.parametrize("no_color", ["", "1"])
-def test_colour_on_a_terminal_unless_it_is_turned_off(lab, no_color):
-    screen, terminal = pty.openpty()
-    env = {"NO_COLOR": no_color, "TERM": "xterm"}
-    run = lab.launch("--no-python", "false", env=env, stderr=terminal)
-    assert run.finish() == 1
-    assert os.read(screen, 4096).startswith(b"safelaunch: root" if no_color else b"\x1b[1;31msafe")
-    os.close(screen)
-    os.close(terminal)
-
-
-def test_the_metrics_file_ends_with_the_exit_code(lab):
-    families = pytest.importorskip("prometheus_client.parser").text_string_to_metric_families
-    job = lab.nodes(
-        "--metrics-file=job.prom", "--max-restarts=1", "--no-python", "sh", "-c", "exit 7"
-    )
-    assert job.finish() == [7, 7]
-    samples = [
-        each
-        for family in families((lab.folder / "job.prom").read_text())
-        for each in family.samples
-    ]
-    values = {each.labels.get("phase", each.name): each.value for each in samples}
-    assert values["finished"] == values["safelaunch_restarts"] == 1
-    assert (values["running"], values["safelaunch_exit_code"]) == (0, 7)

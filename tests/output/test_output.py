@@ -262,3 +262,30 @@ def test_a_script_may_sync_its_log(lab):
     with open(lab.folder / "log", "w") as log:
         assert lab.launch(script, stdout=log).finish() == 0
     assert (lab.folder / "log").read_text() == "but not another pipe\n"
+
+
+@pytest.mark.parametrize("no_color", ["", "1"])
+def test_colour_on_a_terminal_unless_it_is_turned_off(lab, no_color):
+    screen, terminal = pty.openpty()
+    env = {"NO_COLOR": no_color, "TERM": "xterm"}
+    run = lab.launch("--no-python", "false", env=env, stderr=terminal)
+    assert run.finish() == 1
+    assert os.read(screen, 4096).startswith(b"safelaunch: root" if no_color else b"\x1b[1;31msafe")
+    os.close(screen)
+    os.close(terminal)
+
+
+def test_the_metrics_file_ends_with_the_exit_code(lab):
+    families = pytest.importorskip("prometheus_client.parser").text_string_to_metric_families
+    job = lab.nodes(
+        "--metrics-file=job.prom", "--max-restarts=1", "--no-python", "sh", "-c", "exit 7"
+    )
+    assert job.finish() == [7, 7]
+    samples = [
+        each
+        for family in families((lab.folder / "job.prom").read_text())
+        for each in family.samples
+    ]
+    values = {each.labels.get("phase", each.name): each.value for each in samples}
+    assert values["finished"] == values["safelaunch_restarts"] == 1
+    assert (values["running"], values["safelaunch_exit_code"]) == (0, 7)
