@@ -8,7 +8,24 @@ import pytest
 pytest.register_assert_rewrite("harness", "simulated_job", "gpu_lab")
 
 from gpu_lab import Gpus  # noqa: E402
-from harness import Lab  # noqa: E402
+from harness import Lab, fresh_torch  # noqa: E402
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--quick", action="store_true", help="only the pure tests, and those that are marked quick"
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    """Whatever starts a process does so through `lab`, so a test without one is pure."""
+
+    def is_slow(item):
+        return "lab" in item.fixturenames and not item.get_closest_marker("quick")
+
+    if config.getoption("quick"):
+        config.hook.pytest_deselected(items=[each for each in items if is_slow(each)])
+        items[:] = [each for each in items if not is_slow(each)]
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -20,9 +37,14 @@ def _signals_are_not_ignored():
 
 
 @pytest.fixture
-def lab(tmp_path):
+def lab(tmp_path, request):
     """Every test that uses it also asserts that no process or temporary file is left."""
     lab = Lab(tmp_path, Path(tempfile.mkdtemp(prefix="lab-")))
+    match request.node.get_closest_marker("torch", fresh_torch).args:
+        case ("absent",):
+            lab.hide_torch()
+        case ("preloaded",):
+            lab.preload_torch()
     yield lab
     left = lab.leftovers()
     shutil.rmtree(lab.temp)
@@ -40,4 +62,4 @@ def gpus(lab):
 def both_starts(lab, request):
     """Runs a test once with fresh interpreters, and once with `--preload torch`."""
     if request.param == "forked":
-        lab.env["SAFELAUNCH_PRELOAD"] = "torch"
+        lab.preload_torch()

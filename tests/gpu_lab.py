@@ -20,6 +20,7 @@ class Gpus:
         self.lab = lab
         lab.env |= {"PYTHONPATH": str(CASES), "OMP_NUM_THREADS": "1"}
         if REAL:
+            lab.env.pop("SAFELAUNCH_PRELOAD", None)  # CPU time is not short there
             lab.env |= {"NCCL_SOCKET_IFNAME": "lo", "NCCL_RAS_ADDR": f"localhost:{free_port()}"}
             return
         if not (HOME / "installed").exists():

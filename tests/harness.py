@@ -53,6 +53,12 @@ needs_recorder = pytest.mark.skipif(
     TORCH < HAS_RECORDER_FROM, reason="it has no flight recorder for gloo"
 )
 
+# Importing torch is most of what a test costs: 2 to 3 s of CPU in each rank, and in the store.
+# These marks say how a test's jobs get it. A test's own mark overrides its module's.
+fresh_torch = pytest.mark.torch("fresh")  # the default: each process imports it
+preloaded_torch = pytest.mark.torch("preloaded")  # once a node, where the start is not the point
+without_torch = pytest.mark.torch("absent")  # no rank imports it, so the store gets a stand-in
+
 
 class Run:
     """One command. stdout and stderr are read into `output` together, unless one is given."""
@@ -60,7 +66,11 @@ class Run:
     def __init__(self, command, **options):
         streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE}
         streams["stderr"] = subprocess.PIPE if "stdout" in options else subprocess.STDOUT
-        self.process = subprocess.Popen([str(each) for each in command], **streams | options)
+        # Linux shares the CPU out by session, and each rank has its own. In pytest's, all agents
+        # together would get what one rank gets, and be late with their heartbeats.
+        self.process = subprocess.Popen(
+            [str(each) for each in command], start_new_session=True, **streams | options
+        )
         self.raw = b""
         self._closed = False
         self._changed = threading.Condition()
@@ -167,6 +177,12 @@ class Lab:
 
     def torch_script(self, body):
         return self.script(TORCH_PREAMBLE + textwrap.dedent(body))
+
+    def preload_torch(self):
+        self.env["SAFELAUNCH_PRELOAD"] = "torch"
+
+    def hide_torch(self):
+        self.env["PYTHONPATH"] = str(CASES / "no_torch")
 
     def plugin(self, group, name, source, attribute):
         """Installs an entry point in a folder, and returns the variables that make it visible."""

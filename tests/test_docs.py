@@ -14,6 +14,7 @@ README = (ROOT / "README.md").read_text()
 SHOWN = re.findall(r"(?m)^(safelaunch [^#\n]*)", README)
 
 
+@pytest.mark.quick
 def test_the_option_reference_is_current(lab):
     run = lab.command(sys.executable, ROOT / "scripts/options-page")
     assert run.finish() == 0

@@ -1,7 +1,6 @@
 """Rank 0 destroys its group with an unmatched collective pending; a thread holds rank 1."""
 
 import threading
-import time
 
 import torch
 import torch.distributed as dist
@@ -10,7 +9,6 @@ dist.init_process_group("gloo")
 dist.barrier()
 if dist.get_rank() == 0:
     dist.all_reduce(torch.ones(1), async_op=True)
-    time.sleep(0.5)
     print("MARK rank 0 enters destroy", flush=True)
     dist.destroy_process_group()
     print("rank 0 left destroy", flush=True)

@@ -16,7 +16,8 @@ cache = shared_memory.SharedMemory(f"{sys.argv[1]}_{dist.get_rank()}", create=Tr
 rows = [bytes([n]) * 200_000 for n in range(64)]  # one batch is larger than a pipe buffer
 batches = iter(torch.utils.data.DataLoader(rows, batch_size=2, num_workers=2))
 next(batches)
-time.sleep(1)
+while batches._data_queue.empty():  # after that, a worker is stuck in writing the next batch
+    time.sleep(0.01)
 dist.barrier()
 if dist.get_rank() == 1:
     print("MARK rank 1 is killed", flush=True)

@@ -1,7 +1,7 @@
-"""One rank (first argument) works on for some seconds (second) and then needs the store."""
+"""One rank (first argument) waits at a gate (second) and then needs the store."""
 
 import sys
-import time
+from pathlib import Path
 
 import torch.distributed as dist
 
@@ -10,7 +10,7 @@ store = dist.distributed_c10d._get_default_store()
 dist.barrier()
 if dist.get_rank() == int(sys.argv[1]):
     print("MARK lagging", flush=True)
-    time.sleep(float(sys.argv[2]))
+    Path(sys.argv[2]).read_text()
     store.set("saved", "yes")
     print("store answered", store.get("saved").decode(), flush=True)
 dist.destroy_process_group()

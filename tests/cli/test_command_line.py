@@ -45,6 +45,7 @@ def test_bad_input_gets_one_line(lab, arguments, env, words):
     assert line.startswith("safelaunch: error: ") and words in line
 
 
+@pytest.mark.quick
 def test_a_dry_run_runs_nothing_and_names_each_source(lab):
     script = lab.script("open('ran', 'w')")
     env = {"PET_NPROC_PER_NODE": "3", "SAFELAUNCH_HANG_TIMEOUT": "90", "SAFELAUNCH_SECRET": "hush"}
@@ -64,6 +65,7 @@ def test_a_dry_run_runs_nothing_and_names_each_source(lab):
     assert "hush" not in run.output and not (lab.folder / "ran").exists()
 
 
+@pytest.mark.quick
 def test_completion_in_bash(lab):
     load = f'eval "$({SAFELAUNCH} --print-completion bash)"'
     shell = f"{load}; _safelaunch x --hang-t; echo $COMPREPLY"

@@ -5,7 +5,9 @@ import re
 
 import pytest
 
-from harness import CASES, CTL, assert_quiet
+from harness import CASES, CTL, assert_quiet, fresh_torch, without_torch
+
+pytestmark = without_torch
 
 UNTIL_GO = """
     import os, signal, time
@@ -30,6 +32,7 @@ def start(lab, script, *options):
     return job, name
 
 
+@fresh_torch
 def test_status_points_out_a_rank_that_is_30_percent_slower(lab):
     script = lab.torch_script("""
         import safelaunch
@@ -56,6 +59,7 @@ def test_status_points_out_a_rank_that_is_30_percent_slower(lab):
     assert_quiet(job)
 
 
+@fresh_torch
 def test_status_and_stacks_of_a_hung_job(lab):
     script = lab.torch_script("print('ready'); time.sleep(600 * rank); dist.barrier()")
     job, name = start(lab, script, "--preload=torch")
@@ -68,6 +72,7 @@ def test_status_and_stacks_of_a_hung_job(lab):
     assert "stopped: HOST: safelaunch-ctl sent SIGTERM" in job.verdict
 
 
+@pytest.mark.quick
 def test_signal_and_restart_reach_the_whole_job(lab):
     job, name = start(lab, lab.script(UNTIL_GO))
     ctl(lab, "signal", "usr2", name)
@@ -101,8 +106,10 @@ def test_completion_in_bash(lab):
     assert (run.finish(), sorted(run.lines)) == (0, ["stacks", "status"])
 
 
+@fresh_torch
 def test_a_report_is_shown_and_traced(lab):
-    job = lab.nodes("--report=r.json", "--preload=torch", CASES / "no_destroy.py")
+    script = lab.torch_script("dist.all_reduce(torch.ones(1))")
+    job = lab.nodes("--report=r.json", "--preload=torch", script)
     assert job.finish() == [0, 0]
     text = ctl(lab, "report", "r.json", "--trace", "trace.json")
     assert "ranks 0-1: exited with code 0" in text and text.endswith("succeeded, exit code 0\n")
@@ -119,6 +126,7 @@ def test_a_report_is_shown_and_traced(lab):
     ]
 
 
+@pytest.mark.quick
 def test_a_report_of_format_one_still_opens(lab):
     text = ctl(lab, "report", CASES / "report-format-1.json")
     assert "root cause: rank 1 on node02: never arrived at all_reduce #4" in text

@@ -11,7 +11,9 @@ from pathlib import Path
 
 import pytest
 
-from harness import SAFELAUNCH, skip_outside_ci
+from harness import SAFELAUNCH, fresh_torch, skip_outside_ci, without_torch
+
+pytestmark = without_torch
 
 TWO_NODES = "--nnodes=2", "--local-cluster"
 GREET = "import os; print('hello from', os.environ['RANK'])"
@@ -49,6 +51,7 @@ def test_closed_standard_streams(lab, closed):
 
 
 @pytest.mark.parametrize(("soft", "hard"), [(20, 4096), (80, 80), (32, 32)])
+@fresh_torch
 def test_a_low_descriptor_limit_is_raised_for_us_alone_or_named(lab, soft, hard):
     def lower():
         resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
@@ -61,6 +64,7 @@ def test_a_low_descriptor_limit_is_raised_for_us_alone_or_named(lab, soft, hard)
         assert (job.finish(), job.output) == ([0, 0], f"{soft}\n" * 4)
 
 
+@fresh_torch
 def test_failing_to_start_a_later_rank_ends_the_earlier_ones(lab):
     source = """
         from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, LogsDest
@@ -164,6 +168,7 @@ def test_a_failure_with_orphans(lab, machine, request):
     [(signal.SIGKILL, "was killed by SIGKILL"), (signal.SIGSTOP, "was stopped by a signal")],
     ids=["killed", "stopped"],
 )
+@fresh_torch
 def test_the_death_of_the_store_is_named(lab, number, words):
     job = lab.nodes(
         "--heartbeat-timeout=4", "--event-log-handler=console", "--no-python", "sleep", 600

@@ -8,11 +8,14 @@ import urllib.request
 
 import pytest
 
-from harness import free_port
+from harness import free_port, fresh_torch, without_torch
+
+pytestmark = without_torch
 
 SLEEP = "--no-python", "sh", "-c", "echo ready; exec sleep 600"
 
 
+@fresh_torch
 def test_the_file_timer_signals_only_what_overstays(lab):
     script = lab.script("""
         import os, signal, time
@@ -28,6 +31,7 @@ def test_the_file_timer_signals_only_what_overstays(lab):
     assert "the timer 'step'" in run.notices[0]
 
 
+@pytest.mark.quick
 def test_the_health_check_port_answers(lab):
     port = free_port()
     run = lab.launch(*SLEEP, env={"TORCHELASTIC_HEALTH_CHECK_PORT": str(port)})
@@ -39,6 +43,7 @@ def test_the_health_check_port_answers(lab):
     assert run.finish() == 143
 
 
+@pytest.mark.quick
 def test_signals_to_handle_are_passed_on_and_stop_the_job(lab):
     trap = "trap 'echo got USR1; exit' USR1; echo ready; sleep 600 & wait"
     run = lab.launch("--signals-to-handle=SIGUSR1,SIGNOPE", "--no-python", "sh", "-c", trap)
@@ -48,6 +53,7 @@ def test_signals_to_handle_are_passed_on_and_stop_the_job(lab):
     assert "got USR1" in run.lines and "SIGNOPE is no signal" in run.notices[0]
 
 
+@fresh_torch
 def test_start_method_is_multiprocessings_default_under_run_path(lab):
     script = lab.script("import multiprocessing; print(multiprocessing.get_start_method())")
     run = lab.launch("--run-path", "--start-method=forkserver", script)
@@ -64,6 +70,7 @@ def test_start_method_is_multiprocessings_default_under_run_path(lab):
         ("--virtual-local-rank", "needs 1 GPUs"),
     ],
 )
+@fresh_torch
 def test_options_that_need_devices_say_so(lab, option, words):
     run = lab.launch(option, *SLEEP, env={"CUDA_VISIBLE_DEVICES": ""})
     assert run.finish() == 2
@@ -71,6 +78,7 @@ def test_options_that_need_devices_say_so(lab, option, words):
     assert words in line
 
 
+@fresh_torch
 def test_ranks_are_bound_to_their_cpus(lab):
     """The CPUs are handed in, since choosing them needs a GPU; test_numa.py covers the choice."""
     cpu = max(os.sched_getaffinity(0))

@@ -5,9 +5,12 @@ import threading
 
 import pytest
 
-from harness import CASES, TORCH, assert_quiet
+from harness import CASES, TORCH, assert_quiet, fresh_torch, without_torch
+
+pytestmark = without_torch
 
 
+@fresh_torch
 def test_abandoned_loader(lab):
     job = lab.nodes("--exit-timeout=2", CASES / "abandoned_loader.py")
     assert job.finish() == [0, 0]
@@ -18,6 +21,7 @@ def test_abandoned_loader(lab):
     assert "Traceback" not in job.output
 
 
+@fresh_torch
 def test_background_upload(lab):
     job = lab.nodes("--exit-timeout=0.3", CASES / "background_upload.py", 6)
     assert job.finish() == [0, 0]
@@ -63,6 +67,7 @@ def test_a_poller_gets_ten_times_as_long(lab):
     assert "once it has idled for 6 s" in run.output and "sleeping or polling" in run.output
 
 
+@pytest.mark.quick
 def test_a_child_that_holds_the_exit_is_shown_with_its_stack(lab):
     script = lab.script("""
         import multiprocessing, threading
@@ -96,6 +101,7 @@ def test_other_hangs_at_exit_are_ended(lab, hang):
 
 
 @pytest.mark.skipif(TORCH < (2, 8), reason="its destroy does not wait for pending work")
+@fresh_torch
 def test_a_destroy_that_never_returns_to_the_script_is_no_success(lab):
     script = lab.torch_script("""
         dist.ProcessGroup.shutdown = lambda group: threading.Event().wait()

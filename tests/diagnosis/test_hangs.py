@@ -7,11 +7,21 @@ from pathlib import Path
 
 import pytest
 
-from harness import CASES, TORCH, line_of, needs_recorder
+from harness import (
+    CASES,
+    TORCH,
+    fresh_torch,
+    line_of,
+    needs_recorder,
+    preloaded_torch,
+    without_torch,
+)
+
+pytestmark = preloaded_torch
 
 MISSED = "never arrived at all_reduce #4" if TORCH >= (2, 8) else "keeps its peers waiting"
 IMPATIENT = "--hang-timeout=3"
-either_node = pytest.mark.parametrize("culprit", [0, 1])
+either_node = pytest.mark.parametrize("culprit", [0, pytest.param(1, marks=fresh_torch)])
 
 STEPS = """
     everyone = dist.new_group()
@@ -27,6 +37,7 @@ def with_fault(lab, fault, culprit=1):
 
 
 @needs_recorder
+@fresh_torch
 def test_stalled_rank(lab):
     script = CASES / "stalled_rank.py"
     job = lab.nodes("--hang-timeout=6", "--nproc-per-node=2", script)
@@ -67,6 +78,7 @@ def test_a_rank_that_is_stuck_in_the_kernel(lab):
 
 
 @needs_recorder
+@pytest.mark.quick
 def test_the_chain_of_waits_is_followed_through_a_subgroup(lab):
     script = lab.torch_script("""
         pair = dist.new_group([1, 2])
@@ -88,7 +100,7 @@ def test_the_chain_of_waits_is_followed_through_a_subgroup(lab):
     [
         ("dist.broadcast(torch.ones(4), src=1)", "called a different collective than its peers"),
         ("dist.all_reduce(torch.ones(4000))", "called all_reduce with a different size"),
-        ("dist.barrier(everyone)", "closing a cycle of waits"),
+        pytest.param("dist.barrier(everyone)", "closing a cycle of waits", marks=fresh_torch),
     ],
     ids=["collective", "size", "cycle"],
 )
@@ -118,6 +130,7 @@ def test_between_two_ranks_nobody_is_singled_out(lab, line, words):
 
 
 @needs_recorder
+@fresh_torch
 def test_a_barrier_in_finally_does_not_hide_the_exception(lab):
     script = lab.torch_script("""
         try:
@@ -146,6 +159,7 @@ BEFORE_INIT = """
     [(0, [IMPATIENT], 600), (1, [], 8)],
     ids=["by --hang-timeout", "by torch's timeout"],
 )
+@fresh_torch
 def test_a_stall_before_init(lab, culprit, options, timeout):
     script = lab.script(
         BEFORE_INIT.format(culprit=culprit, fault="time.sleep(600)", timeout=timeout)
@@ -156,12 +170,14 @@ def test_a_stall_before_init(lab, culprit, options, timeout):
     assert line_of(script, "FAULT") in job.verdict
 
 
+@fresh_torch
 def test_a_rank_that_ends_before_init_is_proof_enough(lab):
     job = lab.nodes(lab.script(BEFORE_INIT.format(culprit=1, fault="sys.exit()", timeout=600)))
     assert job.finish() == [1, 1]
     assert job.verdict.endswith("rank 1 on HOST: ended early, before init_process_group()")
 
 
+@fresh_torch
 def test_a_stall_inside_init(lab):
     fault = "dist.distributed_c10d._update_default_pg = lambda group: time.sleep(600)"
     script = lab.script(
@@ -182,6 +198,7 @@ def test_a_rank_that_leaves_by_os_exit_is_blamed_for_its_peers_errors(lab):
 @pytest.mark.parametrize(
     "wait", ["dist.all_reduce(torch.ones(1), group=hasty)", "dist.recv(torch.ones(1), 1, hasty)"]
 )
+@fresh_torch
 def test_when_torch_times_out_first_the_awaited_rank_is_still_the_cause(lab, wait):
     script = lab.torch_script(f"""
         import datetime
@@ -245,6 +262,7 @@ def test_a_hang_uses_up_a_restart(lab):
     assert "restart 1 of 1 after rank 1 on" in job[0].output
 
 
+@without_torch
 def test_py_spy_adds_the_native_frames(lab):
     if not Path(sys.executable).with_name("py-spy").exists():
         pytest.skip("py-spy is not installed")

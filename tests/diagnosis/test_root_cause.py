@@ -8,7 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from harness import CASES, Nodes, free_port
+from harness import CASES, Nodes, free_port, fresh_torch, without_torch
+
+pytestmark = without_torch
 
 FAILS = """
     import os, sys, time
@@ -69,6 +71,7 @@ def test_a_script_that_does_not_compile(lab):
     assert "line 2, in <module>\n      def broken(:" in run.output
 
 
+@fresh_torch
 def test_a_loader_workers_own_error_is_named(lab):
     script = lab.script("""
         from torch.utils.data import DataLoader
@@ -79,12 +82,14 @@ def test_a_loader_workers_own_error_is_named(lab):
     assert run.notices[-1].endswith("No such file or directory: '/no/such/shard'")
 
 
+@fresh_torch
 def test_the_victims_are_listed_as_such(lab):
     job = lab.nodes(CASES / "uneven_inputs.py")
     assert job.finish() == [1, 1]
     assert re.search(r"affected: rank 0 lost a peer at \S+uneven_inputs.py:8", job.diagnosis)
 
 
+@pytest.mark.quick
 def test_a_segfault_shows_its_python_stack(lab):
     job = lab.nodes(failing(lab, "import ctypes; ctypes.string_at(0)"))
     assert job.finish() == [139, 139]
@@ -153,6 +158,7 @@ def test_sigkill_is_out_of_memory_only_if_the_cgroup_says_so(small_cgroup, lab, 
     assert re.search(f"rank 1 on HOST: {words}$", job.verdict)
 
 
+@pytest.mark.quick
 def test_the_report_has_every_attempt_and_every_rank(lab):
     gate = lab.gate()
     script = lab.script(f"""

@@ -5,7 +5,9 @@ import subprocess
 
 import pytest
 
-from harness import CASES, assert_quiet
+from harness import CASES, assert_quiet, fresh_torch, preloaded_torch
+
+pytestmark = preloaded_torch
 
 # Until the head has warned twice, which is well past the time that a proof takes.
 SECOND_WARNING = ("warning: rank 0 waited", 2)
@@ -46,6 +48,7 @@ def test_a_call_that_holds_the_gil_is_neither_ended_nor_cut_short(lab):
     assert "in a call that holds the GIL, at" in job[0].output and "unslept 0" in job[1].output
 
 
+@fresh_torch
 def test_what_looks_like_a_cycle_but_is_not(lab):
     """First the waits are asynchronous, and then a thread has yet to do its part."""
     script = lab.torch_script("""
@@ -92,6 +95,7 @@ def test_a_rank_in_a_debugger(lab):
 
 
 @pytest.mark.parametrize("agents_too", [True, False], ids=["everything", "only the ranks"])
+@fresh_torch
 def test_a_suspended_job_is_not_ended_even_with_a_hang_timeout(lab, agents_too):
     job = lab.nodes("--hang-timeout=4", CASES / "steady_loop.py", 4)
     for run in job:
@@ -106,6 +110,7 @@ def test_a_suspended_job_is_not_ended_even_with_a_hang_timeout(lab, agents_too):
     assert job.finish() == [0, 0]
 
 
+@fresh_torch
 def test_work_is_progress_before_init_and_while_nobody_waits(lab):
     script = lab.script("""
         import os, time, torch.distributed as dist

@@ -4,7 +4,9 @@ import signal
 
 import pytest
 
-from harness import assert_quiet
+from harness import assert_quiet, fresh_torch, preloaded_torch
+
+pytestmark = preloaded_torch
 
 NO_WAY_OUT = "--barrier-timeout=600", "--exit-timeout=600", "--shutdown-timeout=600"
 DESTROY = "dist.destroy_process_group()"
@@ -28,7 +30,9 @@ def assert_no_noise(job):
         assert noise not in job.output
 
 
-@pytest.mark.parametrize("kind", ["ddp", "fsdp2", "tensor", "pipeline"])
+@pytest.mark.parametrize(
+    "kind", [pytest.param("ddp", marks=fresh_torch), "fsdp2", "tensor", "pipeline"]
+)
 def test_training_ends_in_silence(gpus, kind):
     job = gpus.launch(f"start(eager=False); train = make_trainer({kind!r}); train(); train()")
     assert job.finish() == [0]
@@ -37,12 +41,14 @@ def test_training_ends_in_silence(gpus, kind):
 
 
 @own_destroy
+@fresh_torch
 def test_success(gpus, destroy):
     job = gpus.launch(f"{BUSY}save_checkpoint(1)\n{destroy}\nprint('done')", *NO_WAY_OUT)
     assert (job.finish(), job.output) == ([0], "done\n" * 2)
 
 
 @own_destroy
+@fresh_torch
 def test_an_exception_with_a_collective_that_can_never_complete(gpus, destroy):
     body = f"""{BUSY}
 try:
@@ -111,6 +117,7 @@ def test_a_second_init_after_a_destroy_during_an_exception(gpus):
     assert (job.finish(), job.output) == ([0], "total 2.0\n" * 2)
 
 
+@fresh_torch
 def test_a_rank_that_exits_without_a_word_is_named_with_no_timeout(gpus):
     job = gpus.launch("start(); rank and os._exit(0); step()", *NO_WAY_OUT)
     assert job.finish() != [0]

@@ -3,6 +3,9 @@
 import pytest
 
 from gpu_lab import only_simulated
+from harness import fresh_torch, preloaded_torch
+
+pytestmark = preloaded_torch
 
 NO_DUMP = {"TORCH_NCCL_DUMP_ON_TIMEOUT": "0", "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "100"}
 
@@ -12,7 +15,12 @@ def simulated(*values):
 
 
 FAULTS = {
-    "assert": ("fail_assert()", "CUDA error: device-side assert triggered", "the program's fault"),
+    "assert": pytest.param(
+        "fail_assert()",
+        "CUDA error: device-side assert triggered",
+        "the program's fault",
+        marks=fresh_torch,
+    ),
     "address": simulated("minigpu.minigpu_fail(700)", "illegal memory access", "program's fault"),
     "ecc": simulated("minigpu.minigpu_fail(214)", "uncorrectable ECC error", "the node's fault"),
     "nvlink": simulated("minigpu.minigpu_fail(220)", "uncorrectable NVLink", "the node's fault"),

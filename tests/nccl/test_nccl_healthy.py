@@ -5,7 +5,9 @@ import re
 import pytest
 
 from gpu_lab import only_simulated
-from harness import assert_quiet
+from harness import assert_quiet, fresh_torch, preloaded_torch
+
+pytestmark = preloaded_torch
 
 
 def test_a_long_wait_on_gloo_after_a_batch_whose_records_never_retire(gpus):
@@ -34,7 +36,7 @@ def test_a_timeout_that_was_extended(gpus):
 @pytest.mark.parametrize(
     ("before", "each_step", "env"),
     [
-        ("graph = capture(dist.all_reduce)", "graph.replay()", {}),
+        pytest.param("graph = capture(dist.all_reduce)", "graph.replay()", {}, marks=fresh_torch),
         ("", "exchange()", {}),
         ("", "exchange()", {"TORCH_FR_BUFFER_SIZE": "0"}),
     ],
@@ -78,14 +80,18 @@ def test_waits_that_look_like_deadlocks(gpus, env):
 
 
 @only_simulated
+@fresh_torch
 def test_our_threads_make_no_context(gpus):
     body = """
         start()
         print("main", os.getpid(), device.index)
-        save_checkpoint(8)
+        rank or open("gate").read()
         step()
     """
+    gate = gpus.lab.gate()
     job = gpus.launch(body, "--hang-warning=2", env={"MINIGPU_TRACE": "1"})
+    job[0].expect("never arrived at all_reduce #2")
+    gate.write_text("")
     assert job.finish() == [0]
     assert "never arrived at all_reduce #2" in job.output  # so the recorder has been read
     contexts = re.findall(r"pid (\d+), thread \1: context on GPU (\d)", job.output)
@@ -93,13 +99,17 @@ def test_our_threads_make_no_context(gpus):
     assert job.output.count("context on GPU") == 2
 
 
+@fresh_torch
 def test_a_look_does_not_spoil_a_capture(gpus):
     body = """
         start()
-        graph = capture(lambda tensor: (tensor * 2, save_checkpoint(8)))
+        graph = capture(lambda tensor: (tensor * 2, rank or open("gate").read()))
         print("total", step())
     """
+    gate = gpus.lab.gate()
     job = gpus.launch(body, "--hang-warning=2")
+    job[0].expect("rank 0 on .* in <lambda>")
+    gate.write_text("")
     assert job.finish() == [0]
     assert "rank 0 on" in job.notices[0] and job.output.count("total 2.0") == 2
 
@@ -131,6 +141,7 @@ def test_a_slow_driver_is_never_waited_for_with_the_gil(gpus):
     assert "held for a query: False" in job.output
 
 
+@fresh_torch
 def test_a_module_that_starts_the_driver_cannot_be_preloaded(gpus):
     gpus.lab.script("import torch; torch.cuda.is_available()", "common.py")
     job = gpus.launch("print('ran')", "--preload=common")
@@ -138,6 +149,7 @@ def test_a_module_that_starts_the_driver_cannot_be_preloaded(gpus):
     assert "importing common initialises CUDA" in job.verdict
 
 
+@fresh_torch
 def test_ranks_forked_from_a_preloaded_torch(gpus):
     job = gpus.launch("start(); print('total', step())", "--preload=torch")
     assert job.finish() == [0]

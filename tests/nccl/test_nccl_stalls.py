@@ -3,13 +3,15 @@
 import pytest
 
 from gpu_lab import only_simulated
-from harness import line_of
+from harness import fresh_torch, line_of, preloaded_torch
+
+pytestmark = preloaded_torch
 
 LIMIT = "--hang-timeout=6"
 NO_DUMP = {"TORCH_NCCL_DUMP_ON_TIMEOUT": "0", "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "100"}
 
 BEFORE_THE_STALL = {
-    "a batch of sends": "start(); exchange()",
+    "a batch of sends": pytest.param("start(); exchange()", marks=fresh_torch),
     "single sends": "start(); [(dist.send, dist.recv)[rank](ones(), 1 - rank) for _ in range(5)]",
     "no collective yet": "start(eager=False)",
     "a graph": "start(); graph = capture()",
@@ -103,6 +105,7 @@ def test_without_the_recorder_the_rank_is_still_named(gpus, env, before, notice)
     [([LIMIT], 600, {}), ([], 10, NO_DUMP | {"TORCH_NCCL_ENABLE_TIMING": "1"})],
     ids=["ours", "the watchdog's"],
 )
+@fresh_torch
 def test_a_kernel_that_never_ends_runs_into_a_timeout(gpus, options, timeout, env):
     body = f"""
         start(timeout={timeout})
@@ -118,12 +121,14 @@ def test_a_kernel_that_never_ends_runs_into_a_timeout(gpus, options, timeout, en
     assert line_of(gpus.script, "# here") in job.verdict
 
 
+@fresh_torch
 def test_when_the_watchdog_fires_the_rank_that_was_waited_for_is_the_cause(gpus):
     job = gpus.launch("start(timeout=10)\nload_batch(1)\nstep()", env=NO_DUMP)
     assert_blames_the_loader(job, gpus)
     assert "Watchdog caught" in job.output and "torch's timeout fired on rank 0" in job.diagnosis
 
 
+@pytest.mark.quick
 def test_a_watchdog_that_fires_before_our_first_look(gpus):
     body = """
         start()

@@ -12,7 +12,7 @@ import psutil
 import pytest
 import zmq
 
-from harness import Nodes, free_port
+from harness import Nodes, free_port, without_torch
 from safelaunch_agent.protocol.messages import NodeInfo, NodeStatus
 from safelaunch_agent.runtime import curve
 from safelaunch_agent.runtime.door import KNOCK
@@ -74,6 +74,7 @@ main()
     ],
     ids=["another job", "another version", "wrong secret", "no secret", "needless secret"],
 )
+@without_torch
 def test_a_mismatch_is_explained_on_both_sides_and_harms_nothing(
     lab, heads, stranger, it_hears, head_hears
 ):
@@ -85,6 +86,8 @@ def test_a_mismatch_is_explained_on_both_sides_and_harms_nothing(
     job.finish_with(job.node(secret=heads))
 
 
+@without_torch
+@pytest.mark.quick
 def test_knowing_the_servers_key_is_not_enough(lab):
     job = Job(lab, secret=SECRET)
     with zmq.Context() as context, contextlib.ExitStack() as sockets:
@@ -129,6 +132,7 @@ def test_the_secret_shows_nowhere(lab, preload):
 
 
 @pytest.mark.parametrize("saved", [f"{SECRET}\n", f"\ufeff{SECRET}\r\n"], ids=["plain", "BOM"])
+@without_torch
 def test_a_secret_file_and_the_variable_agree(lab, saved):
     job = Job(lab, secret=SECRET)
     job.finish_with(job.node(f"--secret-file={lab.script(saved, 'secret')}"))

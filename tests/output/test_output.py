@@ -15,7 +15,9 @@ from pathlib import Path
 
 import pytest
 
-from harness import CASES, PATIENCE, free_port
+from harness import CASES, PATIENCE, free_port, fresh_torch, without_torch
+
+pytestmark = without_torch
 
 FLOOD = """
     import os, sys
@@ -25,6 +27,7 @@ FLOOD = """
 """
 
 
+@fresh_torch
 def test_chatty_ranks(lab):
     run = lab.launch("--nproc-per-node=4", CASES / "chatty_ranks.py")
     assert run.finish() == 0
@@ -74,6 +77,7 @@ def test_a_terminal_stays_a_terminal(lab):
 
 
 @pytest.mark.parametrize("options", [[], ["--local-ranks-filter=0", "--tee=3", "--log-dir=logs"]])
+@fresh_torch
 def test_a_debugger_prompts_on_any_rank(lab, options):
     script = CASES / "debugger_prompt.py"
     run = lab.launch("--nproc-per-node=2", *options, script, 1, stdin=subprocess.PIPE)
@@ -133,6 +137,7 @@ PLUGIN = """
 """
 
 
+@fresh_torch
 def test_a_logs_plugin_that_logs_to_a_full_disk(lab):
     env = lab.plugin("torchrun.logs_specs", "full", PLUGIN, "FullDisk")
     script = lab.script("import os; print(os.environ['FROM_PLUGIN']); print('again')")
@@ -158,6 +163,7 @@ def test_output_that_exists_only_in_files_is_kept_and_pointed_to(lab):
     ],
     ids=["@record", "half written"],
 )
+@fresh_torch
 def test_error_files(lab, source, words):
     imports = "import os; from torch.distributed.elastic.multiprocessing.errors import record"
     env = {"TORCHELASTIC_ERROR_FILE": "agent.json"}
@@ -181,6 +187,7 @@ def test_an_unfinished_line_is_not_lost(lab, call):
     assert (run.finish(), run.output) == (0, "halfhalf")
 
 
+@pytest.mark.quick
 def test_a_ranks_streams_keep_their_order_whoever_writes(lab):
     script = lab.script("""
         import os, sys
@@ -275,6 +282,7 @@ def test_colour_on_a_terminal_unless_it_is_turned_off(lab, no_color):
     os.close(terminal)
 
 
+@pytest.mark.quick
 def test_the_metrics_file_ends_with_the_exit_code(lab):
     families = pytest.importorskip("prometheus_client.parser").text_string_to_metric_families
     job = lab.nodes(

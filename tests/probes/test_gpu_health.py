@@ -8,7 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from harness import Nodes, free_port, skip_outside_ci
+from harness import Nodes, free_port, fresh_torch, skip_outside_ci, without_torch
+
+pytestmark = without_torch
 
 LOST, NO_PERMISSION, NO_DRIVER, RESET_REQUIRED = 15, 4, 9, 16
 PLANT = """
@@ -77,6 +79,7 @@ def test_the_preflight_names_an_unfit_gpu_on_every_node(lab, nvml, facts, words)
     ],
     ids=["harmless", "hidden by a cgroup", "not visible", "no driver"],
 )
+@fresh_torch
 def test_the_check_passes_over_what_is_not_the_jobs_concern(lab, nvml, facts, visible):
     env = nvml(facts) | ({"CUDA_VISIBLE_DEVICES": visible} if visible else {})
     run = lab.launch("--check", "--nproc-per-node=2", env=env)
@@ -121,6 +124,7 @@ def test_a_root_cause_has_what_nvml_knows(lab, nvml, fault, words, nodes_fault):
     assert "999" not in job.diagnosis
 
 
+@pytest.mark.quick
 def test_a_hung_ranks_gpu_is_found_by_its_process(lab, nvml):
     stall = (
         "plant('3.pid', os.getpid()); import safelaunch; safelaunch.heartbeat(); time.sleep(600)"

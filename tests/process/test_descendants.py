@@ -9,7 +9,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from harness import CASES, SAFELAUNCH, is_running
+from harness import CASES, SAFELAUNCH, fresh_torch, is_running, without_torch
+
+pytestmark = without_torch
 
 DAEMON = """
     import os, signal, sys, time
@@ -31,6 +33,7 @@ def daemons(job):
     return [run.expect(r"daemon (\d+)")[0] for run in job]
 
 
+@fresh_torch
 def test_killed_with_children(lab):
     name = f"safelaunch_test_{uuid.uuid4().hex}"
     job = lab.nodes(CASES / "killed_with_children.py", name)
@@ -39,6 +42,7 @@ def test_killed_with_children(lab):
     assert list(Path("/dev/shm").glob(f"{name}*")) == []
 
 
+@fresh_torch
 def test_torchs_shared_memory_manager_gets_to_clean_up(lab):
     script = lab.script("""
         import time, torch, torch.multiprocessing
@@ -63,6 +67,7 @@ def test_a_daemon_that_hides_and_ignores_term_ends_with_the_job(lab):
 
 
 @pytest.mark.parametrize("node", [0, 1], ids=["head", "other node"])
+@fresh_torch
 def test_nothing_outlives_a_killed_agent(lab, node):
     job = lab.nodes("--heartbeat-timeout=600", lab.script(DAEMON), 600)
     hidden = daemons(job)
@@ -72,6 +77,7 @@ def test_nothing_outlives_a_killed_agent(lab, node):
     assert "agent" in job[1 - node].notices[-1]
 
 
+@pytest.mark.quick
 def test_nothing_outlives_a_killed_guard(lab):
     job = lab.nodes(lab.script(DAEMON), 600)
     hidden = daemons(job)

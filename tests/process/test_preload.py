@@ -38,6 +38,7 @@ def test_modules_are_imported_once_and_restarts_reuse_them(lab):
     assert "restart 1 of 1" in job[0].output
 
 
+@pytest.mark.quick
 def test_each_fork_has_its_own_arguments_logs_and_exit_handlers(lab):
     lab.script(
         "import atexit, os; atexit.register(lambda: print('bye', os.environ['RANK']))", "common.py"

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from harness import Nodes, assert_quiet, line_of
+from harness import Nodes, assert_quiet, line_of, without_torch
 
 PYTHON = f"{sys.executable} -u"
 STALL = """
@@ -44,6 +44,7 @@ def drive(lab, how, *options):
     return Nodes([lab.launch("--nproc-per-node=2", *options, lab.script(driver, "driver.py"))])
 
 
+@without_torch
 def test_a_forgiven_error_is_not_the_cause(lab):
     fail = "import os, time; time.sleep(0 if int(os.environ['RANK']) else 600); raise ValueError(1)"
     job = shell(lab, f'{PYTHON} -c "import optional" || true; {PYTHON} -c "{fail}"; exit')
@@ -51,6 +52,7 @@ def test_a_forgiven_error_is_not_the_cause(lab):
     assert job.verdict.endswith("rank 1 on HOST: ValueError: 1")
 
 
+@without_torch
 def test_nor_is_a_monitors_error_or_crash(lab):
     helpers = f"{PYTHON} -c 'import ctypes; ctypes.string_at(0)'; {PYTHON} -c '1 / 0' & wait"
     job = shell(lab, f"[ $RANK = 0 ] && exec sleep 600; {helpers}; exit 3")

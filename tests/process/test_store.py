@@ -1,12 +1,13 @@
 """Whatever address a script initialises on, somebody hosts it."""
 
 import os
+import select
 import signal
 from pathlib import Path
 
 import pytest
 
-from harness import CASES, TORCH, Nodes, assert_quiet, free_port
+from harness import CASES, PATIENCE, TORCH, Nodes, assert_quiet, free_port
 
 REDUCE = """
 import os, torch, torch.distributed as dist
@@ -93,22 +94,27 @@ def test_the_store_survives_signals_to_every_descendant_but_its_death_is_reporte
 
 
 def test_the_store_outlives_other_nodes_ranks_when_the_head_is_killed(lab):
+    gate = lab.gate()
     script = lab.torch_script("""
         import signal
 
         def save(*_):
-            time.sleep(1)
+            open("gate").read()
             print("answer", dist.distributed_c10d._get_default_store().add("key", 3))
             sys.exit()
 
         if rank == 1:
             signal.signal(signal.SIGTERM, save)
-        print("ready")
+        print("ready beneath", os.getppid())
         time.sleep(600)
     """)
     job = lab.nodes("--heartbeat-timeout=600", script)
     job[1].expect("ready")
+    heads_guard = os.pidfd_open(int(job[0].expect(r"ready beneath (\d+)\n")[0]))
     job[0].signal(signal.SIGKILL)
+    assert select.select([heads_guard], [], [], PATIENCE)[0]  # it has ended: the store is alone
+    os.close(heads_guard)
+    gate.write_text("")
     assert job.finish() == [-signal.SIGKILL, 1]
     assert "answer 3" in job[1].output
     assert job[1].lines[-1].endswith("the head's agent is gone")

@@ -6,14 +6,16 @@ import sys
 
 import pytest
 
-from harness import CASES, TORCH, assert_quiet, free_port, needs_recorder
+from harness import CASES, TORCH, assert_quiet, free_port, needs_recorder, preloaded_torch
 
-pytestmark = pytest.mark.usefixtures("both_starts")
+# For what a fork could do differently: how our hooks get into torch, and how the interpreter ends.
+both_starts = pytest.mark.usefixtures("both_starts")
 
 EVENTS = "--event-log-handler=console"
 LONG_BARRIER = "--barrier-timeout=600"
 
 
+@both_starts
 def test_a_script_that_never_destroys_ends_in_order(lab):
     job = lab.nodes(EVENTS, "--nproc-per-node=2", CASES / "no_destroy.py")
     assert job.finish() == [0, 0]
@@ -26,14 +28,20 @@ def test_a_script_that_never_destroys_ends_in_order(lab):
     assert max(arrived) < min(released) and max(reaped) < closed < min(job.times("exit"))
 
 
+@both_starts
+@pytest.mark.quick
 def test_the_scripts_own_destroy_waits_for_a_lagging_rank(lab):
-    job = lab.nodes(EVENTS, CASES / "lagging_rank.py", 1, 3)
+    gate = lab.gate()
+    job = lab.nodes(EVENTS, CASES / "lagging_rank.py", 1, gate)
+    job[0].expect("rank arrived")
+    gate.write_text("")
     assert job.finish() == [0, 0]
     assert "store answered yes" in job[1].output
     assert max(job.times("rank arrived")) < min(job.times("rank released"))
     assert_quiet(job)
 
 
+@both_starts
 def test_the_store_outlives_the_barrier_and_the_heads_own_ranks(lab):
     gate = lab.gate()
     script = lab.torch_script(
@@ -51,20 +59,26 @@ def test_the_store_outlives_the_barrier_and_the_heads_own_ranks(lab):
     assert "keys 7" in job[1].output
 
 
+@preloaded_torch
 def test_a_rank_that_ends_right_after_init_leaves_the_store_to_the_others(lab):
-    job = lab.nodes(CASES / "init_then_exit.py")
+    gate = lab.gate()
+    job = lab.nodes(EVENTS, CASES / "init_then_exit.py", gate)
+    job[0].expect("rank reaped")
+    gate.write_text("")
     assert job.finish() == [0, 0]
     assert sorted(re.findall(r"is arrival (\d)", job.output)) == ["1", "2"]
     assert_quiet(job)
 
 
 @pytest.mark.parametrize("how", [["bare", "wide"], ["tidy", "wide", "ddp"]], ids="-".join)
+@both_starts
 def test_gloo_threads_do_not_abort_the_exit(lab, how):
     job = lab.nodes(CASES / "abort_at_exit.py", *how)
     assert job.finish() == [0, 0]
     assert_quiet(job)
 
 
+@both_starts
 def test_threads_and_exit_handlers_may_run_collectives(lab):
     script = lab.torch_script(
         """
@@ -113,6 +127,7 @@ def test_the_rank_that_raised_is_blamed_though_its_peers_exit_first(lab):
     assert job.verdict == "safelaunch: root cause: rank 2 on HOST: ValueError: corrupt sample"
 
 
+@both_starts
 def test_a_rank_that_runs_out_of_batches_is_released_and_blamed(lab):
     job = lab.nodes(LONG_BARRIER, CASES / "uneven_inputs.py")
     assert job.finish() == [1, 1]
@@ -122,12 +137,14 @@ def test_a_rank_that_runs_out_of_batches_is_released_and_blamed(lab):
 @pytest.mark.parametrize(
     "wait", ["dist.recv(torch.ones(1), src=1)", "dist.irecv(torch.ones(1), src=1).wait()"]
 )
+@both_starts
 def test_a_receive_from_a_finished_rank_fails_as_under_torchrun(lab, wait):
     job = lab.nodes(LONG_BARRIER, lab.torch_script(f"if rank == 0: {wait}"))
     assert job.finish() == [1, 1]
     assert "rank 1 on HOST: finished while rank 0 waited for it" in job.verdict
 
 
+@preloaded_torch
 def test_a_wait_that_names_no_peer_convicts_no_bystander(lab):
     script = lab.torch_script("if rank == 0: dist.irecv(torch.ones(1), src=3).wait()")
     job = lab.nodes(LONG_BARRIER, "--nproc-per-node=2", "--report=report.json", script)
@@ -136,6 +153,7 @@ def test_a_wait_that_names_no_peer_convicts_no_bystander(lab):
     assert cause["rank"] == 3 or (3 in cause["suspects"] and "not single out" in cause["what"])
 
 
+@preloaded_torch
 def test_a_released_rank_keeps_its_own_exit_code(lab):
     script = lab.torch_script(
         """
@@ -149,6 +167,7 @@ def test_a_released_rank_keeps_its_own_exit_code(lab):
 
 
 @needs_recorder
+@preloaded_torch
 def test_waits_among_other_ranks_release_nobody(lab):
     script = lab.torch_script(
         """
@@ -166,6 +185,7 @@ def test_waits_among_other_ranks_release_nobody(lab):
 
 
 @needs_recorder
+@preloaded_torch
 def test_a_collective_that_a_blocked_rank_will_never_join_fails_the_job(lab):
     job = lab.nodes(LONG_BARRIER, "--exit-timeout=600", CASES / "destroy_hang.py")
     assert job.finish() == [1, 1]
@@ -173,6 +193,7 @@ def test_a_collective_that_a_blocked_rank_will_never_join_fails_the_job(lab):
     assert "thread 'Thread-1 (wait)', blocked with no timeout" in job[1].output
 
 
+@preloaded_torch
 def test_subgroups_and_private_groups_pass_straight_through(lab):
     gate = lab.gate()
     script = lab.script(f"""
@@ -215,6 +236,7 @@ def test_a_group_of_the_jobs_size_with_other_members_passes_straight_through(lab
     outsider.finish()
 
 
+@both_starts
 def test_our_destroy_is_invisible_to_destructors(lab):
     script = lab.torch_script(
         """
@@ -231,6 +253,7 @@ def test_our_destroy_is_invisible_to_destructors(lab):
     assert [run.lines for run in job] == [["late True 0 2"], ["late True 1 2"]]
 
 
+@preloaded_torch
 def test_our_destroy_is_bounded(lab):
     script = lab.torch_script("""
         def hang():
@@ -247,6 +270,7 @@ def test_our_destroy_is_bounded(lab):
     assert (lab.folder / "result0").read_text() == "kept"
 
 
+@both_starts
 def test_init_destroy_and_init_again(lab):
     job = lab.nodes(LONG_BARRIER, CASES / "init_twice.py")
     assert job.finish() == [0, 0]
@@ -254,6 +278,7 @@ def test_init_destroy_and_init_again(lab):
     assert_quiet(job)
 
 
+@both_starts
 def test_a_healthy_rank_finalises_normally(lab):
     script = lab.torch_script("""
         unflushed = open(f"result{rank}", "w")
@@ -271,6 +296,7 @@ def test_a_healthy_rank_finalises_normally(lab):
     assert [(lab.folder / f"result{rank}").read_text() for rank in (0, 1)] == ["kept"] * 2
 
 
+@both_starts
 def test_children_never_wait_or_report_as_the_rank(lab):
     script = lab.script("""
         import multiprocessing, os, sys

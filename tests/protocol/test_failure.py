@@ -6,7 +6,9 @@ import sys
 
 import pytest
 
-from harness import CASES
+from harness import CASES, fresh_torch, without_torch
+
+pytestmark = without_torch
 
 LONG = "--barrier-timeout=600", "--shutdown-timeout=600", "--heartbeat-timeout=600"
 SLEEPER = """
@@ -17,14 +19,19 @@ SLEEPER = """
 
 
 @pytest.mark.parametrize("peers", ["busy", "done"])
+@fresh_torch
 def test_remote_crash(lab, peers):
-    job = lab.nodes(*LONG, CASES / "remote_crash.py", peers)
+    gate = lab.gate()
+    job = lab.nodes(*LONG, "--event-log-handler=console", CASES / "remote_crash.py", peers, gate)
+    job[0].expect("MARK busy" if peers == "busy" else "rank arrived")
+    gate.write_text("")
     assert job.finish() == [1, 1]
     assert job.verdict.endswith("rank 1 on HOST: OSError: could not write the final shard")
     assert "Traceback" not in job[0].output
 
 
 @pytest.mark.parametrize(("how", "code"), [("code", 75), ("raise", 1)])
+@fresh_torch
 def test_every_node_exits_with_the_failed_ranks_code(lab, how, code):
     job = lab.nodes(*LONG, CASES / "exit_code.py", how)
     assert job.finish() == [code, code]
@@ -53,6 +60,7 @@ def test_ways_to_fail(lab, statement, code, what):
     assert job.verdict.endswith(f"rank 1 on HOST: {what}")
 
 
+@pytest.mark.quick
 def test_a_failing_ranks_handlers_run_while_the_others_stop_and_its_own_code_counts(lab):
     gate = lab.gate()
     script = lab.script(f"""
@@ -106,6 +114,7 @@ def test_a_signal_to_a_ranks_parent_reaches_the_agent(lab):
     assert job.finish() == [143, 143]
 
 
+@pytest.mark.quick
 def test_a_second_interrupt_kills_at_once(lab):
     script = lab.script("""
         import signal, time
@@ -158,6 +167,7 @@ def test_a_rank_that_holds_the_gil_is_healthy(lab):
 
 
 @pytest.mark.parametrize("frozen", [0, 1], ids=["head", "other node"])
+@fresh_torch
 def test_a_silent_node_is_lost(lab, frozen):
     job = lab.nodes("--heartbeat-timeout=3", lab.script(SLEEPER))
     for run in job:

@@ -7,7 +7,9 @@ import sys
 
 import pytest
 
-from harness import CASES, free_port
+from harness import CASES, free_port, fresh_torch, without_torch
+
+pytestmark = without_torch
 
 COUNTER = """
     import os, signal, time
@@ -52,6 +54,7 @@ def test_usr1_reaches_every_script_once(lab, targets, wrapped):
     assert len(re.findall("heard 2 child lives", job.output)) == 4
 
 
+@fresh_torch
 def test_a_listed_usr1_stops_the_job(lab):
     job = lab.nodes("--signals-to-handle=SIGTERM,SIGUSR1", CASES / "save_on_signal.py", 0)
     for run in job:
@@ -63,6 +66,7 @@ def test_a_listed_usr1_stops_the_job(lab):
 
 
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGUSR1, 0), (signal.SIGTERM, 143)])
+@pytest.mark.quick
 def test_stop_requested_turns_true_on_the_same_call_for_ranks_far_apart(lab, number, code):
     job = lab.nodes("--nproc-per-node=2", lab.script(STEPPER))
     for run in job:
@@ -104,9 +108,7 @@ def test_ctrl_c_gives_one_line(lab, phase):
         "looking for the head": ["--nnodes=2", f"--master-port={free_port()}", "--node-rank=1"],
         "running": ["--nnodes=3", "--local-cluster"],
     }[phase]
-    run = lab.launch(
-        *place, "--no-python", "sh", "-c", "echo ready; exec sleep 600", start_new_session=True
-    )
+    run = lab.launch(*place, "--no-python", "sh", "-c", "echo ready; exec sleep 600")
     run.expect("ready", count=3) if phase == "running" else run.expect("waiting for")
     before = len(run.notices)
     os.killpg(run.process.pid, signal.SIGINT)

@@ -7,6 +7,8 @@ import venv
 
 import pytest
 
+from harness import without_torch
+
 INTROSPECT = """
     import multiprocessing, os, pickle, signal, sys, threading, traceback, warnings
 
@@ -54,6 +56,8 @@ def test_same_as_plain_python(lab, target, own_site, start):
     assert ours.output.partition("safelaunch: root cause")[0] == plain.output
 
 
+@without_torch
+@pytest.mark.quick
 def test_an_exception_that_was_caught_and_remembered_is_no_failure(lab):
     script = lab.script("""
         import code, sys
@@ -77,6 +81,7 @@ def test_an_interpreter_without_our_package_is_supervised_with_a_notice(lab):
     assert "rank 0" in run.lines and "supervised as processes" in run.notices[0]
 
 
+@without_torch
 def test_a_python_beneath_a_wrapper_is_watched(lab):
     script = lab.script("""
         import os, time

@@ -1,5 +1,10 @@
-"""Unusual healthy scripts, under the real torchrun and under us: same code, output and files."""
+"""Unusual healthy scripts, under torchrun and under us: same code, output and files.
 
+torchrun puts nothing into a rank, and costs an import of torch. So most scripts that need no torch
+are compared with bare Pythons, unless TEST_ALWAYS_TORCHRUN is set.
+"""
+
+import os
 import re
 import shutil
 import sys
@@ -7,36 +12,59 @@ import sys
 import pytest
 
 from cases.odd_scripts.catalogue import SCRIPTS
+from harness import Nodes
 
 # Our warnings of a long wait; and lines of torch's, which have times and pids.
 NOT_THE_SCRIPTS = (
     r"(?m)^(safelaunch: .*\n(  .*\n)*|(\[Gloo\] |USDT:).*\n|(\[rank\d\]:)?\[[EW]\d{3,4} .*\n)"
 )
 MAY_BE_WARNED_OF = re.compile("timeout|deadlock")
+ALWAYS_TORCHRUN = bool(os.environ.get("TEST_ALWAYS_TORCHRUN"))
+# Those that look at what a launcher hands down: streams, descriptors, children and variables.
+ALSO_UNDER_TORCHRUN = {
+    "output_in_order",
+    "gets_the_lowest_descriptors",
+    "runs_other_pythons",
+    "maps_over_process_pools",
+    "signal_storm",  # its child goes on until the rank is reaped
+}
 
 
-def start(lab, module, name):
-    (folder := lab.folder / module).mkdir()
+def launch(lab, module, name, folder):
     ranks = 3 if "pending" in name else 2
     command = sys.executable, "-m", module, "--standalone", f"--nproc-per-node={ranks}"
-    env = {"OMP_NUM_THREADS": "1"}
-    return lab.command(*command, SCRIPTS[name], name, env=env, cwd=folder), folder
+    return Nodes([lab.command(*command, SCRIPTS[name], name, cwd=folder)])
 
 
-def outcome(run, folder):
-    code = run.finish()
-    lines = [line for line in re.sub(NOT_THE_SCRIPTS, "", run.output).splitlines() if line]
+def start_bare(lab, name, folder):
+    """As torchrun starts its ranks, which test_against_torchrun.py pins down."""
+    command = sys.executable, "-u", SCRIPTS[name], name
+    places = ({"RANK": rank, "WORLD_SIZE": "2"} for rank in "01")
+    return Nodes(lab.command(*command, env=place, cwd=folder) for place in places)
+
+
+def outcome(job, folder):
+    codes = set(job.finish())
+    lines = [line for line in re.sub(NOT_THE_SCRIPTS, "", job.output).splitlines() if line]
     lines.sort(key=lambda line: line.partition(":")[0] if line[0].isdigit() else "")  # by rank
     files = (each for each in folder.glob("**/*") if each.is_file())
-    return code, lines, {each.relative_to(folder): each.read_bytes() for each in files}
+    return codes, lines, {each.relative_to(folder): each.read_bytes() for each in files}
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_same_as_under_torchrun(lab, name):
-    theirs, ours = (start(lab, module, name) for module in ("torch.distributed.run", "safelaunch"))
-    expected, seen = outcome(*theirs), outcome(*ours)
+    lab.env["OMP_NUM_THREADS"] = "1"
+    (theirs := lab.folder / "theirs").mkdir()
+    (ours := lab.folder / "ours").mkdir()
+    if ALWAYS_TORCHRUN or SCRIPTS[name].stem == "collectives" or name in ALSO_UNDER_TORCHRUN:
+        reference = launch(lab, "torch.distributed.run", name, theirs)
+    else:
+        lab.hide_torch()
+        reference = start_bare(lab, name, theirs)
+    job = launch(lab, "safelaunch", name, ours)
+    expected, seen = outcome(reference, theirs), outcome(job, ours)
     for torchruns in lab.temp.glob("torchelastic_*"):
         shutil.rmtree(torchruns)
-    assert expected[0] == 0
+    assert expected[0] == {0}
     assert seen == expected
-    assert ours[0].notices == [] or MAY_BE_WARNED_OF.search(name)
+    assert job.notices == [] or MAY_BE_WARNED_OF.search(name)

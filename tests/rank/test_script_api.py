@@ -2,7 +2,11 @@
 
 import sys
 
-from harness import assert_quiet, line_of
+import pytest
+
+from harness import assert_quiet, fresh_torch, line_of, without_torch
+
+pytestmark = without_torch
 
 
 def test_a_heartbeat_is_progress_until_it_stops(lab):
@@ -19,6 +23,7 @@ def test_a_heartbeat_is_progress_until_it_stops(lab):
     assert line_of(script, "FAULT") in job.verdict and "last reported step 29" in job.diagnosis
 
 
+@fresh_torch
 def test_heartbeats_and_sections_excuse_a_rank_that_is_waited_for(lab):
     script = lab.torch_script("""
         import safelaunch
@@ -35,6 +40,7 @@ def test_heartbeats_and_sections_excuse_a_rank_that_is_waited_for(lab):
     assert_quiet(job)
 
 
+@pytest.mark.quick
 def test_a_section_has_a_limit_of_its_own_even_with_the_gil_held(lab):
     script = lab.script("""
         import ctypes, os, time, safelaunch
@@ -60,6 +66,7 @@ def test_a_burst_of_sections_leaves_none_open(lab):
     assert lab.launch(script).finish() == 0
 
 
+@fresh_torch
 def test_it_is_cheap_and_harmless_in_plain_python(lab):
     script = lab.script("""
         import sys, safelaunch

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from harness import Nodes, assert_quiet, needs_recorder
+from harness import Nodes, assert_quiet, needs_recorder, without_torch
 
 WHAT_IT_SEES = """
     import faulthandler, os, sys
@@ -32,6 +32,7 @@ def test_no_instrument_puts_nothing_in_a_rank(lab, by):
     ]
 
 
+@without_torch
 def test_a_new_user_namespace_needs_it(lab):
     if subprocess.run(["unshare", "--user", "true"]).returncode:
         pytest.skip("user namespaces are not allowed here")
@@ -77,6 +78,7 @@ def test_our_part_gives_up_once_and_the_script_runs_on(lab):
     assert job.finish() == [0, 0] and len(job.notices) == 1
 
 
+@without_torch
 def test_a_script_that_closes_our_descriptors_is_still_watched(lab):
     script = lab.script("""
         import os, time
@@ -87,6 +89,7 @@ def test_a_script_that_closes_our_descriptors_is_still_watched(lab):
     assert run.finish() == 1 and "script.py:3" in run.notices[-1]
 
 
+@without_torch
 def test_the_scripts_folder_may_shadow_what_we_import(lab):
     for name in ("msgspec", "socket", "json", "dis", "typing_extensions"):
         lab.script("OWN = True", f"project/{name}.py")
@@ -110,6 +113,7 @@ def test_on_hang_warn_outlasts_a_proof(lab):
 
 
 @pytest.mark.parametrize("limit", ["--hang-timeout=2", "section"])
+@without_torch
 def test_on_hang_warn_outlasts_a_limit(lab, limit):
     script = lab.script("""
         import sys, safelaunch
@@ -123,6 +127,7 @@ def test_on_hang_warn_outlasts_a_limit(lab, limit):
     assert run.finish() == 0
 
 
+@without_torch
 def test_on_hang_warn_outlasts_a_stopped_rank(lab):
     script = lab.script("import os; print(os.getpid(), flush=True); os.kill(os.getpid(), 19)")
     run = lab.launch("--heartbeat-timeout=2", script, env={"SAFELAUNCH_ON_HANG": "warn"})

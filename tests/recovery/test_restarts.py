@@ -6,7 +6,7 @@ import socket
 
 import pytest
 
-from harness import CASES, PATIENCE, Nodes, free_port
+from harness import CASES, PATIENCE, Nodes, free_port, without_torch
 from safelaunch_agent.runtime.door import KNOCK
 
 MEMBER = """
@@ -40,6 +40,8 @@ def test_restart_once(lab):
     assert [re.search(r"attempt (\d)", log.read_text())[1] for log in logs] == list("0011")
 
 
+@without_torch
+@pytest.mark.quick
 def test_the_last_attempts_failure_is_the_jobs(lab):
     fail = (
         "echo try $TORCHELASTIC_RESTART_COUNT; [ $RANK = 0 ] || exit 1$TORCHELASTIC_RESTART_COUNT"
@@ -49,6 +51,8 @@ def test_the_last_attempts_failure_is_the_jobs(lab):
     assert re.findall(r"try (\d)", job[1].output) == ["0", "1", "2"]
 
 
+@without_torch
+@pytest.mark.quick
 def test_nodes_join_leave_and_are_replaced(lab):
     node = c10d(lab, "1:3", "--rdzv-conf=last_call_timeout=0", "-t1", "--log-dir=logs")
     head = node()
@@ -115,6 +119,7 @@ def test_another_job_on_the_endpoint_is_refused_and_harms_nothing(lab, static):
     assert first.finish() == [0, 0]
 
 
+@without_torch
 def test_single_node_jobs_share_an_endpoint(lab):
     node = c10d(lab, "1")
     jobs = Nodes(node(f"--rdzv-id={name}") for name in ("first", "second", "second"))
@@ -124,6 +129,7 @@ def test_single_node_jobs_share_an_endpoint(lab):
     assert jobs.finish() == [0, 0, 0]
 
 
+@without_torch
 def test_every_rank_may_save_when_one_node_is_taken_away(lab):
     script = lab.script("""
         import os, time, safelaunch
@@ -145,6 +151,7 @@ def test_every_rank_may_save_when_one_node_is_taken_away(lab):
     head.finish()
 
 
+@without_torch
 def test_restarts_do_not_fill_the_temporary_folder(lab):
     script = lab.script("""
         import os

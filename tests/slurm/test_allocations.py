@@ -8,8 +8,10 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from harness import ROOT, SAFELAUNCH
+from harness import ROOT, SAFELAUNCH, fresh_torch, without_torch
 from safelaunch import hostlist
+
+pytestmark = without_torch
 
 WHO = "--no-python sh -c 'echo rank $RANK of $WORLD_SIZE on $(hostname)'"
 BOTH = ["rank 0 of 2 on node01", "rank 1 of 2 on node02"]
@@ -39,6 +41,7 @@ def test_node_lists_expand_as_scontrol_does(slurm, nodes):
     assert hostlist.expand(nodes) == slurm.ask("scontrol", "show", "hostnames", nodes).split()
 
 
+@fresh_torch
 def test_the_documented_batch_script(slurm):
     shutil.copy(ROOT / "examples/train.py", slurm.lab.folder)
     run = slurm.submit(ROOT / "examples/train.sbatch", "--epochs=2")

@@ -7,6 +7,7 @@ import pytest
 SLEEP = "--no-python sh -c 'echo ready; exec sleep 600'"
 
 
+@pytest.mark.quick
 def test_a_job_is_seen_and_stopped_by_its_slurm_id(slurm):
     job = slurm.sbatch(f"safelaunch --nnodes 2 {SLEEP}", "-N2", "--time=30")
     job.expect("ready", count=2)

@@ -5,7 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from harness import Nodes
+from harness import Nodes, fresh_torch, preloaded_torch, without_torch
+
+pytestmark = preloaded_torch
 
 REDUCE = """
     total = torch.ones(1)
@@ -63,10 +65,12 @@ def test_an_endpoint_by_the_name_of_a_second_interface(slurm, second_network):
     assert run_with_hosts(slurm, [hosts] * 2, C10D + "node01-ib") == ["fd00::1 None"] * 2
 
 
+@fresh_torch
 def test_ipv6_only_with_names_that_do_not_resolve(slurm, second_network):
     assert run_with_hosts(slurm, [[], []], C10D + "[fd00::1]") == ["fd00::1 ib0"] * 2
 
 
+@fresh_torch
 def test_a_head_that_cannot_resolve_the_name_that_it_was_given(slurm):
     seen = run_with_hosts(slurm, [[], PLAIN], "--master-addr=node01")
     assert seen == ["10.77.0.1 eth0", "node01 None"]
@@ -88,6 +92,7 @@ def test_a_name_that_leads_to_loopback(slurm, line, interface):
     assert run.lines.count(f"total 2 via 10.77.0.1 {interface}") == 2
 
 
+@without_torch
 def test_a_step_whose_node_names_only_slurm_knows(slurm):
     hosts = slurm.lab.script("127.0.0.1 localhost\n", "hosts")
     shell = f"mount --bind {hosts} /etc/hosts && exec safelaunch --nnodes 2 --no-python echo met"

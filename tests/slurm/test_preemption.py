@@ -6,7 +6,9 @@ import signal
 
 import pytest
 
-from harness import CASES
+from harness import CASES, fresh_torch, without_torch
+
+pytestmark = without_torch
 
 tracking = pytest.mark.parametrize("slurm", ["cgroup", "linuxproc"], indirect=True)
 
@@ -35,6 +37,7 @@ def last_line(run):
 
 @tracking
 @pytest.mark.parametrize("line", ["srun safelaunch", "safelaunch"])
+@fresh_torch
 def test_usr1_to_the_tasks_lets_the_job_save_and_go_on(slurm, line):
     run = slurm.sbatch(f"{line} --nnodes 2 {CASES}/save_on_signal.py 0", "--nodes=2")
     run.expect("MARK training", count=2)
@@ -56,6 +59,7 @@ def test_usr1_to_the_batch_scripts_launcher_reaches_each_script_once_and_no_work
 
 @tracking
 @pytest.mark.parametrize("line", ["trap : TERM; srun safelaunch", "exec safelaunch"])
+@fresh_torch
 def test_scancel_leaves_the_ranks_their_time(slurm, line, request):
     hold = slurm.lab.folder / "hold"
     hold.touch()

@@ -8,7 +8,9 @@ import sys
 import psutil
 import pytest
 
-from harness import CASES, Nodes
+from harness import CASES, Nodes, fresh_torch, without_torch
+
+pytestmark = without_torch
 
 WHO = "--no-python sh -c 'echo rank $RANK of $WORLD_SIZE on $(hostname)'"
 BOTH = ["rank 0 of 2 on node01", "rank 1 of 2 on node02"]
@@ -43,6 +45,7 @@ def test_ways_to_start_in_a_job_that_asked_for_many_tasks(slurm, line):
     assert who(run) == BOTH
 
 
+@fresh_torch
 def test_steps_that_share_nodes_and_a_taken_port_do_not_collide(slurm):
     squatter = slurm.lab.script("""
         import os, socket, subprocess, sys
@@ -60,6 +63,7 @@ def test_steps_that_share_nodes_and_a_taken_port_do_not_collide(slurm):
     assert who(run) == ["rank 0", "rank 0", "rank 1", "rank 1"]
 
 
+@fresh_torch
 def test_the_batch_job_ends_with_the_failed_ranks_code(slurm):
     run = slurm.sbatch(f"safelaunch --nnodes 2 {CASES}/exit_code.py code", "--nodes=2")
     assert run.finish() == 75
@@ -84,6 +88,7 @@ def test_a_signal_to_the_launcher_stops_every_node_in_order(slurm, number):
     assert run.lines.count("saved") == 2
 
 
+@fresh_torch
 def test_a_killed_agent_ends_the_other_node(slurm):
     shell = f"safelaunch --nnodes 2 --heartbeat-timeout 600 {SLEEP}"
     run = slurm.login("salloc", "-N2", "sh", "-c", shell)
@@ -111,6 +116,7 @@ def test_both_sides_of_a_cut_link_stop_and_name_the_other(slurm):
     assert job[1].notices[-1].endswith("node01: the head was silent for 3 s")
 
 
+@fresh_torch
 def test_node_rank_zero_on_two_hosts(slurm):
     shell = f"exec safelaunch --nnodes=2 --master-addr=node01 --node-rank=0 {WHO}"
     job = Nodes(slurm.on(node, "sh", "-c", shell) for node in ("node01", "node02"))

@@ -6,7 +6,9 @@ import sys
 
 import pytest
 
-from harness import ROOT
+from harness import ROOT, fresh_torch, without_torch
+
+pytestmark = without_torch
 
 UNTIL_STOP = """
     import os, sys, time, safelaunch
@@ -28,6 +30,7 @@ def set_limit(slurm, job, minutes):
     slurm.ask("scontrol", "update", f"JobId={job}", f"TimeLimit={minutes}")
 
 
+@fresh_torch
 def test_the_example_goes_through_two_requeues_to_the_weights_of_an_unbroken_run(slurm):
     lab = slurm.lab
     shutil.copy(ROOT / "examples/resumable.py", lab.folder)

@@ -8,7 +8,9 @@ import sys
 import psutil
 import pytest
 
-from harness import CASES, Nodes, free_port
+from harness import Nodes, free_port, fresh_torch, without_torch
+
+pytestmark = without_torch
 
 WHO = "--no-python", "sh", "-c", "echo rank $RANK of $WORLD_SIZE node $GROUP_RANK"
 SLEEP = "--no-python", "sh", "-c", "echo ready; exec sleep 600"
@@ -18,6 +20,7 @@ def ranks(job):
     return sorted(re.findall(r"rank (\d+ of \d+ node \d+)", job.output))
 
 
+@fresh_torch
 def test_static_nodes_of_unequal_size_in_any_order_with_notices_meanwhile(lab):
     def node(rank, port):
         place = f"--node-rank={rank}", f"--nproc-per-node={rank + 1}"
@@ -25,7 +28,7 @@ def test_static_nodes_of_unequal_size_in_any_order_with_notices_meanwhile(lab):
 
     ports = free_port(), free_port()
     early, lonely_head = node(2, ports[0]), node(0, ports[1])
-    early.expect(rf"waiting for the head at 127.0.0.1:{ports[0]} for 10 s .*connection refused")
+    early.expect(rf"waiting for the head at 127.0.0.1:{ports[0]} for 1\d s .*connection refused")
     lonely_head.expect(rf"waiting for node ranks 1-2, listening on \S+:{ports[1]}")
     lonely_head.signal(signal.SIGINT)
     assert lonely_head.finish() == 130
@@ -35,6 +38,7 @@ def test_static_nodes_of_unequal_size_in_any_order_with_notices_meanwhile(lab):
 
 
 @pytest.mark.parametrize("host", ["localhost", "[::1]"])
+@pytest.mark.quick
 def test_c10d(lab, host):
     if host == "[::1]" and not socket.has_dualstack_ipv6():
         pytest.skip("this machine has no IPv6")
@@ -44,6 +48,7 @@ def test_c10d(lab, host):
     assert ranks(job) == [f"{rank} of 3 node {rank}" for rank in range(3)]
 
 
+@pytest.mark.quick
 def test_standalone_through_python_m(lab):
     run = lab.command(
         sys.executable, "-m", "safelaunch", "--standalone", "--nproc-per-node=2", *WHO
@@ -52,6 +57,7 @@ def test_standalone_through_python_m(lab):
     assert ranks(run) == ["0 of 2 node 0", "1 of 2 node 0"]
 
 
+@fresh_torch
 def test_a_single_node_job_listens_on_loopback_only(lab):
     run = lab.launch(*SLEEP)
     run.expect("ready")
@@ -62,6 +68,7 @@ def test_a_single_node_job_listens_on_loopback_only(lab):
 
 
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
+@pytest.mark.quick
 def test_a_local_cluster_ends_with_its_launcher(lab, number, code):
     run = lab.launch("--nnodes=3", "--local-cluster", *SLEEP)
     run.expect("ready", count=3)
@@ -69,6 +76,7 @@ def test_a_local_cluster_ends_with_its_launcher(lab, number, code):
     assert run.finish() == code
 
 
+@fresh_torch
 def test_jobs_may_follow_each_other_on_one_port(lab):
     meeting = f"{sys.executable} -m safelaunch --nnodes=2 --master-port={free_port()}"
     loop = "for i in 1 2 3 4 5; do {} --node-rank={} --no-python echo job $i || exit; done"
@@ -85,6 +93,7 @@ def test_jobs_may_follow_each_other_on_one_port(lab):
         ([(2, 0), (3, 1)], "was given --nnodes 3, but the head, HOST, 2"),
     ],
 )
+@fresh_torch
 def test_nodes_that_contradict_each_other_all_fail(lab, nodes, words):
     port = f"--master-port={free_port()}"
     job = Nodes(lab.launch(port, f"--nnodes={n}", f"--node-rank={r}", *WHO) for n, r in nodes)
@@ -92,6 +101,7 @@ def test_nodes_that_contradict_each_other_all_fail(lab, nodes, words):
     assert words in job.verdict and job.output.count("\n") == len(nodes)
 
 
+@fresh_torch
 def test_a_late_double_is_refused_and_the_job_goes_on(lab):
     job = lab.nodes(*SLEEP)
     job[1].expect("ready")
@@ -128,9 +138,11 @@ def test_the_wait_for_other_nodes_has_an_end(lab, rank):
 
 
 @pytest.mark.parametrize("huge", ["9" * 25, "1e308"])
+@fresh_torch
 def test_a_huge_number_means_no_limit(lab, huge):
     waits = ["heartbeat", "barrier", "exit", "shutdown", "hang"]
     options = [f"--{each}-timeout={huge}" for each in waits] + [f"--hang-warning={huge}"]
     options += [f"--monitor-interval={huge}", f"--max-restarts={'9' * 25}"]
-    job = lab.nodes(*options, f"--rdzv-conf=timeout={'9' * 25}", CASES / "no_destroy.py")
+    script = lab.torch_script("dist.all_reduce(torch.ones(1))")
+    job = lab.nodes(*options, f"--rdzv-conf=timeout={'9' * 25}", script)
     assert (job.finish(), job.notices) == ([0, 0], [])

@@ -1,0 +1,1 @@
+"""Stands in for torch in jobs whose ranks never import it. See `without_torch` in harness.py."""
