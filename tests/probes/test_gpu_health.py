@@ -58,6 +58,7 @@ UNFIT = {
 
 
 @pytest.mark.parametrize(("facts", "words"), UNFIT.values(), ids=UNFIT)
+@fresh_torch
 def test_the_preflight_names_an_unfit_gpu_on_every_node(lab, nvml, facts, words):
     common = "--nnodes=2", f"--master-port={free_port()}", "--nproc-per-node=2", "--preflight"
     script = lab.script("print('ran')")
@@ -144,6 +145,7 @@ def test_without_an_answer_nothing_changes(lab, nvml, facts):
     assert run.finish() == 3 and "GPU" not in run.output
 
 
+@fresh_torch
 def test_a_signal_ends_the_checks_wait_for_the_driver(lab, nvml):
     run = lab.launch("--check", env=nvml({"hangs": 1}))
     run.expect("waits for its GPUs' driver")
