@@ -101,6 +101,7 @@ def test_a_step_whose_node_names_only_slurm_knows(slurm):
     assert run.lines.count("met") == 2
 
 
+@without_torch
 def test_an_unreachable_head_is_reported_with_what_came_back(slurm):
     line = "--nnodes=2 --node-rank=1 --master-addr=node01 --rdzv-conf=timeout=2 --no-python true"
     run = slurm.on("node02", "safelaunch", *line.split())
