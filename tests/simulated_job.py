@@ -3,18 +3,17 @@
 import signal
 from collections import deque
 
-from safelaunch_agent.diagnosis.hang_watch import HangWatch
-from safelaunch_agent.diagnosis.root_cause import root_cause
-from safelaunch_agent.protocol import events
-from safelaunch_agent.protocol import instructions as do
+from safelaunch_agent.model import events
+from safelaunch_agent.model import instructions as do
+from safelaunch_agent.model.job_spec import Check
+from safelaunch_agent.model.messages import NodeInfo
+from safelaunch_agent.model.timeouts import Timeouts
 from safelaunch_agent.protocol.coordinator import Coordinator
-from safelaunch_agent.protocol.job_state import Job
-from safelaunch_agent.protocol.messages import NodeInfo
+from safelaunch_agent.protocol.job_state import JobTerms
 from safelaunch_agent.protocol.node import Node
-from safelaunch_agent.protocol.phases import Check
-from safelaunch_agent.protocol.timeouts import Timeouts
 
 TICK = 0.25
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
 
 class SimulatedNode:
@@ -23,7 +22,7 @@ class SimulatedNode:
     def __init__(self, job, info):
         self.job, self.info = job, info
         head = None if not job.nodes else job.nodes[0].info.host
-        self.machine = Node(info, head, job.timeouts, root_cause, job.now)
+        self.machine = Node(info, head, job.timeouts, STOP_SIGNALS, job.now)
         self.alive, self.stubborn = set(), set()
         self.placements, self.done = [], []
         self.verdict = None
@@ -78,10 +77,10 @@ class SimulatedJob:
         self.nodes, self.notices, self.queue = [], [], deque()
         self.store_open, self.running = False, True
         head = self._info("node0")
-        job = Job(
+        job = JobTerms(
             head, self.timeouts, "run", "node0:29400", 5000, max_restarts=max_restarts, check=check
         )
-        self.machine = Coordinator(job, root_cause, HangWatch, self.now)
+        self.machine = Coordinator(job, self.now)
         for _ in range(size if present is None else present):
             self.join()
 
@@ -131,6 +130,8 @@ class SimulatedJob:
                 assert not any(node.alive for node in reachable), "the store closes under a rank"
                 self.store_open = False
                 self.queue.append((self, events.StoreExited("was closed")))
+            case do.KillStore():
+                self.queue.append((self, events.StoreExited("was killed")))
             case do.Say(text):
                 self.notices.append(text)
             case do.Exit():

@@ -1,6 +1,6 @@
 """Thousands of nodes. The head is a real `safelaunch`; the others share two processes.
 
-Those run the real meeting, uplink and state machine over real, encrypted sockets on loopback. Only
+Those find the head and run the real state machine over real, encrypted sockets on loopback. Only
 their ranks are simulated.
 """
 
@@ -19,16 +19,15 @@ import psutil
 import zmq
 
 from benchmarks.jobs import cpu_seconds, free_port, running
-from safelaunch_agent.diagnosis.root_cause import root_cause
-from safelaunch_agent.protocol import events, instructions
-from safelaunch_agent.protocol.messages import NodeInfo
+from safelaunch_agent.model import events, instructions
+from safelaunch_agent.model.job_spec import Rendezvous
+from safelaunch_agent.model.messages import NodeInfo
+from safelaunch_agent.model.rank_messages import Arrived, Returned
+from safelaunch_agent.model.timeouts import Timeouts
+from safelaunch_agent.net.encryption import Keys
+from safelaunch_agent.net.head_search import HeadSearch
+from safelaunch_agent.net.node_socket import NodeSocket
 from safelaunch_agent.protocol.node import Node
-from safelaunch_agent.protocol.rank_messages import Arrived, Returned
-from safelaunch_agent.protocol.timeouts import Timeouts
-from safelaunch_agent.runtime.curve import Keys
-from safelaunch_agent.runtime.meeting import Meeting
-from safelaunch_agent.runtime.spec import Rendezvous
-from safelaunch_agent.runtime.uplink import Uplink
 
 RANKS, PROCESSES, SECRET = 8, 2, "benchmark"
 TICK = 1.0  # an agent's is shorter, but that shows only in its own CPU time
@@ -42,13 +41,13 @@ class SimulatedAgent:
         self._events: list[events.NodeEvent] = []
         self.started, self.verdict = asyncio.Event(), asyncio.get_running_loop().create_future()
 
-    async def run(self, context: zmq.Context, port: int, keys: Keys) -> None:
+    async def run(self, port: int, keys: Keys) -> None:
         rendezvous = Rendezvous(
             2, self._info.max_nodes, "none", "none", ports=(port,), is_head=False
         )
-        head = await Meeting(rendezvous, GIVE_UP_AFTER, print, time.monotonic, True).find_head()
-        self._uplink = Uplink(context, (head.address, head.greeting.control_port), keys, self.post)
-        self._node = Node(self._info, "head", Timeouts(), root_cause, time.monotonic())
+        head = await HeadSearch(rendezvous, GIVE_UP_AFTER, print, True).find_head()
+        self._to_head = NodeSocket(head.control, keys, self.post)
+        self._node = Node(self._info, "head", Timeouts(), (), time.monotonic())
         while not self.verdict.done():
             self.post(events.Tick())
             await asyncio.sleep(TICK)
@@ -67,7 +66,7 @@ class SimulatedAgent:
         for instruction in () if self.verdict.done() else self._node.handle(news, time.monotonic()):
             match instruction:
                 case instructions.SendStatus(status):
-                    self._uplink.send(status)
+                    self._to_head.send(status)
                 case instructions.StartRanks():
                     self.started.set()
                 case instructions.Release(rank):
@@ -80,12 +79,12 @@ class SimulatedAgent:
 
 def _host_agents(numbers: range, nodes: int, port: int, parent: Connection) -> None:
     async def main() -> None:
-        context, keys = zmq.Context(), Keys.from_secret(SECRET.encode())
+        context, keys = zmq.Context.instance(), Keys.from_secret(SECRET.encode())
         context.max_sockets = 4 * len(numbers) + 16
         agents = [SimulatedAgent(number, nodes) for number in numbers]
         parent.send("ready")
         parent.recv()
-        tasks = [asyncio.ensure_future(agent.run(context, port, keys)) for agent in agents]
+        tasks = [asyncio.ensure_future(agent.run(port, keys)) for agent in agents]
         for agent in agents:
             await agent.started.wait()
         parent.send("joined")

@@ -83,9 +83,10 @@ def test_ranks_are_bound_to_their_cpus(lab):
     """The CPUs are handed in, since choosing them needs a GPU; test_numa.py covers the choice."""
     cpu = max(os.sched_getaffinity(0))
     launcher = lab.script(f"""
-        from safelaunch import cli, devices
+        from safelaunch.cli import devices
+        from safelaunch.main import main
         devices.cpus_near_gpus = lambda mode, ranks: (frozenset([{cpu}]),)
-        cli.main()
+        main()
     """)
     show = "--no-python", "grep", "Cpus_allowed_list", "/proc/self/status"
     run = lab.command(sys.executable, launcher, "--numa-binding=node", *show)

@@ -13,9 +13,9 @@ import pytest
 import zmq
 
 from harness import Nodes, free_port, without_torch
-from safelaunch_agent.protocol.messages import NodeInfo, NodeStatus
-from safelaunch_agent.runtime import curve
-from safelaunch_agent.runtime.door import KNOCK
+from safelaunch_agent.model.messages import NodeInfo, NodeStatus
+from safelaunch_agent.net import encryption
+from safelaunch_agent.net.named_port import GREETING_REQUEST
 
 SECRET = "correct-horse-battery"
 WAITER = "--no-python", "sh", "-c", "echo ready; until [ -e go ]; do sleep 0.1; done"
@@ -46,9 +46,9 @@ def listening(run):
 
 
 OLDER = """
-from safelaunch_agent.protocol import messages
-messages.PROTOCOL_VERSION = 0
-from safelaunch.cli import main
+from safelaunch_agent.model import version
+version.PROTOCOL_VERSION = 0
+from safelaunch.main import main
 main()
 """
 
@@ -94,10 +94,10 @@ def test_knowing_the_servers_key_is_not_enough(lab):
         for address in listening(job.head):
             client = sockets.enter_context(context.socket(zmq.DEALER))
             client.linger = 0
-            keys = curve.Keys(
-                curve.Keys.from_secret(SECRET.encode()).server, zmq.curve_keypair()[1]
+            keys = encryption.Keys(
+                encryption.Keys.from_secret(SECRET.encode()).server, zmq.curve_keypair()[1]
             )
-            curve.secure_client(client, keys)
+            encryption.secure_client(client, keys)
             client.connect(f"tcp://127.0.0.1:{address.port}")
             status = NodeStatus(NodeInfo("x", "none", "intruder", 2, 2, 1))
             # Once it has been refused, ZeroMQ connects no more, and a send would block for good.
@@ -145,7 +145,7 @@ def test_a_local_cluster_makes_a_secret_by_itself(lab):
     )
     run.expect("ready", count=2)
     with socket.create_connection(("127.0.0.1", port)) as door:
-        door.sendall(KNOCK)
+        door.sendall(GREETING_REQUEST)
         greeting = door.makefile("rb")
         length = int.from_bytes(greeting.read(8), sys.byteorder)
         assert json.loads(greeting.read(length))["secured"]

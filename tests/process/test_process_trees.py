@@ -179,7 +179,7 @@ def test_a_child_with_a_group_of_its_own_is_left_alone(lab):
     lab.script("""
         import os, torch.distributed as dist
         dist.init_process_group("gloo", f"file://{os.getcwd()}/{os.getpid()}", rank=0, world_size=1)
-        print("we have started:", "safelaunch_agent.rank.parts" in __import__("sys").modules)
+        print("we have started:", "safelaunch_agent.rank.link" in __import__("sys").modules)
     """)
     job = drive(lab, "subprocess")
     assert job.finish() == [0] and job.output.count("we have started: False") == 2

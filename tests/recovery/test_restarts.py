@@ -7,7 +7,7 @@ import socket
 import pytest
 
 from harness import CASES, PATIENCE, Nodes, free_port, without_torch
-from safelaunch_agent.runtime.door import KNOCK
+from safelaunch_agent.net.named_port import GREETING_REQUEST
 
 MEMBER = """
     import os, time
@@ -27,7 +27,7 @@ def c10d(lab, nnodes, *options, script=None):
 def wait_for_greeting(head):
     (port,) = re.findall(r"endpoint=localhost:(\d+)", " ".join(head.process.args))
     with socket.create_connection(("localhost", int(port)), PATIENCE) as connection:
-        connection.sendall(KNOCK)
+        connection.sendall(GREETING_REQUEST)
         assert connection.recv(1)
 
 

@@ -2,7 +2,7 @@
 
 import signal
 
-from safelaunch_agent.protocol import events
+from safelaunch_agent.model import events
 
 
 def schedule(world):
@@ -75,7 +75,7 @@ def a_bad_gpu(world, host):
 
 
 def a_warning(world, host):
-    host.handle(events.Notified(signal.SIGUSR1))
+    host.handle(events.Signalled(signal.SIGUSR1))
 
 
 def a_node_joins(world, host):

@@ -2,15 +2,16 @@
 
 import signal
 
-from safelaunch_agent.diagnosis.root_cause import root_cause
-from safelaunch_agent.protocol import events, node
-from safelaunch_agent.protocol import instructions as do
-from safelaunch_agent.protocol.messages import Directive, LastWords
-from safelaunch_agent.protocol.rank_messages import Arrived, AsksForStop, CallsMade, Order, Returned
-from safelaunch_agent.protocol.timeouts import IMPATIENT_SILENCE
+from safelaunch_agent.model import events
+from safelaunch_agent.model import instructions as do
+from safelaunch_agent.model.messages import AgentKilled, Directive
+from safelaunch_agent.model.rank_messages import Arrived, AsksForStop, CallsMade, Order, Returned
+from safelaunch_agent.model.timeouts import IMPATIENT_SILENCE
+from safelaunch_agent.protocol import node
 from simulation import promises
 
 TICK = 1.0
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
 class Rank:
@@ -74,7 +75,7 @@ class Host:
         self._asleep = born - world.random.random() * 1000  # no two clocks agree
         self._paused_at, self._deferred = None, []
         head = "node0" if world.hosts else None
-        self.machine = node.Node(info, head, timeouts, root_cause, born - self._asleep)
+        self.machine = node.Node(info, head, timeouts, STOP_SIGNALS, born - self._asleep)
         self.ranks, self.placements = [], {}
         self.has_descendants = self.killed = False
         self.guard_was_heard = False
@@ -135,7 +136,7 @@ class Host:
         self.world.log(self, "hears", event)
         if isinstance(event, Directive):
             self.note_contact(upward=False)
-        self.signalled |= isinstance(event, events.Signalled)
+        self.signalled |= isinstance(event, events.Signalled) and event.number in STOP_SIGNALS
         for instruction in self.machine.handle([event], self.clock()):
             self.world.log(self, "does", instruction)
             self.perform(instruction)
@@ -195,11 +196,11 @@ class Host:
             return
         world.send(self, head.host, head.handle, events.HungUp(self.name))
         if not with_guard:
-            world.send(self, head.host, head.handle, LastWords(self.name, clear=False))
+            world.send(self, head.host, head.handle, AgentKilled(self.name, clear=False))
 
     def _end_ranks(self, with_guard):
         for rank in self.ranks:
             rank.alive = False
         self.has_descendants, head = False, self.world.head
         if not with_guard and self is not head.host:
-            self.world.send(self, head.host, head.handle, LastWords(self.name, clear=True))
+            self.world.send(self, head.host, head.handle, AgentKilled(self.name, clear=True))

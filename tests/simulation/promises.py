@@ -5,8 +5,8 @@ for the 5 s after which either may first give the other up. Such a node, and one
 lost, may conclude alone. It may then call a job failed that succeeded, but never the reverse.
 """
 
-from safelaunch_agent.protocol.incidents import Cause
-from safelaunch_agent.protocol.phases import Check
+from safelaunch_agent.model.incidents import Cause
+from safelaunch_agent.model.job_spec import Check
 
 TIME_TO_END = 100  # after the last fault; it covers every restart
 

@@ -1,8 +1,8 @@
 """Tells a simulated job as a story, without the heartbeats."""
 
-from safelaunch_agent.protocol import events
-from safelaunch_agent.protocol import instructions as do
-from safelaunch_agent.protocol.messages import Directive, NodeStatus
+from safelaunch_agent.model import events
+from safelaunch_agent.model import instructions as do
+from safelaunch_agent.model.messages import Directive, NodeStatus
 
 
 class Transcript:

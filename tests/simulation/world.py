@@ -7,14 +7,13 @@ import heapq
 import itertools
 import random
 
-from safelaunch_agent.diagnosis.hang_watch import HangWatch
-from safelaunch_agent.diagnosis.root_cause import root_cause
-from safelaunch_agent.protocol import coordinator, events
-from safelaunch_agent.protocol import instructions as do
-from safelaunch_agent.protocol.job_state import Job
-from safelaunch_agent.protocol.messages import LastWords, NodeInfo, NodeStatus
-from safelaunch_agent.protocol.phases import Check
-from safelaunch_agent.protocol.timeouts import Timeouts
+from safelaunch_agent.model import events
+from safelaunch_agent.model import instructions as do
+from safelaunch_agent.model.job_spec import Check
+from safelaunch_agent.model.messages import AgentKilled, NodeInfo, NodeStatus
+from safelaunch_agent.model.timeouts import Timeouts
+from safelaunch_agent.protocol import coordinator
+from safelaunch_agent.protocol.job_state import JobTerms
 from simulation import faults, promises
 from simulation.host import TICK, Host
 
@@ -28,10 +27,10 @@ class Head:
 
     def __init__(self, world, host):
         self.world, self.host = world, host
-        job = Job(
+        job = JobTerms(
             host.info, TIMEOUTS, "run", "node0:1", 2, max_restarts=world.restarts, check=world.check
         )
-        self.machine = coordinator.Coordinator(job, root_cause, HangWatch, host.clock())
+        self.machine = coordinator.Coordinator(job, host.clock())
         self.store_open = self.exited = self.tick_is_due = False
         self.store_number = 0
         self.verdict = None
@@ -45,7 +44,7 @@ class Head:
             return
         self.tick_is_due &= not isinstance(event, events.Tick)
         self.world.log(self, "hears", event)
-        if isinstance(event, LastWords):
+        if isinstance(event, AgentKilled):
             self.world.hosts[event.node_id].guard_was_heard = True
         if isinstance(event, NodeStatus):
             sender = self.world.hosts[event.node.id]

@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from harness import ROOT, SAFELAUNCH, fresh_torch, without_torch
-from safelaunch import hostlist
+from safelaunch_agent.slurm import hostlist
 
 pytestmark = without_torch
 

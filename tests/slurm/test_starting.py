@@ -49,7 +49,7 @@ def test_ways_to_start_in_a_job_that_asked_for_many_tasks(slurm, line):
 def test_steps_that_share_nodes_and_a_taken_port_do_not_collide(slurm):
     squatter = slurm.lab.script("""
         import os, socket, subprocess, sys
-        from safelaunch.slurm import Step
+        from safelaunch_agent.slurm.step import Step
         taken = socket.create_server(("", Step.from_environment(os.environ).ports[0]))
         sys.exit(subprocess.call(sys.argv[1:]))
     """)

@@ -1,1 +1,4 @@
-"""From evidence to conclusions. Pure: no I/O, no clock, no threads."""
+"""From evidence to who holds the job or has failed it, and from that to words.
+
+No I/O. It imports only `model`.
+"""

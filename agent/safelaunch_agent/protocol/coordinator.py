@@ -1,57 +1,59 @@
-"""The head's state machine: it takes the job from phase to phase, and to one verdict."""
+"""The head's state machine: it takes the job through `transitions.py`, to one verdict."""
 
-from collections.abc import Callable
-
-from safelaunch_agent.protocol.detective import Detective, Testimony
-from safelaunch_agent.protocol.directing import Director
-from safelaunch_agent.protocol.events import CoordinatorEvent, Fault, HungUp, StoreExited, Tick
-from safelaunch_agent.protocol.exit_clock import ExitClock
-from safelaunch_agent.protocol.history import History
-from safelaunch_agent.protocol.incidents import Blame, Cause, Incident, Verdict
-from safelaunch_agent.protocol.instructions import (
+from safelaunch_agent.diagnosis.failures import post_mortem
+from safelaunch_agent.diagnosis.hangs.watch import HangWatch
+from safelaunch_agent.model.events import (
+    CoordinatorEvent,
+    Fault,
+    HungUp,
+    StoreExited,
+    StoreSeen,
+    Tick,
+)
+from safelaunch_agent.model.incidents import Cause, Incident, Verdict
+from safelaunch_agent.model.instructions import (
     CloseStore,
     CoordinatorInstruction,
     Exit,
+    KillStore,
     OpenStore,
     ReleasePorts,
     Say,
     WriteReport,
 )
-from safelaunch_agent.protocol.job_state import Job, JobState
+from safelaunch_agent.model.job_spec import Check
+from safelaunch_agent.model.messages import AgentKilled, Hold, NodeStatus
+from safelaunch_agent.model.node_snapshot import NodeSnapshot
+from safelaunch_agent.model.phases import Phase, Stage
+from safelaunch_agent.model.reminder import Reminder
+from safelaunch_agent.model.stacks import describe_stacks
+from safelaunch_agent.protocol.directives import Directives
+from safelaunch_agent.protocol.exit_clock import ExitClock
+from safelaunch_agent.protocol.gathering import Gathering
+from safelaunch_agent.protocol.job_state import JobState, JobTerms
 from safelaunch_agent.protocol.membership import Membership
-from safelaunch_agent.protocol.messages import Hold, LastWords, NodeStatus, Placement
-from safelaunch_agent.protocol.phases import TRANSITIONS, Check, Phase, Stage
-from safelaunch_agent.protocol.reminder import Reminder
 from safelaunch_agent.protocol.roster import Member, Roster
-from safelaunch_agent.protocol.stacks import describe_stacks
-from safelaunch_agent.protocol.timeouts import Timeouts
-from safelaunch_agent.protocol.wording import numbered, some_of
+from safelaunch_agent.protocol.transitions import STAGE_NEEDED, TRANSITIONS, Trigger
+from safelaunch_agent.recovery import restarts
 
-MEMBERSHIP_CHANGES = {Cause.NODE_JOINED, Cause.NODE_LEFT, Cause.NODE_LOST}
-NO_FAILURES = {*MEMBERSHIP_CHANGES, Cause.RESTART_REQUESTED}
-NO_USE_RESTARTING = {Cause.BAD_INPUT, Cause.SIGNAL, Cause.NODE_BROKEN}
 STACKS_SHOWN = 6
 
 
 class Coordinator:
     """Messages are only recorded. A `Tick` decides, so one pass serves a burst of them."""
 
-    def __init__(
-        self, job: Job, blame: Blame, new_detective: Callable[[Timeouts], Detective], now: float
-    ) -> None:
-        self.state = JobState(job, Roster(job.head), now)
-        self.history = History()
+    def __init__(self, job: JobTerms, now: float) -> None:
+        self.state = JobState(job, Roster(job.head), now, Reminder(now))
         self._membership = Membership(self.state)
-        self._director = Director(self.state)
-        self._blame = blame
-        self._new_detective = new_detective
-        self._detective = new_detective(job.timeouts)
-        self._next_review = now
-        self._witnesses: list[Member] = []  # those placed in the attempt, lost ones included
-        self._reminder = Reminder(now)
-        self._last_call_since: float | None = None
+        self._gathering = Gathering(self.state)
+        self._directives = Directives(self.state)
+        self._hang_watch = HangWatch(job.timeouts)
         self._exit_clock = ExitClock(job.timeouts.exit, now)
-        self._store_open = self._someone_waits = False
+        self._next_review = now
+        self._participants: list[Member] = []  # those placed in the attempt, lost ones included
+        self._store_open = False
+        self._store_stopped_since: float | None = None
+        self._someone_waits = False  # a rank or a node is done, and others are not
 
     def handle(self, event: CoordinatorEvent, now: float) -> list[CoordinatorInstruction]:
         state = self.state
@@ -62,204 +64,121 @@ class Coordinator:
         match event:
             case NodeStatus():
                 self._membership.on_status(event)
-            case LastWords():
-                self._membership.on_last_words(event)
+            case AgentKilled():
+                self._membership.on_agent_killed(event)
             case HungUp(node_id):
                 if member := state.roster.members.get(node_id):
                     member.hung_up, member.heard = not member.killed, now
+            case StoreSeen(stopped):
+                self._store_stopped_since = now if stopped else None
             case StoreExited(how):
                 self._store_open = False
-                if state.phase is Phase.RUNNING:
-                    state.note(state.job.head, Cause.STORE_DIED, f"the store's process {how}")
+                self._lose_store(how)
             case Fault(incident):
                 state.incidents[state.job.head.id, None, incident.cause] = incident
             case Tick():
                 self._membership.drop_silent_nodes()
+                self._check_store()
                 if state.has_news or not self._is_calm():
                     self._advance()
-                    self._director.compose(self._exit_clock, self._detective)
-                self._director.broadcast()
+                    self._directives.compose(self._exit_clock, self._hang_watch)
+                self._directives.broadcast()
                 state.has_news = False
         out, state.out = state.out, []
         return out
+
+    def snapshots(self) -> list[NodeSnapshot]:
+        return [member.snapshot() for member in self._participants]
 
     def _is_calm(self) -> bool:
         """Then time alone changes nothing, and a tick need not go through every node."""
         return self.state.phase is Phase.RUNNING and not (
             self._someone_waits
             or self.state.someone_is_still
-            or self._detective.has_case
-            or self._last_call_since is not None
+            or self._hang_watch.is_busy
+            or self._gathering.in_last_call
         )
 
-    # Phases
+    # From phase to phase
 
     def _advance(self) -> None:
         state = self.state
         if state.phase is Phase.RUNNING:
-            self._consider_growing()
+            self._gathering.consider_growing()
             self._look_for_hangs()
-        if state.phase in (Phase.RUNNING, Phase.SWEEPING) and self._root_cause():
-            self._enter(Phase.STOPPING)
-        if state.phase is Phase.RUNNING and state.slowest_stage() >= Stage.REAPED:
-            self._say(self._detective.conclude())
-            self._enter(Phase.SWEEPING)
-        if state.phase in (Phase.STOPPING, Phase.SWEEPING) and state.slowest_stage() >= Stage.CLEAR:
-            self._enter(Phase.CLOSING)
+        if self._awaits(Trigger.FAILURE) and state.root_cause():
+            self._take(Trigger.FAILURE)
+        if self._all_have_reached(Trigger.ALL_REAPED):
+            self._say(self._hang_watch.conclude())
+            self._take(Trigger.ALL_REAPED)
+        if self._all_have_reached(Trigger.ALL_CLEAR):
+            self._take(Trigger.ALL_CLEAR)
             state.out.append(CloseStore())
         if state.phase is Phase.CLOSING and not self._store_open:
             self._restart_or_finish()
         if state.phase is Phase.GATHERING:
-            self._gather()
+            outcome = state.root_cause() or self._gathering.is_complete()
+            if isinstance(outcome, Incident):
+                self._finish(outcome)
+            elif outcome:
+                self._start()
         elif state.phase is not Phase.FINISHED:
             self._watch_the_ending()
         if state.verdict and not state.roster.members:
             state.out.append(Exit(state.verdict))
 
-    def _gather(self) -> None:
-        state = self.state
-        head, timeouts = state.job.head, state.job.timeouts
-        if cause := self._root_cause():
-            self._finish(cause)
-        elif len(state.roster.members) >= head.min_nodes and head.id in state.roster.members:
-            if state.attempt >= 0 or self._last_call_is_over():
-                self._start()
-            elif self._reminder.due(state.now):
-                have = f"{len(state.roster.members)} of up to {head.max_nodes} nodes are here"
-                limit = f"{timeouts.last_call:g} s (last_call_timeout)"
-                state.out.append(Say(f"waiting for more nodes for {limit}; {have}"))
-        else:
-            self._last_call_since = None
-            if state.now - self._reminder.since >= timeouts.join:
-                what = f"gave up after waiting {timeouts.join:g} s for {self._describe_missing()}"
-                self._finish(Incident(Cause.JOIN_TIMEOUT, head.host, what))
-            elif self._reminder.due(state.now):
-                state.out.append(Say(f"waiting for {self._describe_missing()}"))
+    def _awaits(self, trigger: Trigger) -> bool:
+        return (self.state.phase, trigger) in TRANSITIONS
 
-    def _describe_missing(self) -> str:
-        return f"{self.state.roster.describe_missing()}, listening on {self.state.job.listening_on}"
+    def _all_have_reached(self, trigger: Trigger) -> bool:
+        return self._awaits(trigger) and self.state.slowest_stage() >= STAGE_NEEDED[trigger]
 
-    def _last_call_is_over(self) -> bool:
+    def _take(self, trigger: Trigger) -> None:
         state = self.state
-        if self._last_call_since is None:
-            self._last_call_since = state.now
-        full = len(state.roster.members) >= state.job.head.max_nodes
-        return full or state.now - self._last_call_since >= state.job.timeouts.last_call
+        state.phase = TRANSITIONS[state.phase, trigger]
+        state.history.note(state.phase.value, state.now)
+        state.reminder = Reminder(state.now)
 
     def _start(self) -> None:
         state = self.state
-        job = state.job
         state.attempt += 1
-        self._last_call_since = None
-        self._exit_clock = ExitClock(job.timeouts.exit, state.now)
-        addresses = (member.node.head_address for member in state.roster.members.values())
-        reached_at = next(filter(None, addresses), None)
-        address = job.master_addr or reached_at or "127.0.0.1"
-        unchecked = any(not member.checked for member in state.roster.choose())
-        state.checking = unchecked and job.check is not Check.NONE
-        state.roster.place(
-            Placement(
-                state.attempt,
-                state.restarts,
-                job.max_restarts,
-                job.run_id,
-                address,
-                job.store_port,
-                head_address=reached_at,
-                checking=state.checking,
-            )
-        )
-        self._detective = self._new_detective(job.timeouts)
-        self._witnesses = state.roster.placed
-        self.history.begin(state.attempt)
+        self._gathering.place_nodes()
+        self._participants = state.roster.placed
+        self._exit_clock = ExitClock(state.job.timeouts.exit, state.now)
+        self._hang_watch = HangWatch(state.job.timeouts)
+        state.history.begin(state.attempt)
         self._store_open = True
         state.out.append(OpenStore())
-        self._enter(Phase.RUNNING)
-
-    def _consider_growing(self) -> None:
-        state = self.state
-        placed, spares = state.roster.placed, state.roster.spares
-        ending = any(
-            member.progress and (member.status.finishing or member.status.stage > Stage.RUNNING)
-            for member in placed
-        )
-        if not spares or len(placed) >= state.job.head.max_nodes or ending or state.checking:
-            self._last_call_since = None
-        elif self._last_call_is_over():
-            state.note(spares[0].node, Cause.NODE_JOINED, "joined the job")
-
-    def _look_for_hangs(self) -> None:
-        state = self.state
-        due = state.now >= self._next_review or self._detective.survey
-        if (
-            not due
-            or self._root_cause()
-            or not (state.someone_is_still or self._detective.has_case)
-        ):
-            return
-        self._next_review = state.now + state.job.timeouts.beat_interval / 2.5
-        state.someone_is_still = any(each.standings for each in state.statuses())
-        finding = self._detective.review(self.testimonies(), state.now)
-        if isinstance(finding, Incident):
-            state.incidents[state.job.head.id, finding.rank, finding.cause] = finding
-        else:
-            self._say(finding)
-
-    def _close_the_case(self) -> Incident | None:
-        state = self.state
-        cause, nodes = self._root_cause(), self.testimonies()
-        if cause:
-            cause = self._detective.explain(cause, list(state.incidents.values()), nodes, state.now)
-        self.history.close(cause, nodes)
-        stacks = self.history.attempts[-1].stacks
-        if cause and cause.cause is Cause.HANG and stacks:
-            state.out.append(
-                Say(f"the ranks' last stacks:\n{describe_stacks(stacks, STACKS_SHOWN)}")
-            )
-        return cause
+        self._take(Trigger.ENOUGH_NODES)
 
     def _restart_or_finish(self) -> None:
-        state = self.state
-        cause, budget = self._close_the_case(), state.job.max_restarts
-        final = [each for each in state.incidents.values() if each.cause in NO_USE_RESTARTING]
-        if state.checking:
-            self._conclude_check(cause)
-        elif cause is None:
-            self._finish(cause)
-        elif final:
-            self._finish(final[0] if cause.cause in NO_FAILURES else cause)
-        elif cause.cause is Cause.RESTART_REQUESTED:
-            self._regather("restarting, as safelaunch-ctl has asked")
-        elif cause.cause in MEMBERSHIP_CHANGES and state.can_replace_nodes():
-            self._regather(f"restarting with other nodes after {cause}")
-        elif state.restarts < budget:
-            state.restarts += 1
-            self._regather(f"restart {state.restarts} of {budget} after {cause.in_full()}")
-        else:
-            self._finish(cause)
-
-    def _conclude_check(self, cause: Incident | None) -> None:
-        state = self.state
-        if state.job.check is Check.ONLY or state.stop_signal:
-            self._finish(cause)
-        elif cause is None:
+        state, cause = self.state, self._settle_root_cause()
+        if state.checking and cause is None:
             for member in state.roster.placed:
                 member.checked = True
-            done = all(member.checked for member in state.roster.choose())
-            self._regather("starting the script" if done else "checking again with the new nodes")
-        elif cause.cause is Cause.RESTART_REQUESTED or (
-            cause.cause in MEMBERSHIP_CHANGES and state.can_replace_nodes()
-        ):
-            self._regather(f"checking again after {cause}")
-        elif self._membership.drop_unfit(cause):
-            self._regather(f"warning: going on without a node that failed its check: {cause}")
-        else:
-            self._finish(cause)
-
-    def _regather(self, notice: str) -> None:
-        self._say(Say(notice))
-        self.state.incidents.clear()
-        self._enter(Phase.GATHERING)
+        unfit = self._membership.find_dispensable(cause) if state.checking and cause else None
+        step = restarts.decide(
+            restarts.EndedAttempt(
+                cause,
+                list(state.incidents.values()),
+                state.job.check if state.checking else Check.NONE,
+                stop_requested=state.stop_signal is not None,
+                all_checked=state.roster.all_checked(),
+                can_replace_nodes=state.can_replace_nodes(),
+                can_lose_culprit=unfit is not None,
+            ),
+            state.restarts,
+            state.job.max_restarts,
+        )
+        if not isinstance(step, restarts.Restart):
+            self._finish(step)
+            return
+        if unfit and step.without_culprit:
+            self._membership.expel(unfit, Verdict(cause))
+        state.restarts += step.counts
+        self._say(Say(step.notice))
+        state.incidents.clear()
+        self._take(Trigger.RESTART)
 
     def _finish(self, cause: Incident | None) -> None:
         state = self.state
@@ -267,17 +186,36 @@ class Coordinator:
         state.verdict = Verdict(cause, after_warning=heeded and cause is None)
         # Before any node can leave: its next command may be a new job on the same port.
         state.out.append(ReleasePorts())
-        self._enter(Phase.FINISHED)
+        self._take(Trigger.VERDICT)
         state.out.append(WriteReport(state.verdict))
 
-    def _enter(self, phase: Phase) -> None:
-        state = self.state
-        assert phase in TRANSITIONS[state.phase], f"{state.phase} -> {phase}"
-        state.phase = phase
-        self.history.note(phase.value, state.now)
-        self._reminder = Reminder(state.now)
+    # Within a phase
 
-    # The ending
+    def _check_store(self) -> None:
+        """A stopped store would leave every rank in its init, with nobody to blame."""
+        since, limit = self._store_stopped_since, self.state.job.timeouts.heartbeat
+        if since is not None and self.state.now - since >= limit:
+            self._lose_store(f"was stopped by a signal for {limit:g} s")
+            self.state.out.append(KillStore())
+
+    def _lose_store(self, how: str) -> None:
+        state, self._store_stopped_since = self.state, None
+        if state.phase is Phase.RUNNING:
+            state.note(state.job.head, Cause.STORE_DIED, f"the store's process {how}")
+            state.has_news = True
+
+    def _look_for_hangs(self) -> None:
+        state, watch = self.state, self._hang_watch
+        due = state.now >= self._next_review or watch.stack_request
+        if not due or state.root_cause() or not (state.someone_is_still or watch.is_busy):
+            return
+        self._next_review = state.now + state.job.timeouts.beat_interval / 2.5
+        state.someone_is_still = any(each.still_ranks for each in state.statuses())
+        finding = watch.review(self.snapshots(), state.now)
+        if isinstance(finding, Incident):
+            state.incidents[state.job.head.id, finding.rank, finding.cause] = finding
+        else:
+            self._say(finding)
 
     def _watch_the_ending(self) -> None:
         state = self.state
@@ -289,28 +227,23 @@ class Coordinator:
 
         self._someone_waits = any(each.finishing or each.stage >= Stage.REAPED for each in statuses)
         if was_calm:
-            self._reminder = Reminder(state.now)
-        elif self._reminder.due(state.now):
-            state.out.append(Say(f"waiting for {self._describe_awaited()}"))
+            state.reminder = Reminder(state.now)
+        elif state.reminder.due(state.now):
+            state.out.append(Say(f"waiting for {state.roster.describe_unfinished()}"))
 
-    def _describe_awaited(self) -> str:
-        late = [member for member in self.state.roster.placed if member.stage < Stage.CLEAR]
-        busy = [member for member in late if member.status.unfinished]
-        hosts = some_of(dict.fromkeys(member.node.host for member in busy or late))
-        if busy:
-            ranks = (rank for member in busy for rank in member.status.unfinished)
-            return f"{numbered('rank', ranks)} on {hosts} to end"
-        return f"{hosts} to clean up" if late else "the store to close"
-
-    # Bookkeeping
+    def _settle_root_cause(self) -> Incident | None:
+        """As it is to be reported, now that every rank has ended."""
+        state, nodes = self.state, self.snapshots()
+        if cause := state.root_cause():
+            cause = post_mortem.explain(cause, list(state.incidents.values()), nodes, state.now)
+        state.history.close(cause, nodes)
+        stacks = state.history.attempts[-1].stacks
+        if cause and cause.cause is Cause.HANG and stacks:
+            described = describe_stacks(stacks, STACKS_SHOWN)
+            state.out.append(Say(f"the ranks' last stacks:\n{described}"))
+        return cause
 
     def _say(self, notice: Say | None) -> None:
         if notice:
             self.state.out.append(notice)
-            self.history.note(notice.text.partition("\n")[0], self.state.now)
-
-    def testimonies(self) -> list[Testimony]:
-        return [member.testimony() for member in self._witnesses]
-
-    def _root_cause(self) -> Incident | None:
-        return self._blame(list(self.state.incidents.values()))
+            self.state.history.note(notice.text.partition("\n")[0], self.state.now)

@@ -4,8 +4,8 @@ There is one clock for the whole job. A clock for each rank was rejected: a thre
 collective looks blocked, though the thread that it waits for, on another node, is at work.
 """
 
-from safelaunch_agent.protocol.messages import Hold
-from safelaunch_agent.protocol.reminder import FIRST_NOTICE
+from safelaunch_agent.model.messages import Hold
+from safelaunch_agent.model.reminder import FIRST_NOTICE
 
 POLLING_FACTOR = 10
 SECOND_CHANCE = 2.0  # for a rank that is blocked again after it was told to stop waiting

@@ -2,18 +2,24 @@
 
 from dataclasses import dataclass, field
 
-from safelaunch_agent.protocol.incidents import Cause, Incident, Verdict
-from safelaunch_agent.protocol.instructions import CoordinatorInstruction
-from safelaunch_agent.protocol.messages import NodeInfo, NodeStatus
-from safelaunch_agent.protocol.phases import Check, Phase, Stage
+from safelaunch_agent.diagnosis.failures.root_cause import root_cause
+from safelaunch_agent.model.history import History
+from safelaunch_agent.model.incidents import Cause, Incident, Verdict
+from safelaunch_agent.model.instructions import CoordinatorInstruction
+from safelaunch_agent.model.job_spec import Check
+from safelaunch_agent.model.messages import NodeInfo, NodeStatus
+from safelaunch_agent.model.phases import Phase, Stage
+from safelaunch_agent.model.reminder import Reminder
+from safelaunch_agent.model.timeouts import Timeouts
 from safelaunch_agent.protocol.roster import Roster
-from safelaunch_agent.protocol.timeouts import Timeouts
 
 PLANNED = (Cause.NODE_JOINED, Cause.NODE_LEFT, Cause.RESTART_REQUESTED)
 
 
 @dataclass(frozen=True)
-class Job:
+class JobTerms:
+    """What is fixed for the whole job."""
+
     head: NodeInfo
     timeouts: Timeouts
     run_id: str
@@ -26,17 +32,20 @@ class Job:
 
 @dataclass
 class JobState:
-    job: Job
+    job: JobTerms
     roster: Roster
     now: float
+    reminder: Reminder  # for the wait that the present phase is
+    history: History = field(default_factory=History)
     phase: Phase = Phase.GATHERING
     attempt: int = -1
     checking: bool = False  # the attempt runs the check, and not the script
-    restarts: int = 0
+    restarts: int = 0  # those that count against --max-restarts
+    # This attempt's, by node id, rank and cause, in the order in which they became known.
     incidents: dict[tuple[str, int | None, Cause], Incident] = field(default_factory=dict)
     stop_signal: int | None = None
-    kill_now: bool = False
-    signals: dict[int, int] = field(default_factory=dict)
+    kill_now: bool = False  # Ctrl-C has come twice
+    signals: dict[int, int] = field(default_factory=dict)  # how many of each are for the ranks
     verdict: Verdict | None = None
     someone_is_still: bool = False  # some rank makes no progress
     has_news: bool = False  # a tick now would do more than keep time
@@ -45,6 +54,9 @@ class JobState:
     def note(self, node: NodeInfo, cause: Cause, what: str) -> Incident:
         return self.incidents.setdefault((node.id, None, cause), Incident(cause, node.host, what))
 
+    def root_cause(self) -> Incident | None:
+        return root_cause(list(self.incidents.values()))
+
     @property
     def restart_is_planned(self) -> bool:
         """Nothing has failed, so the ranks may save first."""
@@ -52,7 +64,7 @@ class JobState:
         return first is not None and first.cause in PLANNED and self.phase is not Phase.GATHERING
 
     def statuses(self) -> list[NodeStatus]:
-        return [member.status for member in self.roster.placed if member.progress]
+        return [member.status for member in self.roster.placed if member.current]
 
     def slowest_stage(self) -> Stage:
         return min((member.stage for member in self.roster.placed), default=Stage.CLEAR)

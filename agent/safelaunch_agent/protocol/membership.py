@@ -2,18 +2,12 @@
 
 from msgspec.structs import replace
 
-from safelaunch_agent.protocol import forwarding
-from safelaunch_agent.protocol.incidents import (
-    EXIT_BAD_INPUT,
-    Cause,
-    Incident,
-    Verdict,
-    stop_request,
-)
-from safelaunch_agent.protocol.instructions import SendDirective
+from safelaunch_agent.model.incidents import EXIT_BAD_INPUT, Cause, Incident, Verdict, stop_request
+from safelaunch_agent.model.instructions import SendDirective
+from safelaunch_agent.model.messages import AgentKilled, Directive, NodeInfo, NodeStatus
+from safelaunch_agent.model.phases import Phase, Stage
+from safelaunch_agent.protocol import signals
 from safelaunch_agent.protocol.job_state import JobState
-from safelaunch_agent.protocol.messages import Directive, LastWords, NodeInfo, NodeStatus
-from safelaunch_agent.protocol.phases import Phase, Stage
 from safelaunch_agent.protocol.roster import Member
 
 
@@ -23,20 +17,20 @@ class Membership:
         self._expelled: dict[str, Verdict] = {}
 
     def take_heartbeat(self, status: NodeStatus) -> bool:
-        """The short way, for a status with nothing new. Standings keep until the next review."""
+        """The short way, for a status with nothing new. Still ranks keep until the next review."""
         state = self._state
         member = state.roster.members.get(status.node.id)
         if member is None or member.killed or status.stop_signal is not None:
             return False
         old = member.status
         if status.serial != old.serial:
-            but_for_standings = replace(
-                status, serial=old.serial, clock=old.clock, standings=old.standings
+            but_for_still_ranks = replace(
+                status, serial=old.serial, clock=old.clock, still_ranks=old.still_ranks
             )
-            if status.serial < old.serial or but_for_standings != old:
+            if status.serial < old.serial or but_for_still_ranks != old:
                 return False
         member.hear(status, state.now)
-        state.someone_is_still |= bool(status.standings)
+        state.someone_is_still |= bool(status.still_ranks)
         return True
 
     def on_status(self, status: NodeStatus) -> None:
@@ -46,25 +40,25 @@ class Membership:
             return
         if status.stage is Stage.LEAVING:  # it no longer repeats how its ranks ended
             old = member.status
-            status = replace(status, standings=old.standings, stacks=old.stacks, ends=old.ends)
+            status = replace(status, still_ranks=old.still_ranks, stacks=old.stacks, ends=old.ends)
         member.hear(status, state.now)
-        state.someone_is_still |= bool(status.standings)
-        if member.progress and state.phase is not Phase.GATHERING:
+        state.someone_is_still |= bool(status.still_ranks)
+        if member.current and state.phase is not Phase.GATHERING:
             for incident in status.incidents:
                 state.incidents[status.node.id, incident.rank, incident.cause] = incident
         if status.signals:
-            state.signals = forwarding.merge([state.signals, status.signals])
+            state.signals = signals.merge([state.signals, status.signals])
         if status.stop_signal is not None:
             self._on_stop_request(member, status.stop_signal)
         if status.stage is Stage.LEAVING and status.node.id in state.roster.members:
-            self._expel(member, state.verdict or Verdict(self._note_loss(member, "has left")))
+            self.expel(member, state.verdict or Verdict(self._note_loss(member, "has left")))
 
-    def on_last_words(self, words: LastWords) -> None:
+    def on_agent_killed(self, words: AgentKilled) -> None:
         if member := self._state.roster.members.get(words.node_id):
             member.killed, member.heard, member.hung_up = True, self._state.now, False
             loss = self._note_loss(member, "the agent was killed")
             if words.clear or member.stage >= Stage.CLEAR:
-                self._expel(member, Verdict(loss))
+                self.expel(member, Verdict(loss))
 
     def drop_silent_nodes(self) -> None:
         state = self._state
@@ -79,20 +73,18 @@ class Membership:
                     if member.hung_up
                     else f"the node was silent for {limit:g} s"
                 )
-                self._expel(member, Verdict(self._note_loss(member, what)))
+                self.expel(member, Verdict(self._note_loss(member, what)))
 
-    def drop_unfit(self, cause: Incident) -> bool:
-        """Sends the node away that has failed its check, if the job can do without it."""
-        state = self._state
+    def find_dispensable(self, cause: Incident) -> Member | None:
+        """The node on which the incident lies, if the job can do without it."""
+        state, head = self._state, self._state.job.head
         reporters = {key[0] for key, each in state.incidents.items() if str(each) == str(cause)}
-        for member in state.roster.placed:
-            owns_rank = cause.rank is not None and cause.rank in member.testimony().ranks
-            if owns_rank or (cause.rank is None and member.node.id in reporters):
-                enough = len(state.roster.members) > state.job.head.min_nodes
-                if enough and member.node.id != state.job.head.id:
-                    self._expel(member, Verdict(cause))
-                    return True
-        return False
+        for member in state.roster.placed if len(state.roster.members) > head.min_nodes else ():
+            owns_rank = cause.rank is not None and cause.rank in member.snapshot().ranks
+            reported = cause.rank is None and member.node.id in reporters
+            if (owns_rank or reported) and member.node.id != head.id:
+                return member
+        return None
 
     def _admit(self, status: NodeStatus) -> Member | None:
         state = self._state
@@ -125,7 +117,7 @@ class Membership:
             if member.placement and state.phase is Phase.RUNNING:
                 state.note(node, Cause.NODE_LEFT, request.what)
             if member.stage >= Stage.CLEAR and state.stop_signal is None:
-                self._expel(member, Verdict(request))
+                self.expel(member, Verdict(request))
         else:
             state.stop_signal = state.stop_signal or number
             state.kill_now |= member.status.kill_now
@@ -137,7 +129,7 @@ class Membership:
             return self._state.note(member.node, Cause.NODE_LOST, what)
         return Incident(Cause.NODE_LOST, member.node.host, what)
 
-    def _expel(self, member: Member, verdict: Verdict) -> None:
+    def expel(self, member: Member, verdict: Verdict) -> None:
         self._state.has_news = True
         self._state.roster.remove(member)
         self._expelled[member.node.id] = verdict

@@ -2,16 +2,15 @@
 
 import signal
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from msgspec.structs import replace
 
-from safelaunch_agent.protocol.detective import Testimony
-from safelaunch_agent.protocol.events import (
+from safelaunch_agent.diagnosis.failures.root_cause import root_cause
+from safelaunch_agent.model.events import (
     Fault,
     HeadGone,
     NodeEvent,
-    Notified,
     RankSaid,
     Refused,
     Signalled,
@@ -19,11 +18,10 @@ from safelaunch_agent.protocol.events import (
     Swept,
     Tick,
 )
-from safelaunch_agent.protocol.forwarding import Forwarder
-from safelaunch_agent.protocol.gpus import Gpu
-from safelaunch_agent.protocol.history import History
-from safelaunch_agent.protocol.incidents import Blame, Cause, Incident, Verdict, stop_request
-from safelaunch_agent.protocol.instructions import (
+from safelaunch_agent.model.gpus import Gpu
+from safelaunch_agent.model.history import History
+from safelaunch_agent.model.incidents import Cause, Incident, Verdict, stop_request
+from safelaunch_agent.model.instructions import (
     Exit,
     NodeInstruction,
     Say,
@@ -31,12 +29,14 @@ from safelaunch_agent.protocol.instructions import (
     StartRanks,
     Sweep,
 )
+from safelaunch_agent.model.messages import Directive, NodeInfo, NodeStatus
+from safelaunch_agent.model.node_snapshot import NodeSnapshot
+from safelaunch_agent.model.phases import Phase, Stage
+from safelaunch_agent.model.rank_messages import Beat
+from safelaunch_agent.model.reminder import Reminder
+from safelaunch_agent.model.timeouts import Timeouts
+from safelaunch_agent.protocol import signals
 from safelaunch_agent.protocol.local_ranks import LocalRanks
-from safelaunch_agent.protocol.messages import Directive, NodeInfo, NodeStatus
-from safelaunch_agent.protocol.phases import Phase, Stage
-from safelaunch_agent.protocol.rank_messages import Beat
-from safelaunch_agent.protocol.reminder import Reminder
-from safelaunch_agent.protocol.timeouts import Timeouts
 
 WRONG_SECRET = (
     "the head breaks off every handshake, most likely because the secrets differ; "
@@ -46,13 +46,18 @@ WRONG_SECRET = (
 
 class Node:
     def __init__(
-        self, info: NodeInfo, head: str | None, timeouts: Timeouts, blame: Blame, now: float
+        self,
+        info: NodeInfo,
+        head: str | None,
+        timeouts: Timeouts,
+        stop_signals: Collection[int],
+        now: float,
     ) -> None:
         """`head` names the head in notices, and is None on the head itself."""
         self._info = info
         self._head = head
         self._timeouts = timeouts
-        self._blame = blame
+        self._stop_signals = stop_signals
         self._out: list[NodeInstruction] = []
         self._directive = Directive(Phase.GATHERING)
         self._heard = now
@@ -68,7 +73,7 @@ class Node:
         self._stop_signal: int | None = None
         self._stopped_by_ctl = False
         self._interrupts: Counter[Source] = Counter()
-        self._forwarder = Forwarder()
+        self._forwarder = signals.Forwarder()
         self._verdict: Verdict | None = None
         self._sent: NodeStatus | None = None
         self._sent_at = now
@@ -94,13 +99,14 @@ class Node:
                 repeated = event == self._directive
                 self._on_directive(event, now)
                 return not repeated
-            case Signalled(number, source):
+            case Signalled(number, source) if signals.stops_job(event, self._stop_signals):
                 if self._stop_signal is None:
-                    self._stop_signal, self._stopped_by_ctl = number, source is Source.CONTROL
+                    self._stop_signal, self._stopped_by_ctl = number, event.by_ctl
                 # Only Ctrl-C escalates: SLURM sends SIGTERM twice for one request.
                 self._interrupts[source] += number == signal.SIGINT
-            case Notified(number, source):
-                if self._forwarder.is_new(number, source, now) and self._ranks:
+            case Signalled(number, source):
+                is_new = signals.is_for_ranks(event) and self._forwarder.is_new(number, source, now)
+                if is_new and self._ranks:
                     self._ranks.notify(number)
             case HeadGone():
                 self._conclude_alone("the head's agent is gone")
@@ -180,7 +186,7 @@ class Node:
             known.append(stop_request(self._info.host, self._stop_signal, self._stopped_by_ctl))
         if self._directive.phase is not Phase.SWEEPING or self._directive.script_follows:
             known.append(Incident(Cause.NODE_LOST, self._head or self._info.host, what))
-        self._verdict = Verdict(self._blame(known))
+        self._verdict = Verdict(root_cause(known))
         # The head may still hear us, and must not take ranks that we stopped for finished ones.
         # If they had all ended before, the job has lost nothing, and must not be run again.
         if self._ranks and self._ranks.stage < Stage.REAPED:
@@ -194,7 +200,7 @@ class Node:
             directive.phase is Phase.STOPPING
             or self._stop_signal
             or (self._verdict and self._verdict.root_cause)
-            or self._blame(self._incidents())
+            or root_cause(self._incidents())
         )
         if stopping and not ranks.stopping.begun:
             ranks.stopping.begin(self._stop_signal or directive.stop_signal, now)
@@ -216,10 +222,10 @@ class Node:
 
     def _keep_history(self, now: float) -> None:
         if self._swept:
-            stacks, ends = self._swept.inquiry.stacks(), self._swept.ends
+            stacks, ends = self._swept.prober.stacks(), self._swept.ends
             status = NodeStatus(self._info, clock=now, stacks=stacks, ends=ends)
-            own = Testimony(self._info.host, range(0), status, now)
-            self.history.close(self._blame(self._past_incidents), [own])
+            own = NodeSnapshot(self._info.host, range(0), status, now)
+            self.history.close(root_cause(self._past_incidents), [own])
 
     def _incidents(self) -> tuple[Incident, ...]:
         return (*self._faults, *self._ranks.incidents) if self._ranks else self._past_incidents
@@ -245,13 +251,13 @@ class Node:
                 hold=ranks.hold,
             )
         if (ranks := self._ranks or self._swept) and (self._ranks or not self._verdict):
-            inquiry = ranks.inquiry
+            prober = ranks.prober
             status = replace(
                 status,
-                barrier=ranks.barrier,
-                standings=inquiry.standings,
-                surveyed=inquiry.surveyed,
-                stacks=inquiry.stacks(),
+                barrier=ranks.barrier.reached,
+                still_ranks=prober.still_ranks,
+                stacks_taken=prober.stacks_taken,
+                stacks=prober.stacks(),
                 ends=() if self._ranks else ranks.ends,
                 gpus=() if self._ranks else self._gpus,
                 warned=ranks.warned,

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from safelaunch_agent.protocol.detective import Testimony
-from safelaunch_agent.protocol.messages import NodeInfo, NodeStatus, Placement
-from safelaunch_agent.protocol.phases import Stage
-from safelaunch_agent.protocol.wording import numbered, some_of
+from safelaunch_agent.model.messages import NodeInfo, NodeStatus, Placement
+from safelaunch_agent.model.node_snapshot import NodeSnapshot
+from safelaunch_agent.model.phases import Stage
+from safelaunch_agent.model.wording import numbered, some_of
 
 
 @dataclass
@@ -25,11 +25,11 @@ class Member:
     def hear(self, status: NodeStatus, now: float) -> None:
         self.status, self.status_at, self.heard, self.hung_up = status, now, now, False
 
-    def testimony(self) -> Testimony:
+    def snapshot(self) -> NodeSnapshot:
         first = self.placement.first_rank if self.placement else 0
         ranks = range(first, first + self.node.ranks)
-        return Testimony(
-            self.node.host, ranks, self.progress or NodeStatus(self.node), self.status_at
+        return NodeSnapshot(
+            self.node.host, ranks, self.current or NodeStatus(self.node), self.status_at
         )
 
     @property
@@ -40,10 +40,10 @@ class Member:
     def stage(self) -> Stage:
         if self.placement is None:
             return Stage.CLEAR
-        return self.status.stage if self.progress else Stage.RUNNING
+        return self.status.stage if self.current else Stage.RUNNING
 
     @property
-    def progress(self) -> NodeStatus | None:
+    def current(self) -> NodeStatus | None:
         """Its status, if that speaks of the attempt in which it was last placed."""
         current = self.placement and self.placement.attempt == self.status.attempt
         return self.status if current else None
@@ -102,8 +102,20 @@ class Roster:
         present = some_of(member.node.host for member in self.members.values())
         return f"{wanted - len(self.members)} of {wanted} nodes (here so far: {present})"
 
+    def describe_unfinished(self) -> str:
+        late = [member for member in self.placed if member.stage < Stage.CLEAR]
+        busy = [member for member in late if member.status.unfinished]
+        hosts = some_of(dict.fromkeys(member.node.host for member in busy or late))
+        if busy:
+            ranks = (rank for member in busy for rank in member.status.unfinished)
+            return f"{numbered('rank', ranks)} on {hosts} to end"
+        return f"{hosts} to clean up" if late else "the store to close"
+
     def choose(self) -> list[Member]:
         return sorted(self.members.values(), key=self._order)[: self._head.max_nodes]
+
+    def all_checked(self) -> bool:
+        return all(member.checked for member in self.choose())
 
     def place(self, job: Placement) -> None:
         """Give out consecutive rank blocks. `job` has the fields that all nodes share."""

@@ -7,10 +7,10 @@ furthest, and all go on. A rank that has yet to make its first call asks before 
 import signal
 from collections.abc import Callable, Iterable, Sequence
 
-from safelaunch_agent.protocol.instructions import NodeInstruction, OrderRank
-from safelaunch_agent.protocol.messages import Directive
-from safelaunch_agent.protocol.rank_messages import Order
-from safelaunch_agent.protocol.rank_state import RankState
+from safelaunch_agent.model.instructions import NodeInstruction, OrderRank
+from safelaunch_agent.model.messages import Directive
+from safelaunch_agent.model.rank_messages import Order
+from safelaunch_agent.model.rank_state import RankState
 
 
 def choose_call(furthest_by_node: Iterable[int | None]) -> int | None:

@@ -3,13 +3,13 @@
 import signal
 from collections.abc import Callable, Sequence
 
-from safelaunch_agent.protocol.incidents import Cause
-from safelaunch_agent.protocol.inquiry import Inquiry
-from safelaunch_agent.protocol.instructions import NodeInstruction, Say, SignalRank
-from safelaunch_agent.protocol.rank_state import RankState
-from safelaunch_agent.protocol.stacks import describe_stacks
-from safelaunch_agent.protocol.timeouts import Timeouts
-from safelaunch_agent.protocol.wording import numbered
+from safelaunch_agent.diagnosis.ranks.probing import Prober
+from safelaunch_agent.model.incidents import Cause
+from safelaunch_agent.model.instructions import NodeInstruction, Say, SignalRank
+from safelaunch_agent.model.rank_state import RankState, living
+from safelaunch_agent.model.stacks import describe_stacks
+from safelaunch_agent.model.timeouts import Timeouts
+from safelaunch_agent.model.wording import numbered
 
 UNKILLABLE_AFTER = 10.0
 STACKS_SHOWN = 3
@@ -19,12 +19,12 @@ class Stopping:
     def __init__(
         self,
         ranks: Sequence[RankState],
-        inquiry: Inquiry,
+        prober: Prober,
         timeouts: Timeouts,
         emit: Callable[[NodeInstruction], None],
     ) -> None:
         self._ranks = ranks
-        self._inquiry = inquiry
+        self._prober = prober
         self._timeouts = timeouts
         self._emit = emit
         self._requested: int | None = None  # the signal that the job got; None after a failure
@@ -48,12 +48,12 @@ class Stopping:
     def begin(self, requested: int | None, now: float) -> None:
         if self._began is None:
             self._began, self._requested = now, requested
-            self._inquiry.take_last_stacks(now)
+            self._prober.take_last_stacks(now)
 
     def kill(self, now: float) -> None:
         if self._killed_at is None:
             self._killed_at = now
-            for rank in self._alive:
+            for rank in living(self._ranks):
                 self.send(rank, signal.SIGKILL)
 
     def send(self, rank: RankState, number: int, only_if_caught: bool = False) -> None:
@@ -61,11 +61,11 @@ class Stopping:
         self._emit(SignalRank(rank.local_rank, number, only_if_caught))
 
     def advance(self, now: float) -> None:
-        if self._began is None or self._inquiry.busy:
+        if self._began is None or self._prober.busy:
             return
         if not self.signalled:
             self._signal_all(now)
-        left, grace = self._alive, self._timeouts.grace(self._requested)
+        left, grace = living(self._ranks), self._timeouts.grace(self._requested)
         if not left:
             return
         who = f"{numbered('rank', (rank.rank for rank in left))} on {left[0].host}"
@@ -73,27 +73,23 @@ class Stopping:
             if now - self._killed_at >= UNKILLABLE_AFTER:
                 self._emit(Say(f"warning: {who} survived SIGKILL; the node may need a reboot"))
                 for rank in left:
-                    rank.convict("survived SIGKILL", Cause.NODE_BROKEN)
+                    rank.fail("survived SIGKILL", Cause.NODE_BROKEN)
                     rank.alive = False
         elif now - self._began >= grace:
             if not self._doomed:
                 self._doomed = True
-                self._inquiry.take_stacks(now, fatal=True)
-            if not self._inquiry.busy:
-                stacks = describe_stacks(self._inquiry.stacks(only_alive=True), STACKS_SHOWN)
+                self._prober.take_stacks(now, fatal=True)
+            if not self._prober.busy:
+                stacks = describe_stacks(self._prober.stacks(only_alive=True), STACKS_SHOWN)
                 self._emit(Say(f"killing {who}, still alive after {grace:g} s\n{stacks}".rstrip()))
                 self.kill(now)
 
     def _signal_all(self, now: float) -> None:
         self.signalled = True
-        self._inquiry.seal(now)
-        for rank in self._alive:
+        self._prober.seal(now)
+        for rank in living(self._ranks):
             # These are on their way out. A signal would cut their handlers short and hide the code.
             leaving = rank.exiting or rank.status or rank.left_early
-            if rank.convicted or not leaving:
+            if rank.failure_found or not leaving:
                 will_hear = rank.asks_for_stop and self._requested == signal.SIGTERM
                 self.send(rank, self._requested or signal.SIGTERM, only_if_caught=will_hear)
-
-    @property
-    def _alive(self) -> list[RankState]:
-        return [rank for rank in self._ranks if rank.alive]

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from types import BuiltinFunctionType, ModuleType
 from typing import Any
 
-from safelaunch_agent.import_hooks import after_import
+from safelaunch_agent.rank.startup.import_hooks import after_import
 
 C10D = "torch.distributed.distributed_c10d"
 

@@ -13,9 +13,9 @@ from dataclasses import dataclass
 import msgspec
 import zmq
 
-from safelaunch import hostlist
-from safelaunch_agent.protocol.control import SOCKET_NAME, Identity, JobAnswer, Request, Verb
-from safelaunch_agent.runtime import procfs, slurm_commands
+from safelaunch_agent.model.ctl_messages import SOCKET_NAME, CtlRequest, Identity, JobAnswer, Verb
+from safelaunch_agent.probes import procfs
+from safelaunch_agent.slurm import commands, srun
 
 IDENTIFY_TIMEOUT, ANSWER_TIMEOUT, STEP_TIMEOUT = 2.0, 15.0, 60.0
 LOCAL_PAUSE, REMOTE_PAUSE = 1.0, 10.0  # a look through SLURM costs its controller a step
@@ -31,7 +31,7 @@ class NoJob(ControlError):
 
 
 @dataclass(frozen=True)
-class Agent:
+class LocalJob:
     socket: str
     identity: Identity
 
@@ -74,16 +74,16 @@ def watch(job: str | None) -> Iterator[JobAnswer]:
             yield ask(here[0].identity.job if here else job, Verb.STATUS, only_here=bool(here))
 
 
-def local_jobs(name: str | None = None) -> list[Agent]:
+def local_jobs(name: str | None = None) -> list[LocalJob]:
     """One agent for each. The kernel's list has the sockets whatever TMPDIR a job was given."""
-    jobs: dict[str, Agent] = {}
+    jobs: dict[str, LocalJob] = {}
     paths = re.findall(rf"(?m) (/.*/safelaunch-[^/]*/{SOCKET_NAME})$", procfs.read("net/unix"))
     for path in dict.fromkeys(paths):
         with contextlib.suppress(OSError):
             if os.stat(os.path.dirname(path)).st_uid == os.geteuid():
                 answer = _request(path, Verb.IDENTIFY, 0, IDENTIFY_TIMEOUT)
                 if answer and answer.identity:
-                    jobs.setdefault(answer.identity.job, Agent(path, answer.identity))
+                    jobs.setdefault(answer.identity.job, LocalJob(path, answer.identity))
     return [each for each in jobs.values() if name is None or each.is_called(name)]
 
 
@@ -91,7 +91,7 @@ def _request(path: str, verb: Verb, signal: int, timeout: float) -> JobAnswer | 
     with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
         socket.linger = 0
         socket.connect(f"ipc://{path}")
-        socket.send(msgspec.msgpack.encode(Request(uuid.uuid4().hex, verb, signal)))
+        socket.send(msgspec.msgpack.encode(CtlRequest(uuid.uuid4().hex, verb, signal)))
         deadline = time.monotonic() + timeout
         while not socket.poll(100):
             if time.monotonic() > deadline or not os.path.exists(path):
@@ -102,35 +102,16 @@ def _request(path: str, verb: Verb, signal: int, timeout: float) -> JobAnswer | 
 def _ask_through_slurm(job: str, verb: Verb, signal: int) -> JobAnswer:
     """By a step of our own beside the job's, so SLURM sees to it that the job is the user's."""
     try:
-        plain_id = slurm_commands.run(
-            "squeue", "--noheader", f"--jobs={job}", "--states=R", "-o%A"
-        ).split()
-        steps = slurm_commands.run(
-            "squeue", "--steps", "--noheader", f"--jobs={job}", "-o%N"
-        ).split()
-    except slurm_commands.SlurmError as error:
+        plain_id, nodes = commands.running_steps(job)
+    except commands.SlurmError as error:
         raise NoJob(f"SLURM does not know job {job}: {error}") from None
-    environment = {
-        key: value
-        for key, value in os.environ.items()
-        if key == "SLURM_CONF" or not key.startswith(("SLURM_", "SRUN_"))
-    }
-    trouble = "no step of it runs safelaunch" if plain_id else "it is not running"
-    for node in dict.fromkeys(hostlist.expand(each)[0] for each in steps if plain_id):
-        srun = (
-            "srun",
-            f"--jobid={plain_id[0]}",
-            "--overlap",
-            "-N1",
-            "-n1",
-            f"--nodelist={node}",
-            "--input=none",
-        )
-        relay = sys.executable, "-m", "safelaunch.ctl", "relay", job, verb.value, str(signal)
+    if plain_id is None:
+        raise NoJob(f"cannot reach job {job}: it is not running")
+    trouble = "no step of it runs safelaunch"
+    relay = sys.executable, "-m", "safelaunch.ctl", "relay", job, verb.value, str(signal)
+    for node in nodes:
         with contextlib.suppress(subprocess.TimeoutExpired):
-            done = subprocess.run(
-                [*srun, *relay], env=environment, capture_output=True, timeout=STEP_TIMEOUT
-            )
+            done = srun.run_beside_job(plain_id, node, relay, STEP_TIMEOUT)
             with contextlib.suppress(msgspec.DecodeError):
                 return msgspec.json.decode(done.stdout.strip().rpartition(b"\n")[2], type=JobAnswer)
             if verb is Verb.STOP and _has_ended(job):  # and has taken our step along
@@ -143,6 +124,6 @@ def _ask_through_slurm(job: str, verb: Verb, signal: int) -> JobAnswer:
 
 def _has_ended(job: str) -> bool:
     try:
-        return slurm_commands.state_of(job) != "RUNNING"
-    except slurm_commands.SlurmError:
+        return not commands.is_running(job)
+    except commands.SlurmError:
         return False

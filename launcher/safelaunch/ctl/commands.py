@@ -13,10 +13,10 @@ from rich.console import Console
 
 from safelaunch.ctl import client, report_view, status_view
 from safelaunch.ctl.client import ControlError
-from safelaunch_agent.protocol.control import Verb
-from safelaunch_agent.protocol.stacks import describe_stacks
-from safelaunch_agent.protocol.wording import printable
-from safelaunch_agent.runtime.console import say_now
+from safelaunch_agent.model.ctl_messages import Verb
+from safelaunch_agent.model.stacks import describe_stacks
+from safelaunch_agent.model.wording import printable
+from safelaunch_agent.output.console import say_now
 
 STATUS_FIELDS = ("phase", "attempt", "seconds_left", "nodes", "straggler")
 

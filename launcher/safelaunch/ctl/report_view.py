@@ -7,10 +7,10 @@ from pathlib import Path
 import msgspec
 
 from safelaunch.ctl.client import ControlError
-from safelaunch_agent.diagnosis.report import FORMAT_VERSION, Attempt, Line, Report
-from safelaunch_agent.protocol.incidents import Cause, Incident
-from safelaunch_agent.protocol.stacks import Frame, Stacks, ThreadStack, describe_stacks
-from safelaunch_agent.protocol.wording import numbered
+from safelaunch_agent.model.incidents import Cause, Incident
+from safelaunch_agent.model.report import FORMAT_VERSION, AttemptReport, Line, Report
+from safelaunch_agent.model.stacks import Frame, Stacks, ThreadStack, describe_stacks
+from safelaunch_agent.model.wording import numbered
 
 # What a rank does from each moment of its timeline to the next.
 SPANS = {
@@ -59,7 +59,7 @@ def describe(report: Report) -> str:
     return "\n".join(lines)
 
 
-def _describe_attempt(attempt: Attempt) -> list[str]:
+def _describe_attempt(attempt: AttemptReport) -> list[str]:
     cause = f": {attempt.root_cause.summary}" if attempt.root_cause else ""
     lines = [f"attempt {attempt.number}{cause}"]
     lines += [f"  {each.time:9.1f} s  {each.event}" for each in attempt.timeline]

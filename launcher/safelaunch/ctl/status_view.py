@@ -6,8 +6,8 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from safelaunch_agent.protocol.control import JobAnswer, RankVitals
-from safelaunch_agent.protocol.wording import numbered, printable, some_of
+from safelaunch_agent.model.ctl_messages import JobAnswer, RankVitals
+from safelaunch_agent.model.wording import numbered, printable, some_of
 
 MOST_ROWS = 32
 COLUMNS: dict[str, tuple[Callable[[RankVitals], float | None], str]] = {

@@ -16,14 +16,14 @@ def _leave_the_path():  # type: () -> None
     sys.path[:] = [entry for entry in sys.path if entry != here]
 
 
-def _serve_as_guard(config):  # type: (str) -> None
+def _serve_as_guard():  # type: () -> None
     """Returns only in a fork. Whatever goes wrong, this process must not run the script."""
     try:
-        from safelaunch_agent.rank import bootstrap
-        from safelaunch_agent.runtime import forking_guard
+        from safelaunch_agent.process import forking_guard
+        from safelaunch_agent.rank.startup import bootstrap
 
         bootstrap.prepare()
-        forking_guard.serve(config)
+        forking_guard.serve()
     except BaseException:
         sys.excepthook(*sys.exc_info())
         os._exit(1)
@@ -34,7 +34,7 @@ def _start_bootstrap(value):  # type: (str) -> None
     first, _, config = value.partition(" ")
     is_first, modules_before = first in ("-", str(os.getpid())), set(sys.modules)
     try:
-        from safelaunch_agent.rank import bootstrap
+        from safelaunch_agent.rank.startup import bootstrap
 
         if is_first:
             os.environ["_SAFELAUNCH_RANK"] = str(os.getpid()) + " " + config
@@ -54,8 +54,8 @@ def _start_bootstrap(value):  # type: (str) -> None
 
 
 _leave_the_path()
-if "_SAFELAUNCH_PRELOAD" in os.environ:
-    _serve_as_guard(os.environ.pop("_SAFELAUNCH_PRELOAD"))
+if os.environ.pop("_SAFELAUNCH_PRELOAD", None):
+    _serve_as_guard()
 if "_SAFELAUNCH_RANK" in os.environ:
     _start_bootstrap(os.environ["_SAFELAUNCH_RANK"])
 

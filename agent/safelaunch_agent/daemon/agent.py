@@ -1,0 +1,252 @@
+"""One node's agent: the loop that feeds its state machine and carries out what that asks."""
+
+import asyncio
+import contextlib
+import signal
+import socket
+import time
+import uuid
+from functools import partial
+from pathlib import Path
+
+from safelaunch_agent.daemon.attempt import Attempt
+from safelaunch_agent.daemon.ctl_node import CtlOnNode, identify
+from safelaunch_agent.daemon.head import Head
+from safelaunch_agent.daemon.joining import Joined, Joining
+from safelaunch_agent.daemon.rank_socket import RankSocket
+from safelaunch_agent.daemon.rank_starter import RankStarter
+from safelaunch_agent.daemon.time_limit import AllocationWatch
+from safelaunch_agent.model import instructions
+from safelaunch_agent.model.events import NodeEvent, Signalled, Source, Swept, Tick
+from safelaunch_agent.model.incidents import Cause, Incident, Verdict, stop_request
+from safelaunch_agent.model.job_spec import FORWARDED_SIGNALS, JobSpec
+from safelaunch_agent.model.launch_error import LaunchError
+from safelaunch_agent.model.messages import NodeInfo, Placement
+from safelaunch_agent.net import channel, health_check
+from safelaunch_agent.net.encryption import Keys
+from safelaunch_agent.net.launcher_link import LauncherLink
+from safelaunch_agent.output.console import Console
+from safelaunch_agent.output.logs import Logs
+from safelaunch_agent.output.report_file import ReportFile
+from safelaunch_agent.process import descriptors, environment
+from safelaunch_agent.process.file_timer import FileTimer
+from safelaunch_agent.process.guard import Guard
+from safelaunch_agent.process.private_folder import private_folder
+from safelaunch_agent.process.rank_process import new_ranks
+from safelaunch_agent.process.sweep import sweep
+from safelaunch_agent.protocol.node import Node
+from safelaunch_agent.protocol.signals import stops_job
+from safelaunch_agent.system import clock, linux
+from safelaunch_agent.system.linux import HOST
+from safelaunch_agent.system.tasks import end_on_any_error, first_of, in_thread, spawn
+
+FLUSH_AFTER_SIGNAL = 2.0
+TERM_AFTER_REQUEUE = 5.0
+
+
+def run_agent(spec: JobSpec) -> int:
+    inherited_limit = linux.descriptor_limit()
+    descriptors.raise_limit(spec)
+    with private_folder() as folder:
+        return asyncio.run(end_on_any_error(lambda: Agent(spec, folder, inherited_limit).run()))
+
+
+class Agent:
+    def __init__(self, spec: JobSpec, folder: Path, ranks_descriptor_limit: int) -> None:
+        clock.now()  # the report's times count from here
+        self._spec = spec
+        self._folder = folder
+        self._node_id = self._job_id = uuid.uuid4().hex  # a job has the id of its head
+        self._first_stop: asyncio.Future[Signalled] = asyncio.Future()
+        self._verdict: asyncio.Future[Verdict] = asyncio.Future()
+        self._events: list[NodeEvent] = []  # they keep until there is a node to hear them
+        self._flush_is_due = False
+        self._node: Node | None = None
+        self._head: Head | None = None
+        self._attempt: Attempt | None = None
+        self._sweeping: asyncio.Task[None] | None = None
+        self._joined: Joined
+
+        self._console = console = Console(spec.print_events)
+        self._logs = Logs(spec.logs, spec.role, console, folder)
+        self._report = ReportFile(spec.report, spec.command, self._logs, console.say)
+        self._allocation = AllocationWatch(spec.slurm_job, console.say) if spec.slurm_job else None
+        self._launcher = LauncherLink()
+        self._rank_socket = RankSocket(folder, spec.timeouts.beat_interval, console, self._post)
+        self._ctl = CtlOnNode(
+            folder,
+            self._node_id,
+            identify(self._job_id, spec.command, spec.slurm_job),
+            lambda: self._attempt.probes if self._attempt else None,
+            self._post,
+        )
+        self._catch_signals()
+        preload = environment.preload(spec)
+        self._guard = Guard(folder, spec.keep_descendants, preload, console.say, self._post)
+        self._starter = RankStarter(
+            spec, self._guard, self._logs, console, self._rank_socket.path, ranks_descriptor_limit
+        )
+
+    async def run(self) -> int:
+        with contextlib.ExitStack() as cleanup:
+            cleanup.callback(lambda: self._guard.close(clean=self._verdict.done()))
+            cleanup.callback(channel.close_all)
+            cleanup.callback(self._rank_socket.close)
+            cleanup.callback(self._ctl.close)
+            try:
+                await self._offer_services(cleanup)
+                verdict = await self._take_part(cleanup)
+            except LaunchError as error:
+                verdict = Verdict(Incident(Cause.BAD_INPUT, HOST, str(error), error.exit_code))
+            if not self._verdict.done():
+                self._verdict.set_result(verdict)
+            if not self._head:
+                attempts = self._node.history.attempts if self._node else []
+                self._report.write(self._job_id, verdict, attempts, whole_job=False)
+            if verdict.root_cause and self._spec.error_file:
+                self._logs.write_error_file(self._spec.error_file, verdict.root_cause, time.time())
+        await self._requeue_if_due(verdict)
+        self._launcher.close(verdict.exit_code)
+        await self._announce(verdict)
+        return verdict.exit_code
+
+    def _catch_signals(self) -> None:
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # an inherited "ignore" loses exit codes
+        caught = linux.not_ignored([*self._spec.stop_signals, *FORWARDED_SIGNALS])
+        for number in caught:
+            asyncio.get_running_loop().add_signal_handler(number, self._post, Signalled(number))
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD, *caught])
+
+    async def _offer_services(self, cleanup: contextlib.ExitStack) -> None:
+        spec, say = self._spec, self._console.say
+        if spec.launcher:
+            link = self._launcher.listen(
+                spec.launcher, lambda number: self._post(Signalled(number, Source.LAUNCHER))
+            )
+            cleanup.callback(spawn(link).cancel)
+        if spec.timer_file is not None:
+            path = spec.timer_file or str(self._folder / "timer")
+            cleanup.callback(FileTimer(path, self._guard.descendants, say).close)
+            self._starter.variables["TORCHELASTIC_TIMER_FILE"] = path
+        if spec.health_check_port is not None:
+            try:
+                cleanup.callback((await health_check.serve(spec.health_check_port)).close)
+            except OSError as error:
+                say(f"warning: TORCHELASTIC_HEALTH_CHECK_PORT is not served: {error}")
+
+    async def _take_part(self, cleanup: contextlib.ExitStack) -> Verdict:
+        spec, say = self._spec, self._console.say
+        joining = Joining(spec, self._node_id, say, self._post, self._ctl.hear_head, cleanup)
+        joined = await first_of(joining.join(self._become_head), asyncio.shield(self._first_stop))
+        if isinstance(joined, Signalled):
+            return Verdict(stop_request(HOST, joined.number, joined.by_ctl))
+        self._joined, self._job_id, self._head = joined, joined.head_id, joined.head
+        self._ctl.connect(self._job_id, joined.to_head.send)
+        if joined.head_address:
+            self._guard.send(joined.head_address)
+        self._node = Node(
+            joined.info, joined.head_name, spec.timeouts, spec.stop_signals, clock.now()
+        )
+        self._post(Tick())
+        cleanup.callback(spawn(self._keep_time()).cancel)
+        if self._head and self._allocation:
+            cleanup.callback(spawn(self._allocation.warn_in_time(self._post)).cancel)
+        verdict = await asyncio.shield(self._verdict)
+        if self._head:  # it leaves last
+            await self._head.wait_until_finished()
+        return verdict
+
+    def _become_head(
+        self, info: NodeInfo, listener: socket.socket | None, keys: Keys | None
+    ) -> Head:
+        parts = self._guard, self._console, self._report, self._allocation
+        return Head(self._spec, info, listener, keys, *parts, self._post)
+
+    async def _requeue_if_due(self, verdict: Verdict) -> None:
+        allocation = self._allocation if self._head else None
+        if allocation and await allocation.requeue_if_due(verdict, self._first_stop.done()):
+            # Or the batch script's next line would start, as if the training were complete.
+            await first_of(asyncio.shield(self._first_stop), asyncio.sleep(TERM_AFTER_REQUEUE))
+
+    async def _announce(self, verdict: Verdict) -> None:
+        """The verdict is the last line. Only a signal cuts the wait for a slow reader short."""
+
+        def write_all_that_is_left() -> None:
+            self._logs.wait_until_written(leaves_writers=self._spec.keep_descendants)
+            self._console.event("exit", exit_code=verdict.exit_code)
+            if verdict.is_worth_saying(self._spec.shares_console and not self._head):
+                self._console.say(verdict.describe())
+            self._console.wait_until_written()
+
+        async def lose_patience() -> None:
+            await self._first_stop
+            await asyncio.sleep(FLUSH_AFTER_SIGNAL)
+
+        await first_of(in_thread(write_all_that_is_left), lose_patience())
+
+    # Events in, instructions out
+
+    async def _keep_time(self) -> None:
+        while True:
+            self._post(Tick())
+            if self._head:
+                self._head.tick()
+            # Just after the ranks' beats, which all come on the same stroke of the clock.
+            interval = self._spec.timeouts.beat_interval / 2
+            await asyncio.sleep(interval - (time.monotonic() - interval / 50) % interval)
+
+    def _post(self, event: NodeEvent) -> None:
+        # The waits before and after the node's life end on a signal too.
+        is_first = not self._first_stop.done()
+        if is_first and isinstance(event, Signalled) and stops_job(event, self._spec.stop_signals):
+            self._first_stop.set_result(event)
+        self._events.append(event)
+        if not self._flush_is_due:
+            self._flush_is_due = True
+            asyncio.get_running_loop().call_soon(self._flush)
+
+    def _flush(self) -> None:
+        self._flush_is_due = False
+        if self._node is None or self._verdict.done():
+            return
+        events, self._events = self._events, []
+        for instruction in self._node.handle(events, clock.now()):
+            match instruction:
+                case instructions.SendStatus(status):
+                    self._joined.to_head.send(status)
+                case instructions.Say(text):
+                    self._console.say(text)
+                case instructions.StartRanks(placement):
+                    self._start_attempt(placement)
+                case instructions.Sweep():
+                    if self._sweeping:
+                        self._sweeping.cancel()
+                    self._sweeping = spawn(self._sweep(instruction))
+                case instructions.Exit(verdict):
+                    self._verdict.set_result(verdict)
+                case _:
+                    assert self._attempt
+                    if self._allocation and isinstance(instruction, instructions.NotifyRank):
+                        self._allocation.note_signal()
+                    self._attempt.perform(instruction)
+
+    def _start_attempt(self, placement: Placement) -> None:
+        ranks = new_ranks(self._spec.ranks, placement.first_rank, self._folder / "stacks")
+        self._rank_socket.begin_attempt(placement.attempt, ranks)
+        self._attempt = Attempt(
+            ranks, self._guard, self._rank_socket, self._logs, self._console, self._post
+        )
+        start = partial(self._starter.start, placement, self._job_id, self._joined.endpoint)
+        spawn(
+            self._attempt.run(
+                start, placement.checking, self._spec.timeouts, self._spec.monitor_interval
+            )
+        )
+
+    async def _sweep(self, how: instructions.Sweep) -> None:
+        assert self._attempt
+        await sweep(self._guard, how, self._spec.timeouts.exit, self._console.say)
+        gpus = await self._attempt.gpus.conclude()
+        self._console.event("node clear")
+        self._sweeping = None
+        self._post(Swept(gpus))

@@ -1,0 +1,120 @@
+"""One attempt on one node: carries out the instructions for its ranks, and reports their exits."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+
+from safelaunch_agent.daemon.gpu_checks import GpuChecks
+from safelaunch_agent.daemon.rank_probes import RankProbes
+from safelaunch_agent.daemon.rank_socket import RankSocket
+from safelaunch_agent.daemon.rank_starter import OnExit
+from safelaunch_agent.diagnosis.failures.native_errors import find_fatal_error
+from safelaunch_agent.model import events, instructions
+from safelaunch_agent.model.incidents import Cause, Incident
+from safelaunch_agent.model.launch_error import LaunchError
+from safelaunch_agent.model.timeouts import Timeouts
+from safelaunch_agent.model.wording import exit_code
+from safelaunch_agent.output.console import Console
+from safelaunch_agent.output.logs import Logs
+from safelaunch_agent.probes import process_tree, stack_dumps
+from safelaunch_agent.probes.cgroup import MemoryWatch
+from safelaunch_agent.process.guard import Guard
+from safelaunch_agent.process.rank_process import RankProcess
+from safelaunch_agent.system import clock
+from safelaunch_agent.system.linux import HOST
+from safelaunch_agent.system.tasks import first_of, spawn
+
+WRAPPED_POLL = 0.05
+
+Start = Callable[[Sequence[RankProcess], asyncio.Event, OnExit], Awaitable[None]]
+
+
+class Attempt:
+    def __init__(
+        self,
+        ranks: Sequence[RankProcess],
+        guard: Guard,
+        rank_socket: RankSocket,
+        logs: Logs,
+        console: Console,
+        post: Callable[[events.NodeEvent], None],
+    ) -> None:
+        self._ranks = ranks
+        self._socket = rank_socket
+        self._logs = logs
+        self._console = console
+        self._post = post
+        self._stopped = asyncio.Event()
+        self._memory = MemoryWatch()
+        self.gpus = GpuChecks(ranks, console.say)
+        self.probes = RankProbes(ranks, guard, rank_socket.order, post)
+
+    async def run(
+        self, start: Start, checking: bool, timeouts: Timeouts, monitor_interval: float
+    ) -> None:
+        try:
+            if not checking or await self._gpus_are_fit():
+                await start(self._ranks, self._stopped, self._on_exit)
+        except LaunchError as error:
+            self._post(events.Fault(Incident(Cause.BAD_INPUT, HOST, str(error), error.exit_code)))
+        for rank in self._ranks:
+            if rank.pid is None:
+                self._report_exit(rank, None)
+        await self.probes.watch_silent_ranks(timeouts, monitor_interval)
+
+    def perform(self, instruction: instructions.RankInstruction) -> None:
+        if isinstance(instruction, instructions.MeasureWork):
+            self.probes.measure_work(instruction.local_ranks)
+            return
+        rank = self._ranks[instruction.local_rank]
+        match instruction:
+            case instructions.NotifyRank(_, number, only_if_caught):
+                rank.notify(number, only_if_caught)
+            case instructions.SignalRank(_, number, only_if_caught=True):
+                rank.notify(number, only_if_caught=True)
+            case instructions.SignalRank(_, number):
+                self._stopped.set()
+                rank.stop(number)
+            case instructions.Release(_, in_vain):
+                self._socket.release(rank, in_vain)
+            case instructions.OrderRank(_, order, call):
+                self._socket.order(rank, order, call)
+            case instructions.TakeStacks():
+                if instruction.fatal:
+                    self.gpus.note_failure()
+                spawn(self.probes.report_stacks(rank, instruction))
+            case instructions.Inspect() if rank.watch:
+                spawn(self.probes.report_lingering(rank, rank.watch))
+            case instructions.ShowHolders(_, heading) if rank.watch:
+                self._console.say(f"{heading}\n{rank.watch.describe()}")
+
+    async def _gpus_are_fit(self) -> bool:
+        problems = await first_of(self.gpus.find_unfit(), self._stopped.wait())
+        if not isinstance(problems, list):
+            return False
+        for problem in problems:
+            self._console.say(f"preflight: {HOST} {problem}")
+        if problems:
+            self._post(events.Fault(Incident(Cause.NODE_BROKEN, HOST, f"preflight: {problems[0]}")))
+        return not problems
+
+    def _on_exit(self, rank: RankProcess, returncode: int | None) -> None:
+        if any(map(process_tree.is_alive, rank.stopping)):
+            # A shell dies of the signal at once. The script beneath it still gets its full time.
+            asyncio.get_running_loop().call_later(WRAPPED_POLL, self._on_exit, rank, returncode)
+        else:
+            self._report_exit(rank, returncode)
+
+    def _report_exit(self, rank: RankProcess, returncode: int | None) -> None:
+        rank.exited = True
+        self._console.event("rank reaped", rank=rank.rank, returncode=returncode)
+        # Beneath a wrapper, the file may hold the crash of a Python that was forgiven.
+        crashed = returncode is not None and exit_code(returncode) > 128
+        crash = stack_dumps.of_crash(rank.crash_file) if crashed else None
+        memory_kill = self._memory.describe_kill() if returncode else None
+        error = None
+        if returncode:
+            self.gpus.note_failure()
+            error = find_fatal_error(self._logs.end_of_stderr(rank.local_rank), returncode)
+        if returncode and returncode > 0:
+            error = error or rank.pythons.cause_of(returncode, clock.now())
+        self._post(events.RankExited(rank.local_rank, returncode, crash, memory_kill, error))

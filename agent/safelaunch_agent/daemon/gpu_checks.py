@@ -1,0 +1,58 @@
+"""When an attempt looks at its GPUs: before a check, and at the first sign of a failure."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import Callable, Mapping, Sequence
+
+from msgspec.structs import replace
+
+from safelaunch_agent.diagnosis.failures import gpu_health
+from safelaunch_agent.model.gpu_faults import EXCLUDE
+from safelaunch_agent.model.gpus import Gpu
+from safelaunch_agent.probes.gpu_watch import GpuWatch
+from safelaunch_agent.process.rank_process import RankProcess
+from safelaunch_agent.system.linux import HOST
+from safelaunch_agent.system.reminding import reminding
+from safelaunch_agent.system.tasks import spawn, within
+
+# Without persistence mode, NVML takes seconds to start for each GPU.
+CHECK_PATIENCE, CHECK_LIMIT = 10.0, 60.0
+FAILURE_PATIENCE, FAILURE_LIMIT = 2.0, 3.0
+
+
+class GpuChecks:
+    def __init__(self, ranks: Sequence[RankProcess], say: Callable[[str], None]) -> None:
+        self._say = say
+        self._ranks = ranks
+        self._watch = GpuWatch()
+        self._at_failure: asyncio.Task[list[Gpu]] | None = None
+
+    async def find_unfit(self) -> list[str]:
+        try:
+            with reminding(self._say, f"{HOST} waits for its GPUs' driver to answer"):
+                gpus = await within(CHECK_LIMIT, self._look(CHECK_PATIENCE, self._pids()))
+        except TimeoutError:
+            return [f"the GPUs' driver has not answered in {CHECK_LIMIT:g} s; {EXCLUDE}"]
+        return list(gpu_health.find_unfit(gpus))
+
+    def note_failure(self) -> None:
+        """Now: once the ranks are ended, no GPU is throttled, and ending them brings Xids."""
+        self._at_failure = self._at_failure or spawn(self._look_briefly(self._pids()))
+
+    async def conclude(self) -> tuple[Gpu, ...]:
+        gpus = await asyncio.shield(self._at_failure) if self._at_failure else []
+        await self._watch.close()
+        return tuple(replace(gpu, uuid="", users=()) for gpu in gpus)
+
+    def _pids(self) -> dict[int, list[int]]:
+        return {rank.rank: rank.pids for rank in self._ranks}
+
+    async def _look_briefly(self, pids: Mapping[int, list[int]]) -> list[Gpu]:
+        with contextlib.suppress(TimeoutError):
+            return await within(FAILURE_LIMIT, self._look(FAILURE_PATIENCE, pids))
+        return []
+
+    async def _look(self, patience: float, pids: Mapping[int, list[int]]) -> list[Gpu]:
+        gpus = await self._watch.look(patience)
+        return gpu_health.assign(gpus, os.environ.get("CUDA_VISIBLE_DEVICES"), pids)

@@ -1,0 +1,182 @@
+"""Runs the coordinator, and carries out what it asks of the sockets and the store."""
+
+import asyncio
+import socket
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from safelaunch_agent.daemon import job_views
+from safelaunch_agent.daemon.ctl_head import CtlOnHead
+from safelaunch_agent.daemon.time_limit import AllocationWatch
+from safelaunch_agent.model import instructions
+from safelaunch_agent.model.ctl_messages import CtlRequest, NodeAnswer
+from safelaunch_agent.model.events import (
+    CoordinatorEvent,
+    Fault,
+    HungUp,
+    NodeEvent,
+    Signalled,
+    StoreExited,
+    StoreSeen,
+    Tick,
+)
+from safelaunch_agent.model.job_spec import JobSpec
+from safelaunch_agent.model.messages import Greeting, NodeInfo, TurnedAway, Upward
+from safelaunch_agent.model.version import PROTOCOL_VERSION
+from safelaunch_agent.model.wording import host_and_port
+from safelaunch_agent.net import ip
+from safelaunch_agent.net.encryption import Keys
+from safelaunch_agent.net.head_socket import HeadSocket
+from safelaunch_agent.net.named_port import Greeter
+from safelaunch_agent.output import metrics
+from safelaunch_agent.output.console import Console
+from safelaunch_agent.output.report_file import ReportFile
+from safelaunch_agent.process.guard import Guard
+from safelaunch_agent.process.store import Store
+from safelaunch_agent.protocol.coordinator import Coordinator
+from safelaunch_agent.protocol.job_state import JobTerms
+from safelaunch_agent.system import clock
+from safelaunch_agent.system.tasks import first_of, spawn
+
+REST_PER_WORK = 4  # a tick goes through every node, so in a burst it must leave time to read
+
+
+class Head:
+    def __init__(
+        self,
+        spec: JobSpec,
+        info: NodeInfo,
+        listener: socket.socket | None,
+        keys: Keys | None,
+        guard: Guard,
+        console: Console,
+        report: ReportFile,
+        allocation: AllocationWatch | None,
+        tell_own_node: Callable[[NodeEvent], None],
+    ) -> None:
+        """`listener` is on the named port."""
+        self._console = console
+        self._report = report
+        self._tell_own_node = tell_own_node
+        self._finished = asyncio.Event()
+        self._next_tick: asyncio.TimerHandle | None = None
+        self._rests_until = 0.0
+
+        rendezvous = spec.rendezvous
+        only_on = ip.loopback_for(rendezvous.host) if rendezvous.loopback_only else None
+        self._shares_port = rendezvous.static
+        self._store_listener = listener if listener and rendezvous.static else ip.listen(0, only_on)
+        self._store = Store(
+            guard,
+            self._store_listener,
+            spec.timeouts,
+            spec.restarts_expected,
+            console,
+            self._on_store_event,
+        )
+        job = JobTerms(
+            info,
+            spec.timeouts,
+            rendezvous.run_id,
+            listening_on=host_and_port(info.host, ip.port_of(listener)) if listener else "",
+            store_port=ip.port_of(self._store_listener),
+            master_addr=rendezvous.local_addr or only_on,
+            max_restarts=spec.max_restarts,
+            check=spec.check,
+        )
+        self._coordinator = coordinator = Coordinator(job, clock.now())
+        self._socket = HeadSocket(
+            keys,
+            coordinator.state.roster.members,
+            self._receive,
+            console.say,
+            lambda node: console.event("node joined", node=node.host),
+        )
+        self._ctl = CtlOnHead(coordinator, allocation, self._socket.send, self._obey)
+
+        self._metrics: asyncio.Task[None] | None = None
+        if spec.metrics_file:
+            run = spec.slurm_job.id if spec.slurm_job else info.id[:8]
+            path, read = Path(spec.metrics_file), partial(job_views.for_metrics, coordinator)
+            updates = metrics.keep_up_to_date(path, run, read, self._finished, console.say)
+            self._metrics = spawn(updates)
+        self._greeter: Greeter | None = None
+        if listener and rendezvous.max_nodes > 1:
+            port = self._socket.listen(only_on)
+            greeting = Greeting(PROTOCOL_VERSION, info.job_id, info.id, info.host, port, bool(keys))
+            self._greeter = Greeter(listener, greeting)
+            self._greeter.open()
+
+    def tick(self) -> None:
+        if self._next_tick:
+            self._next_tick.cancel()
+            self._next_tick = None
+        began = time.monotonic()
+        orders = self._coordinator.handle(Tick(), clock.now())
+        self._rests_until = began + min((1 + REST_PER_WORK) * (time.monotonic() - began), 0.25)
+        self._carry_out(orders)
+
+    def post(self, event: CoordinatorEvent) -> None:
+        self._carry_out(self._coordinator.handle(event, clock.now()))
+        if self._coordinator.state.has_news and not self._next_tick:
+            rest = max(self._rests_until - time.monotonic(), 0)
+            self._next_tick = asyncio.get_running_loop().call_later(rest, self.tick)
+
+    async def wait_until_finished(self) -> None:
+        await self._finished.wait()
+        if self._metrics:
+            await first_of(self._metrics, asyncio.sleep(metrics.INTERVAL))
+
+    def close(self) -> None:
+        if self._next_tick:
+            self._next_tick.cancel()
+        self._release_ports()
+        self._socket.close()
+
+    def _receive(self, message: Upward | HungUp) -> None:
+        if isinstance(message, CtlRequest | NodeAnswer):
+            self._ctl.receive(message)
+        elif not isinstance(message, TurnedAway):
+            self.post(message)
+
+    def _obey(self, event: Signalled | Fault) -> None:
+        if isinstance(event, Fault):
+            self.post(event)
+        else:
+            self._tell_own_node(event)
+
+    def _carry_out(self, orders: list[instructions.CoordinatorInstruction]) -> None:
+        for instruction in orders:
+            match instruction:
+                case instructions.SendDirective():
+                    self._socket.send(instruction.node_id, instruction.directive)
+                case instructions.Say(text):
+                    self._console.say(text)
+                case instructions.OpenStore():
+                    if self._greeter and self._shares_port:
+                        self._greeter.make_way_for_store()
+                    self._store.open()
+                case instructions.CloseStore() | instructions.KillStore():
+                    self._store.close()
+                case instructions.ReleasePorts():
+                    self._release_ports()
+                case instructions.WriteReport(verdict):
+                    state = self._coordinator.state
+                    job_id, attempts = state.job.head.id, state.history.attempts
+                    self._report.write(job_id, verdict, attempts, whole_job=True)
+                case instructions.Exit():
+                    self._finished.set()
+
+    def _on_store_event(self, event: StoreSeen | StoreExited) -> None:
+        if isinstance(event, StoreExited) and self._greeter and self._shares_port:
+            self._greeter.open()
+        self.post(event)
+
+    def _release_ports(self) -> None:
+        if self._greeter:
+            self._greeter.close()
+            self._greeter = None
+        self._store.dismiss_standby()
+        self._store_listener.close()

@@ -1,0 +1,84 @@
+"""The coordinator's state as `safelaunch-ctl` and the metrics show it."""
+
+import math
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from safelaunch_agent.diagnosis.hangs.job_snapshot import JobSnapshot
+from safelaunch_agent.diagnosis.hangs.shared_waits import find_shared_waits
+from safelaunch_agent.diagnosis.hangs.stall_wording import describe_wait
+from safelaunch_agent.diagnosis.hangs.straggler import find_straggler
+from safelaunch_agent.model.ctl_messages import JobAnswer, NodeAnswer, NodeView
+from safelaunch_agent.model.phases import Phase
+from safelaunch_agent.model.stacks import fold
+from safelaunch_agent.model.wording import numbered
+from safelaunch_agent.output.metrics import Figures
+from safelaunch_agent.protocol.coordinator import Coordinator
+from safelaunch_agent.protocol.roster import Member
+from safelaunch_agent.system import clock
+
+
+def for_ctl(
+    coordinator: Coordinator, request_id: str, answers: Mapping[str, NodeAnswer], time_left: float
+) -> JobAnswer:
+    state, waits = coordinator.state, _who_waits_for_whom(coordinator)
+    ranks = [rank for answer in answers.values() for rank in answer.ranks]
+    members = sorted(
+        state.roster.members.values(),
+        key=lambda each: each.placement.node_rank if each.placement else math.inf,
+    )
+    return JobAnswer(
+        request_id,
+        state.phase.value,
+        max(state.attempt, 0),
+        time_left if time_left < math.inf else None,
+        tuple(_node_view(each, state.phase, answers.get(each.node.id), waits) for each in members),
+        find_straggler(
+            {each.rank: each.waiting_share for each in ranks if each.waiting_share is not None}
+        ),
+        fold(stacks for answer in answers.values() for stacks in answer.stacks),
+    )
+
+
+def for_metrics(coordinator: Coordinator) -> Figures:
+    state, roster, now = coordinator.state, coordinator.state.roster, clock.now()
+    nodes = coordinator.snapshots() if state.phase is Phase.RUNNING else []
+    waits = [
+        now - node.on_heads_clock(each.wait_at)
+        for node in nodes
+        for each in node.status.still_ranks
+        if each.waits
+    ]
+    return Figures(
+        state.phase,
+        max(state.attempt, 0),
+        state.restarts,
+        len(roster.placed),
+        len(roster.spares),
+        sum(each.node.ranks for each in roster.placed),
+        waits,
+        state.verdict.exit_code if state.verdict else None,
+    )
+
+
+def _node_view(
+    member: Member, phase: Phase, answer: NodeAnswer | None, waits: dict[int, str]
+) -> NodeView:
+    if member.placement is None:
+        state = "waiting" if phase is Phase.GATHERING else "spare"
+    else:
+        state = member.status.stage.name.lower() if answer else "silent"
+    ranks = (
+        replace(each, waits_for=waits.get(each.rank, ""))
+        for each in (answer.ranks if answer else ())
+    )
+    return NodeView(member.node.host, state, clock.now() - member.heard, tuple(ranks))
+
+
+def _who_waits_for_whom(coordinator: Coordinator) -> dict[int, str]:
+    waits: dict[int, str] = {}
+    for search in find_shared_waits(JobSnapshot(coordinator.snapshots(), clock.now())).values():
+        whom = numbered("rank", search.awaited) if search.awaited else "nobody"
+        waits |= dict.fromkeys(search.present, f"{whom} in {describe_wait(search.wait)}")
+    return waits

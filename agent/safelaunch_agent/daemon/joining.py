@@ -1,0 +1,122 @@
+"""From an agent's start to its membership in a job, as the head or as another node."""
+
+import contextlib
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from safelaunch_agent.daemon.head import Head
+from safelaunch_agent.model.ctl_messages import CtlQuery, JobAnswer
+from safelaunch_agent.model.events import Fault, NodeEvent
+from safelaunch_agent.model.job_spec import JobSpec
+from safelaunch_agent.model.messages import Directive, NodeInfo, NodeStatus, TurnedAway
+from safelaunch_agent.model.phases import Stage
+from safelaunch_agent.net import ip
+from safelaunch_agent.net.backend import BackendAdapter
+from safelaunch_agent.net.encryption import Keys
+from safelaunch_agent.net.head_search import HeadSearch, HeadThere, Mismatch
+from safelaunch_agent.net.node_socket import NodeSocket
+from safelaunch_agent.process import descriptors
+from safelaunch_agent.process.guard_messages import HeadAddress
+from safelaunch_agent.system.linux import HOST
+from safelaunch_agent.system.tasks import spawn
+
+
+@dataclass(frozen=True)
+class Joined:
+    info: NodeInfo
+    to_head: NodeSocket
+    head_id: str
+    endpoint: tuple[str, int] | None
+    head: Head | None = None  # on the head; the next two are for any other node
+    head_name: str | None = None
+    head_address: HeadAddress | None = None
+
+
+class Joining:
+    def __init__(
+        self,
+        spec: JobSpec,
+        node_id: str,
+        say: Callable[[str], None],
+        post: Callable[[NodeEvent], None],
+        hear_ctl: Callable[[CtlQuery | JobAnswer], None],
+        cleanup: contextlib.ExitStack,
+    ) -> None:
+        self._spec = spec
+        self._node_id = node_id
+        self._say = say
+        self._post = post
+        self._hear_ctl = hear_ctl
+        self._cleanup = cleanup
+        self._keys = Keys.from_secret(spec.secret) if spec.secret else None
+
+    async def join(
+        self, become_head: Callable[[NodeInfo, socket.socket | None, Keys | None], Head]
+    ) -> Joined:
+        spec, rendezvous = self._spec, self._spec.rendezvous
+        sort_key = rendezvous.local_addr or HOST
+        if rendezvous.backend:
+            adapter = BackendAdapter(rendezvous, self._say)
+            self._cleanup.callback(adapter.close)
+            rendezvous, backend_rank = await adapter.resolve()
+            sort_key = str(backend_rank)
+
+        search = HeadSearch(rendezvous, spec.timeouts.join, self._say, secured=bool(self._keys))
+        try:
+            found = await search.find_head()
+        except Mismatch as mismatch:
+            # So that the head's log says why a node never came.
+            keys = (self._keys or Keys.from_secret(b"")) if mismatch.head.greeting.secured else None
+            self._connect(mismatch.head, keys, lambda _: None).send(TurnedAway(HOST, mismatch.why))
+            raise
+        address = found.address if isinstance(found, HeadThere) else None
+        info = NodeInfo(
+            self._node_id,
+            rendezvous.job_id,
+            HOST,
+            rendezvous.min_nodes,
+            rendezvous.max_nodes,
+            spec.ranks,
+            spec.role,
+            rendezvous.node_rank,
+            sort_key,
+            head_address=address if address and not ip.is_loopback(address) else None,
+        )
+
+        if isinstance(found, HeadThere):
+            return Joined(
+                info,
+                self._connect(found, self._keys, self._post),
+                found.greeting.head_id,
+                (rendezvous.host, found.port),
+                head_name=found.greeting.host,
+                head_address=HeadAddress(found.control, info.id, spec.secret),
+            )
+        descriptors.raise_limit(spec, rendezvous.min_nodes)
+        head = become_head(info, found.listener, self._keys)
+        self._cleanup.callback(head.close)
+        to_head = self._connect(None, None, self._post)
+        if rendezvous.static and rendezvous.max_nodes > 1:
+            self._cleanup.callback(spawn(self._yield_to_rival(search, info, head)).cancel)
+        endpoint = (rendezvous.host, ip.port_of(found.listener)) if found.listener else None
+        return Joined(info, to_head, info.id, endpoint, head)
+
+    def _connect(
+        self, head: HeadThere | None, keys: Keys | None, post: Callable[[NodeEvent], None]
+    ) -> NodeSocket:
+        to_head = NodeSocket(head.control if head else None, keys, post, self._hear_ctl)
+        self._cleanup.callback(to_head.close)
+        return to_head
+
+    async def _yield_to_rival(self, search: HeadSearch, info: NodeInfo, head: Head) -> None:
+        """If the named head is another node rank 0, apply to it, so that both hear why not."""
+        if rival := await search.find_rival(info.id):
+
+            def pass_refusal_on(event: NodeEvent) -> None:
+                if isinstance(event, Directive) and event.verdict and event.verdict.root_cause:
+                    to_rival.send(NodeStatus(info, serial=1, stage=Stage.LEAVING))
+                    head.post(Fault(event.verdict.root_cause))
+
+            to_rival = self._connect(rival, self._keys, pass_refusal_on)
+            to_rival.send(NodeStatus(info))

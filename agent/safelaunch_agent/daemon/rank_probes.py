@@ -1,0 +1,159 @@
+"""Looks at running ranks: are they at work, and where do they stand?"""
+
+import asyncio
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+
+import psutil
+
+from safelaunch_agent.diagnosis.ranks.work import got_anything_done
+from safelaunch_agent.model.ctl_messages import CtlQuery, NodeAnswer, RankVitals, Verb
+from safelaunch_agent.model.events import LingerSeen, NodeEvent, RankSeen, StacksTaken, WorkSeen
+from safelaunch_agent.model.instructions import TakeStacks
+from safelaunch_agent.model.rank_messages import SAMPLE_SECONDS, Order, Sample
+from safelaunch_agent.model.stacks import Stacks, ThreadStack, fold
+from safelaunch_agent.model.timeouts import Timeouts
+from safelaunch_agent.probes import process_tree, procfs, stack_dumps, tcp_traffic, usage
+from safelaunch_agent.probes.linger import LingerWatch
+from safelaunch_agent.process.guard import Guard
+from safelaunch_agent.process.rank_process import RankProcess
+from safelaunch_agent.system import clock
+from safelaunch_agent.system.tasks import in_thread, spawn, within
+
+ANSWER_TIMEOUT = 0.6
+LONGEST_SAMPLE = 3.0
+
+
+class RankProbes:
+    def __init__(
+        self,
+        ranks: Sequence[RankProcess],
+        guard: Guard,
+        order: Callable[[RankProcess, Order], None],
+        post: Callable[[NodeEvent], None],
+    ) -> None:
+        self._ranks = ranks
+        self._guard = guard
+        self._order = order
+        self._post = post
+        self._measuring: asyncio.Task[None] | None = None
+
+    async def watch_silent_ranks(self, timeouts: Timeouts, interval: float) -> None:
+        """A rank that beats needs no look, unless a wait in the kernel has a limit."""
+        limited = timeouts.uninterruptible < math.inf
+        silence = -math.inf if limited else 1.5 * timeouts.beat_interval
+        while not all(rank.exited for rank in self._ranks):
+            first_silent_at = min(rank.last_beat for rank in self._ranks) + silence
+            await asyncio.sleep(max(interval, first_silent_at - clock.now()))
+            for rank in self._ranks:
+                if rank.pid and not rank.exited and clock.now() - rank.last_beat > silence:
+                    states = set(map(procfs.state, rank.pids))
+                    self._post(RankSeen(rank.local_rank, *(each in states for each in "TDt")))
+
+    def measure_work(self, local_ranks: Sequence[int]) -> None:
+        if not self._measuring or self._measuring.done():
+            self._measuring = spawn(self._report_work([self._ranks[each] for each in local_ranks]))
+
+    async def report_stacks(self, rank: RankProcess, how: TakeStacks) -> None:
+        threads = await self._take_stacks(rank, how)
+        if not rank.exited:
+            self._post(StacksTaken(rank.local_rank, threads))
+
+    async def report_lingering(self, rank: RankProcess, watch: LingerWatch) -> None:
+        hold, inert = await in_thread(watch.look, rank.own_threads)
+        if not rank.exited:
+            self._post(LingerSeen(rank.local_rank, hold, inert))
+
+    async def answer(self, query: CtlQuery, node_id: str) -> NodeAnswer:
+        async def stacks(rank: RankProcess) -> Stacks:
+            return Stacks((rank.rank,), await self._take_stacks(rank, TakeStacks(rank.local_rank)))
+
+        if query.verb is Verb.STACKS:
+            taken = await asyncio.gather(*(stacks(rank) for rank in self._ranks if not rank.exited))
+            return NodeAnswer(query.id, node_id, stacks=fold(taken))
+        vitals = await asyncio.gather(*map(self._take_vitals, self._ranks))
+        return NodeAnswer(query.id, node_id, tuple(vitals))
+
+    async def _report_work(self, ranks: Sequence[RankProcess]) -> None:
+        loader = None if self._guard.loaded.is_set() else self._guard.pid
+        for seen in await in_thread(_measure_work, ranks, loader):
+            if not self._ranks[seen.local_rank].exited:
+                self._post(seen)
+
+    async def _take_stacks(self, rank: RankProcess, how: TakeStacks) -> tuple[ThreadStack, ...]:
+        """The rank is asked first: its answer has names and exceptions, and a signal's has not."""
+        speaker, pid = rank.pythons.speaker, rank.speaker_pid
+        if speaker is None:
+            return ()
+        wants_native = pid and how.native
+        native = asyncio.ensure_future(in_thread(stack_dumps.native, pid)) if wants_native else None
+        threads: tuple[ThreadStack, ...] = ()
+        if not pid or procfs.state(pid) != "T":
+            rank.stack_answers.append(answer := asyncio.get_running_loop().create_future())
+            self._order(rank, Order.STACKS)
+            with contextlib.suppress(TimeoutError):
+                threads = tuple(
+                    view.stack for view in (await within(ANSWER_TIMEOUT, answer)).threads
+                )
+        beneath = await native if native else ()  # first, since it holds the process still
+        if pid and speaker.beat and not threads and not rank.exited:
+            beating_thread = speaker.beat.own_threads[0]
+            threads = await in_thread(
+                stack_dumps.by_signal, pid, beating_thread, rank.stack_file, how.fatal
+            )
+        return threads + beneath
+
+    async def _take_vitals(self, rank: RankProcess) -> RankVitals:
+        if rank.pid is None or rank.exited:
+            return RankVitals(rank.rank, "exited" if rank.exited else rank.state, rank.pid)
+        cpu_before, _ = await in_thread(_cpu_and_memory, rank.pid)
+        began, sample = clock.now(), None
+        answer: asyncio.Future[Sample] = asyncio.get_running_loop().create_future()
+        rank.samples.append(answer)
+        self._order(rank, Order.SAMPLE)
+        with contextlib.suppress(TimeoutError):
+            sample = await within(SAMPLE_SECONDS + ANSWER_TIMEOUT, answer)
+        cpu, memory = await in_thread(_cpu_and_memory, rank.pid)
+        beats = rank.pythons.speaker is not None
+        return RankVitals(
+            rank.rank,
+            "stopped"
+            if "T" in map(procfs.state, rank.pids)
+            else rank.state
+            if beats
+            else "running",
+            rank.pid,
+            clock.now() - rank.last_beat if beats else None,
+            sample.collectives_per_second if sample else None,
+            rank.step,
+            100 * max(cpu - cpu_before, 0) / max(clock.now() - began, 0.01),
+            memory,
+            sample.waiting_share if sample else None,
+        )
+
+
+def _measure_work(ranks: Sequence[RankProcess], loader: int | None) -> list[WorkSeen]:
+    """It may block on `/proc`. While `--preload` imports, that `loader` stands in for the ranks."""
+    sockets, seen = tcp_traffic.bytes_by_inode(), []
+    for rank in ranks:
+        with contextlib.suppress(psutil.Error):
+            if pid := rank.script_pid or loader:
+                tree = [process_tree.Process(pid), *process_tree.below(pid)]
+                before, after = rank.usage, usage.measure(tree, rank.own_threads, sockets)
+                rank.usage = after
+                if before and after.time - before.time < LONGEST_SAMPLE:
+                    in_kernel = "D" in map(procfs.state, rank.pids)
+                    working = got_anything_done(before, after)
+                    seen.append(WorkSeen(rank.local_rank, working, in_kernel, after.sending))
+    return seen
+
+
+def _cpu_and_memory(pid: int) -> tuple[float, int]:
+    """Of the process and its descendants."""
+    cpu, memory = 0.0, 0
+    with contextlib.suppress(psutil.Error):
+        for process in (process_tree.Process(pid), *process_tree.below(pid)):
+            with contextlib.suppress(psutil.Error):
+                cpu, memory = cpu + sum(process.cpu_times()[:4]), memory + process.memory_info().rss
+    return cpu, memory

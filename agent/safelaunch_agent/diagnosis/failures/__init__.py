@@ -1,0 +1,1 @@
+"""Which failure is the root cause, and what cures it. Start at `root_cause.py`."""

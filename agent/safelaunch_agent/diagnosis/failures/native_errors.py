@@ -1,0 +1,61 @@
+"""Finds, at the end of a dead rank's stderr, what CUDA, NCCL or C++ gave as the reason."""
+
+import re
+import signal
+
+from safelaunch_agent.model import gpu_faults
+from safelaunch_agent.model.incidents import Cause
+from safelaunch_agent.model.rank_messages import ScriptError
+from safelaunch_agent.model.torch_errors import kind_of_error
+from safelaunch_agent.model.wording import describe_end, exit_code, printable
+
+CRASHES = (signal.SIGABRT, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
+LONGEST_QUOTE = 300
+LAST_LINES = 5  # a line that the process has outlived for longer is not what killed it
+
+# Each of these dooms the process, though torch may print and wait for a minute before the end.
+VERDICTS = re.compile(
+    r"(?:watchdog thread terminated with exception|raised the following async exception): (.+)"
+    r"|(Watchdog caught collective operation timeout.*|ProcessGroupNCCL's watchdog got stuck[^.]*)"
+    r"|what\(\): +(?:.*watchdog thread terminated with exception: )?(.+)"
+)
+COMPLAINTS = re.compile(
+    r"terminate called|Assertion .*failed|Check failed|Fatal Python error|panicked at|LLVM ERROR"
+    r"|OMP: Error|double free|corrupted |(malloc|free|realloc|munmap_chunk)\(\): |\*\*\* .* \*\*\*"
+    r"|pure virtual|NCCL WARN|CUDA error|Cuda failure"
+)
+# Stacks of C++ and of faulthandler, and what a shell says of a child that crashed.
+NOISE = re.compile(
+    r"\s*$|frame #|#\d+ |\s+File \"|\s+<no Python frame>|(Current t|T)hread 0x|Extension modules:"
+    r"|Fatal Python error: (Aborted|Segmentation|Bus|Illegal|Floating)"
+    r"|(.*: line \d+: +\d+ )?(Aborted|Segmentation fault|Bus error)( |$)"
+)
+KERNELS_ASSERT = re.compile(r"^.*block: \[.*Assertion .* failed.*", re.MULTILINE)
+GROUPS_TAG = re.compile(r"\[(PG |Rank )[^\]]*\] ?")
+
+
+def find_fatal_error(stderr: str, returncode: int) -> ScriptError | None:
+    """Beneath a shell a crash is an exit code, so the two are treated alike."""
+    lines = [line for line in stderr.splitlines() if not NOISE.match(line)]
+    text, end = "\n".join(lines), describe_end(returncode)
+    crashed = exit_code(returncode) - 128 in CRASHES
+    if verdicts := list(VERDICTS.finditer(text)):
+        last = verdicts[-1]
+        words, passage = last[last.lastindex or 0], text[last.start() :]
+        kind = kind_of_error(passage)
+        if crashed or kind is Cause.TIMED_OUT:
+            asserts = KERNELS_ASSERT.findall(text)[-1:] if "device-side" in words else []
+            more = [gpu_faults.telling_line(passage), *asserts]
+            details = tuple(_quote(each) for each in more if each and words not in each)
+            return ScriptError(f"{end}: {_quote(words)}", kind, details=details)
+    if not crashed:
+        return None
+    if complaints := [line for line in lines[-LAST_LINES:] if COMPLAINTS.search(line)]:
+        return ScriptError(f"{end}: {_quote(complaints[-1])}")
+    if lines and exit_code(returncode) == 128 + signal.SIGABRT:
+        return ScriptError(end, details=(f"its last line of output: {_quote(lines[-1])}",))
+    return None
+
+
+def _quote(line: str) -> str:
+    return printable(GROUPS_TAG.sub("", line).strip()[:LONGEST_QUOTE])

@@ -1,0 +1,63 @@
+"""Says whether and how one rank has failed, from its exception, its exit and its crash."""
+
+import signal
+
+from msgspec.structs import replace
+
+from safelaunch_agent.model.incidents import Cause, Incident
+from safelaunch_agent.model.messages import RankEnd
+from safelaunch_agent.model.rank_messages import ScriptError
+from safelaunch_agent.model.rank_state import RankState
+from safelaunch_agent.model.stacks import users_frames
+from safelaunch_agent.model.wording import describe_end, exit_code
+
+
+def failure_of(rank: RankState) -> Incident | None:
+    if rank.failure_found:
+        return rank.failure_found
+    returncode = _own_returncode(rank)
+    if not returncode:
+        if rank.left_early:
+            kind = Cause.MAY_HAVE_LEFT_EARLY if rank.left_on_a_guess else Cause.LEFT_EARLY
+            return Incident(kind, rank.host, rank.left_early, rank=rank.rank)
+        return None
+    crash = rank.exit.crash.frames if rank.exit.crash else ()
+    native = rank.exit.fatal_error or ScriptError(describe_end(returncode))
+    error = rank.error or replace(native, frames=native.frames or crash)
+    cause, what, details = error.kind, error.text, error.details
+    if rank.exit.memory_kill and exit_code(returncode) == 128 + signal.SIGKILL:
+        cause, what = Cause.OUT_OF_MEMORY, f"ran out of memory ({rank.exit.memory_kill})"
+    elif rank.exit.memory_kill and cause is Cause.RANK_FAILED:
+        details += (
+            f"the kernel has killed a process for want of memory ({rank.exit.memory_kill})",
+        )
+    if cause is Cause.RANK_FAILED and rank.signals_sent - {signal.SIGKILL}:
+        cause = Cause.FAILED_WHILE_STOPPING
+    return Incident(
+        cause,
+        rank.host,
+        what,
+        exit_code(returncode),
+        rank.rank,
+        frames=users_frames(error.frames),
+        details=details,
+    )
+
+
+def _own_returncode(rank: RankState) -> int | None:
+    """The process's code, unless we had a hand in it: then the script's."""
+    returncode = rank.exit.returncode
+    ended_by_us = rank.dismissals or -(returncode or 0) in rank.signals_sent
+    return rank.status if ended_by_us or not returncode else returncode
+
+
+def end_of(rank: RankState) -> RankEnd:
+    returncode = rank.exit.returncode
+    if returncode is None:
+        how = "was not seen to end"
+    elif -returncode in rank.signals_sent:
+        how = f"{describe_end(returncode)} from safelaunch"
+    else:
+        error = rank.error or rank.exit.fatal_error
+        how = error.text if error and returncode else describe_end(returncode)
+    return RankEnd(rank.rank, returncode, how, rank.moments, rank.warned and rank.heeds_warning)

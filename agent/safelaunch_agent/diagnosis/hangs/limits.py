@@ -1,0 +1,138 @@
+"""Decides whether a job that makes no progress is to be ended. Suspicion alone never is enough."""
+
+import math
+
+from msgspec.structs import replace
+
+from safelaunch_agent.diagnosis.hangs.job_snapshot import JobSnapshot
+from safelaunch_agent.diagnosis.hangs.shared_waits import is_held, is_waiting
+from safelaunch_agent.diagnosis.hangs.stall_wording import (
+    ADVICE,
+    describe_activity,
+    describe_blind_spots,
+    describe_circumstances,
+    incident_of,
+)
+from safelaunch_agent.diagnosis.hangs.stalls import Stall
+from safelaunch_agent.model.incidents import Cause, Incident
+from safelaunch_agent.model.rank_snapshot import Activity, RankSnapshot
+
+TORCHS_HEAD_START = 5.0  # to raise its own error, which the script may want to catch
+SEE_INSIDE = "to see who waits where, run a Python that has safelaunch, without --no-instrument"
+FINISHED = (Activity.AT_BARRIER, Activity.ENDED)
+QUIET = (Activity.IDLE, Activity.ON_GPU, Activity.FROZEN, Activity.IN_KERNEL, Activity.IN_DEBUGGER)
+
+
+def find_breach(
+    job: JobSnapshot, stalls: list[Stall], limit: float, excused: float
+) -> Incident | None:
+    """`limit` is `--hang-timeout`, for which no time before `excused` counts."""
+    no_progress = f"ended after {limit:g} s without progress (--hang-timeout)"
+    for stall in stalls:
+        if stall.proven:
+            return incident_of(stall, job, "ended as a deadlock: these waits can never end")
+        if timeout := _passed_timeout(stall, job, excused):
+            return incident_of(stall, job, f"ended after the group's timeout of {timeout:g} s")
+        if job.now - max(stalled_since(stall, job), excused) >= limit:
+            return incident_of(stall, job, no_progress)
+    if overdue := _overdue_section(job, stalls):
+        return overdue
+    idlers, since = find_idlers(job, stalls)
+    if idlers and job.now - max(since, excused) >= limit:
+        return describe_idlers(idlers, job, no_progress)
+    return None
+
+
+def _passed_timeout(stall: Stall, job: JobSnapshot, excused: float) -> float | None:
+    if any(job.rank(rank).activity is Activity.IN_DEBUGGER for rank in stall.roots):
+        return None
+    for snapshot in map(job.rank, stall.waiters):
+        waited = job.now - max(snapshot.wait_at, excused) - TORCHS_HEAD_START
+        # gloo times each step of a collective, so one that still moves data may take longer.
+        moves_data = snapshot.activity is Activity.WORKING
+        # NCCL's timeouts are left to torch's watchdog, which alone knows if they were extended.
+        timeouts = [(not wait.on_device and wait.timeout) or math.inf for wait in snapshot.waits]
+        if is_held(snapshot) and not (moves_data or snapshot.way_out) and waited >= max(timeouts):
+            return max(timeouts)
+    return None
+
+
+def stalled_since(stall: Stall, job: JobSnapshot) -> float:
+    """The last moment at which any of its ranks made progress."""
+    moments = [stall.since]
+    for snapshot in map(job.rank, stall.waiters | stall.roots):
+        moments.append(job.now if _has_own_limit(snapshot) else snapshot.progress_at)
+        if not snapshot.initialised and not snapshot.waits:
+            moments.append(snapshot.work_at)
+    return max(moments)
+
+
+def find_idlers(job: JobSnapshot, stalls: list[Stall]) -> tuple[list[int], float]:
+    """Ranks that nobody waits for, and that have been idle since the moment given.
+
+    One that idles while others work may be a server or a spare, unless it has called `heartbeat()`.
+    """
+    involved = {rank for stall in stalls for rank in stall.waiters | stall.roots}
+    running = [each for each in job.ranks.values() if each.activity not in FINISHED]
+    quiet = {
+        each.rank: max(each.progress_at, each.work_at)
+        for each in running
+        if each.activity in QUIET and not _has_own_limit(each) and not is_waiting(each)
+    }
+    idlers = [rank for rank in quiet if rank not in involved and not job.rank(rank).returned]
+    if any(map(_has_own_limit, running)):  # the others may be polling for its checkpoint
+        return [], job.now
+    if fallen_silent := [rank for rank in idlers if job.rank(rank).calls_heartbeat]:
+        first = min(quiet[rank] for rank in fallen_silent)
+        return [rank for rank in fallen_silent if quiet[rank] <= first + 1], first
+    if len(job.ranks) == job.world_size and len(quiet) == len(running):
+        # A GPU may wait for the others in an operation that we cannot see.
+        off_gpu = [rank for rank in idlers if job.rank(rank).activity is not Activity.ON_GPU]
+        return off_gpu or idlers, max(quiet.values(), default=job.now)
+    return [], job.now
+
+
+def describe_idlers(ranks: list[int], job: JobSnapshot, why: str) -> Incident:
+    first, alone = min(ranks), len(ranks) == 1
+    who = "" if alone else f"of these, rank {first}: "
+    what = f"made no progress, though nobody waits for {'it' if alone else 'them'}; "
+    what += who + describe_activity(first, job)
+    advice = ADVICE[job.rank(first).activity]
+    if all(job.rank(rank).inits is None for rank in ranks):
+        what, advice = "made no progress, as far as it shows from outside", SEE_INSIDE
+    return Incident(
+        Cause.HANG,
+        job.hosts(ranks),
+        what,
+        rank=first if alone else None,
+        suspects=() if alone else tuple(sorted(ranks)),
+        frames=job.frames(first),
+        details=(*describe_circumstances(first, job), *describe_blind_spots(job), why),
+        advice=advice,
+    )
+
+
+def _has_own_limit(snapshot: RankSnapshot) -> bool:
+    return snapshot.section is not None and snapshot.section.timeout is not None
+
+
+def _overdue_section(job: JobSnapshot, stalls: list[Stall]) -> Incident | None:
+    overdue = [(each, each.overdue) for each in job.ranks.values() if each.overdue]
+    if not overdue:
+        return None
+    snapshot, section = min(overdue, key=lambda pair: is_waiting(pair[0]))
+    rank, what = snapshot.rank, f"section {section.name!r} took over its {section.timeout:g} s"
+    for stall in stalls:
+        if rank in stall.waiters:
+            return incident_of(stall, job, f"ended because on rank {rank} {what}")
+    waited_for = (incident_of(each, job, "") for each in stalls if rank in each.roots)
+    return replace(
+        next(waited_for, Incident(Cause.HANG, "", "")),
+        host=job.hosts([rank]),
+        what=f"{what}; {describe_activity(rank, job)}",
+        rank=rank,
+        suspects=(),
+        frames=job.frames(rank),
+        details=(),
+        advice="see what that line waits for, or give the section a longer timeout",
+    )

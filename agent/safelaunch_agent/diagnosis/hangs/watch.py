@@ -1,0 +1,160 @@
+"""Watches one attempt for hangs: when to look, when to warn, and when to end it."""
+
+import re
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from safelaunch_agent.diagnosis.hangs import limits
+from safelaunch_agent.diagnosis.hangs.job_snapshot import JobSnapshot
+from safelaunch_agent.diagnosis.hangs.stall_wording import warning_of
+from safelaunch_agent.diagnosis.hangs.stalls import Stall, find_stalls
+from safelaunch_agent.model.incidents import Incident
+from safelaunch_agent.model.instructions import Say
+from safelaunch_agent.model.messages import StackRequest
+from safelaunch_agent.model.node_snapshot import NodeSnapshot
+from safelaunch_agent.model.rank_snapshot import Activity
+from safelaunch_agent.model.timeouts import Timeouts
+from safelaunch_agent.model.wording import SPARED
+
+SILENT_AFTER = 3.0  # three beats, at their slowest
+STACKS_LIMIT = 3.0
+LONGEST_GAP = 3600.0
+RECOVERED_AFTER = 3.0  # evidence may be missing for a moment while a rank holds the GIL
+
+
+class HangWatch:
+    def __init__(self, timeouts: Timeouts) -> None:
+        self._timeouts = timeouts
+        self.probing = False  # some rank has waited for long, so all are to say where they stand
+        self.stack_request: StackRequest | None = None
+        self._stack_requests = 0
+        self._asked_at = 0.0
+        self._breach: tuple[Incident, Sequence[NodeSnapshot], float] | None = None
+        self._spared = False  # `--on-hang warn` has made a warning of the present breach
+        self._excused = float("-inf")
+        self._warned_of: float | None = None  # when the wait that we warned of began
+        self._last_stalled = 0.0
+        self._due_since: float | None = None
+        self._next_warning = self._gap = 0.0
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether it needs a review even though every rank makes progress."""
+        return self.probing or self.stack_request is not None or self._warned_of is not None
+
+    def review(self, nodes: Sequence[NodeSnapshot], now: float) -> Say | Incident | None:
+        """An incident ends the attempt."""
+        timeouts = self._timeouts
+        job = JobSnapshot(nodes, now, SILENT_AFTER)
+        if self.stack_request and not self._is_answered(self.stack_request, nodes, job):
+            return None
+        if self._breach:
+            incident = self._judge_again(*self._breach, answers=nodes)
+            return self._spare(incident, now) if timeouts.only_warns else incident
+        self._excuse_suspension(job)
+        stalls = find_stalls(job)
+        # A rank that falls silent may still wait: NCCL's watchdog takes the GIL before it aborts.
+        self.probing = any(
+            each.waits or (self.probing and not each.answers)
+            for node in nodes
+            for each in node.status.still_ranks
+        )
+        breach = limits.find_breach(job, stalls, timeouts.hang, self._excused)
+        if breach and self._spared:
+            self._last_stalled = now
+        elif breach:
+            self._breach = breach, nodes, now
+            self._ask(now, fatal=not timeouts.only_warns)
+            return None
+        return self._warn(job, stalls)
+
+    def _ask(self, now: float, fatal: bool) -> None:
+        self._stack_requests += 1
+        self.stack_request, self._asked_at = StackRequest(self._stack_requests, fatal), now
+
+    def _is_answered(
+        self, stack_request: StackRequest, nodes: Sequence[NodeSnapshot], job: JobSnapshot
+    ) -> bool:
+        audible = (node for node in nodes if node.heard >= self._asked_at - STACKS_LIMIT)
+        answered = all(node.status.stacks_taken == stack_request.number for node in audible)
+        return answered or job.now - self._asked_at >= STACKS_LIMIT
+
+    def _judge_again(
+        self,
+        breach: Incident,
+        nodes: Sequence[NodeSnapshot],
+        then: float,
+        answers: Sequence[NodeSnapshot],
+    ) -> Incident:
+        """Judged as things stood before the stacks were taken, which continues a stopped rank."""
+        job = JobSnapshot(nodes, then, SILENT_AFTER)
+        job.stacks = JobSnapshot(answers, then).stacks
+        found = limits.find_breach(job, find_stalls(job), self._timeouts.hang, self._excused)
+        return found or breach
+
+    def _spare(self, incident: Incident, now: float) -> Say:
+        self._breach, self.stack_request, self._spared, self._last_stalled = None, None, True, now
+        self._warned_of = self._asked_at if self._warned_of is None else self._warned_of
+        self._gap = max(self._gap, self._timeouts.hang_warning)
+        self._next_warning = now + min(self._gap, LONGEST_GAP)
+        details = [re.sub("^ended ", "it would be ended ", each) for each in incident.details]
+        return Say(f"warning: {replace(incident, details=(*details, SPARED)).in_full()}")
+
+    def _excuse_suspension(self, job: JobSnapshot) -> None:
+        activities = {each.activity for each in job.ranks.values()}
+        all_listed = len(job.ranks) == job.world_size
+        if all_listed and activities - {Activity.ENDED} == {Activity.FROZEN}:
+            self._excused = job.now
+
+    def _warn(self, job: JobSnapshot, stalls: list[Stall]) -> Say | None:
+        now, timeouts = job.now, self._timeouts
+        stacks_taken, self.stack_request = self.stack_request is not None, None
+        idlers, idle_since = limits.find_idlers(job, stalls)
+        notable = [
+            stall
+            for stall in stalls
+            if stall.escapers
+            or now - max(stall.since, self._excused) >= timeouts.hang_warning
+            or now - max(limits.stalled_since(stall, job), self._excused) >= timeouts.hang / 2
+        ]
+        idle = bool(idlers) and now - max(idle_since, self._excused) >= timeouts.hang / 2
+        if not notable and not idle:
+            self._due_since = None
+            return self._note_recovery(now)
+        self._last_stalled, since = now, notable[0].since if notable else idle_since
+        if self._due_since is None and now >= self._next_warning:
+            self._due_since = now
+        if self._due_since is None:
+            return None
+        unmeasured = notable and job.rank(notable[0].suspects[0]).activity is Activity.UNKNOWN
+        if unmeasured and not stacks_taken and now - self._due_since < STACKS_LIMIT:
+            return None
+        if not stacks_taken:
+            self._ask(now, fatal=False)
+            return None
+        self._due_since = None
+        first_gap = timeouts.hang_warning if notable and notable[0].escapers else 1.0
+        self._gap = min(2 * self._gap or max(now - since, first_gap), LONGEST_GAP)
+        if self._warned_of is None:
+            self._warned_of = since
+            if now + self._gap >= since + timeouts.hang - STACKS_LIMIT:  # the verdict will do
+                self._gap = max(self._gap, min(timeouts.hang, LONGEST_GAP))
+        self._next_warning = now + self._gap
+        if notable:
+            return Say(warning_of(notable[0], job))
+        return Say(f"warning: for {now - since:.0f} s, {limits.describe_idlers(idlers, job, '')}")
+
+    def _note_recovery(self, now: float) -> Say | None:
+        if self._warned_of is None or now - self._last_stalled < RECOVERED_AFTER:
+            return None
+        return self.conclude()
+
+    def conclude(self) -> Say | None:
+        """The job has got on, so a warning that still stands is taken back."""
+        if self._warned_of is None:
+            return None
+        waited, self._warned_of = self._last_stalled - self._warned_of, None
+        self._next_warning = self._gap = 0.0
+        self._spared = False
+        return Say(f"the job has recovered, after a wait of {waited:.0f} s")

@@ -1,0 +1,148 @@
+"""Decides when a node looks at its ranks. A job that makes progress is never looked at."""
+
+from collections.abc import Callable, Sequence
+
+from msgspec.structs import replace
+
+from safelaunch_agent.diagnosis.ranks.snapshot import snapshot_of
+from safelaunch_agent.model.instructions import (
+    Inspect,
+    MeasureWork,
+    NodeInstruction,
+    OrderRank,
+    TakeStacks,
+)
+from safelaunch_agent.model.messages import Directive, StackRequest
+from safelaunch_agent.model.rank_messages import Evidence, Order
+from safelaunch_agent.model.rank_snapshot import RankSnapshot
+from safelaunch_agent.model.rank_state import RankState
+from safelaunch_agent.model.stacks import Stacks, ThreadStack, fold
+from safelaunch_agent.model.timeouts import Timeouts
+
+STACKS_LIMIT = 2.0
+
+
+class Prober:
+    def __init__(
+        self,
+        ranks: Sequence[RankState],
+        timeouts: Timeouts,
+        emit: Callable[[NodeInstruction], None],
+    ) -> None:
+        self._ranks = ranks
+        self._timeouts = timeouts
+        self._emit = emit
+        self._next_look: float | None = None
+        self.still_ranks: tuple[RankSnapshot, ...] = ()
+        self._stopping = self._sealed = False
+        self._stack_request: StackRequest | None = None
+        self._awaited: set[int] = set()
+        self._deadline = 0.0
+        self._taken: dict[int, tuple[ThreadStack, ...]] = {}
+
+    # Snapshots
+
+    def advance(self, directive: Directive, finishing: bool, now: float) -> None:
+        if not self._stopping and directive.stack_request != self._stack_request:
+            self._stack_request, self._taken, self._awaited = directive.stack_request, {}, set()
+            if directive.stack_request:
+                self.take_stacks(
+                    now, directive.stack_request.fatal, native=directive.stack_request.fatal
+                )
+        self._awaited = {
+            each for each in self._awaited if self._ranks[each].alive and now < self._deadline
+        }
+        probing = directive.probing or bool(directive.stack_request) or self._has_long_wait(now)
+        still = self._find_still(now) if probing or self._timeouts.ends_hangs else []
+        self._look(still, probing, finishing, now)
+        if not self._sealed:
+            overdue = [rank for rank in self._ranks if rank.progress.overdue_section(now)]
+            listed = {rank.rank: rank for rank in (*still, *overdue)}
+            self.still_ranks = tuple(self._snapshot(rank, now) for rank in listed.values())
+        else:
+            self.still_ranks = tuple(map(self._amend, self._ranks, self.still_ranks))
+
+    def seal(self, now: float) -> None:
+        """Keep how things stood before our own signals changed them."""
+        if not self._sealed:
+            self.still_ranks = tuple(self._snapshot(rank, now) for rank in self._ranks)
+            self._sealed = True
+
+    def _amend(self, rank: RankState, sealed: RankSnapshot) -> RankSnapshot:
+        """The news of an exception or a crash may have been on its way to us at the time."""
+        late = self._snapshot(rank, sealed.wait_at)
+        if (rank.broken_wait or late.timed_out) and not sealed.waits:
+            return late
+        return replace(sealed, timed_out=late.timed_out, aborted=late.aborted)
+
+    def _snapshot(self, rank: RankState, now: float) -> RankSnapshot:
+        return snapshot_of(rank, now, self._timeouts.beat_interval)
+
+    def _has_long_wait(self, now: float) -> bool:
+        starts = (
+            rank.progress.wait_at for rank in self._ranks if rank.alive or rank.exit.returncode
+        )
+        return any(each is not None and now - each >= self._timeouts.probe_after for each in starts)
+
+    def _find_still(self, now: float) -> list[RankState]:
+        missed_a_beat = now - 1.5 * self._timeouts.beat_interval
+        return [rank for rank in self._ranks if rank.progress.progress_at <= missed_a_beat]
+
+    def _look(self, still: list[RankState], probing: bool, finishing: bool, now: float) -> None:
+        alive = [rank for rank in self._ranks if rank.alive]
+        interval = self._timeouts.beat_interval
+        if not (probing or finishing or self._stopping):
+            for rank in alive:
+                rank.evidence = Evidence()
+        if not (still or finishing):
+            self._next_look = None
+            for rank in alive:
+                rank.progress.work = None
+            return
+        if self._next_look is None:  # most endings are over before that
+            self._next_look = now if still else now + interval / 2
+        if now < self._next_look:
+            return
+        self._next_look = now + interval
+        still = [rank for rank in still if rank.alive]
+        for rank in alive if finishing else still if probing else ():
+            self._emit(OrderRank(rank.local_rank, Order.PROBE))
+            if rank.lingering:
+                self._emit(Inspect(rank.local_rank))
+        if still:
+            self._emit(MeasureWork(tuple(rank.local_rank for rank in still)))
+
+    # Stacks
+
+    def take_stacks(self, now: float, fatal: bool, native: bool = False) -> None:
+        self._deadline = now + STACKS_LIMIT
+        for rank in self._ranks:
+            if rank.alive and rank.progress.has_speaker and not rank.finalizing:
+                self._awaited.add(rank.local_rank)
+                # The native frames of a rank that waits are those of the wait.
+                self._emit(TakeStacks(rank.local_rank, fatal, native and not rank.evidence.waits))
+
+    def take_last_stacks(self, now: float) -> None:
+        self._stopping = True
+        if not (self._stack_request and self._stack_request.fatal):
+            self.take_stacks(now, fatal=True)
+
+    def receive(self, local_rank: int, threads: tuple[ThreadStack, ...]) -> None:
+        self._awaited.discard(local_rank)
+        if threads:
+            self._taken[local_rank] = threads
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._awaited)
+
+    @property
+    def stacks_taken(self) -> int:
+        return self._stack_request.number if self._stack_request and not self.busy else 0
+
+    def stacks(self, only_alive: bool = False) -> tuple[Stacks, ...]:
+        return fold(
+            Stacks((self._ranks[local_rank].rank,), threads)
+            for local_rank, threads in self._taken.items()
+            if not self.busy and (self._ranks[local_rank].alive or not only_alive)
+        )

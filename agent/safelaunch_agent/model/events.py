@@ -1,0 +1,139 @@
+"""What the daemon tells the state machines."""
+
+import enum
+from dataclasses import dataclass
+
+from safelaunch_agent.model.gpus import Gpu
+from safelaunch_agent.model.incidents import Incident
+from safelaunch_agent.model.messages import AgentKilled, Directive, Hold, NodeStatus
+from safelaunch_agent.model.rank_messages import RankNews, ScriptError
+from safelaunch_agent.model.stacks import Crash, ThreadStack
+
+
+@dataclass(frozen=True)
+class Tick:
+    pass
+
+
+@dataclass(frozen=True)
+class StoreSeen:
+    stopped: bool  # by a signal
+
+
+@dataclass(frozen=True)
+class StoreExited:
+    how: str
+
+
+@dataclass(frozen=True)
+class HungUp:
+    """A node's connection was closed. A live agent is back within a moment."""
+
+    node_id: str
+
+
+class Source(enum.Enum):
+    """One signal may reach a node by several of these ways."""
+
+    DIRECT = "the agent's own process"
+    GUARD = "the guard, which the ranks take for the launcher"
+    LAUNCHER = "the safelaunch that started srun"
+    HEAD = "another node"
+    TIME_LIMIT = "--warn-before"
+    CTL_STOP = "safelaunch-ctl stop"
+    CTL_SIGNAL = "safelaunch-ctl signal"
+
+
+@dataclass(frozen=True)
+class Signalled:
+    """`protocol/signals.py` decides whether it stops the job, or is for the ranks."""
+
+    number: int
+    source: Source = Source.DIRECT
+
+    @property
+    def by_ctl(self) -> bool:
+        return self.source in (Source.CTL_STOP, Source.CTL_SIGNAL)
+
+
+@dataclass(frozen=True)
+class HeadGone:
+    """The head's host says that nothing listens on the control port any more."""
+
+
+@dataclass(frozen=True)
+class Refused:
+    """The head breaks every handshake off."""
+
+
+@dataclass(frozen=True)
+class Fault:
+    """The node itself cannot go on."""
+
+    incident: Incident
+
+
+@dataclass(frozen=True)
+class RankSaid:
+    local_rank: int
+    report: RankNews
+    wrapped: bool = False  # from a Python process beneath the rank's own
+
+
+@dataclass(frozen=True)
+class SpeakerLeft:
+    """The Python that spoke for the rank has ended or given up, and the rank lives on."""
+
+    local_rank: int
+    barriers: int  # it will come to none of these any more
+    still_asks_for_stop: bool = False
+
+
+@dataclass(frozen=True)
+class RankExited:
+    local_rank: int
+    returncode: int | None  # negative for a signal; None if it never started or nobody saw its end
+    crash: Crash | None = None
+    memory_kill: str | None = None  # the cgroup's figures, if it has had a process killed
+    fatal_error: ScriptError | None = None  # native code's, or those of a Python beneath the rank
+
+
+@dataclass(frozen=True)
+class RankSeen:
+    """What the kernel shows of a rank."""
+
+    local_rank: int
+    stopped: bool
+    uninterruptible: bool = False
+    traced: bool = False  # a debugger holds it
+
+
+@dataclass(frozen=True)
+class WorkSeen:
+    local_rank: int
+    working: bool
+    in_kernel: bool = False
+    sending: bool = False
+
+
+@dataclass(frozen=True)
+class StacksTaken:
+    local_rank: int
+    threads: tuple[ThreadStack, ...]
+
+
+@dataclass(frozen=True)
+class LingerSeen:
+    local_rank: int
+    hold: Hold
+    inert: bool = False  # nothing in it could ever run again
+
+
+@dataclass(frozen=True)
+class Swept:
+    gpus: tuple[Gpu, ...] = ()  # as they were when the attempt failed
+
+
+RankEvent = RankSaid | SpeakerLeft | RankExited | RankSeen | WorkSeen | StacksTaken | LingerSeen
+NodeEvent = Tick | Directive | Signalled | HeadGone | Refused | Fault | Swept | RankEvent
+CoordinatorEvent = Tick | NodeStatus | AgentKilled | HungUp | StoreSeen | StoreExited | Fault

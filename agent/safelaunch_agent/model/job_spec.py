@@ -1,0 +1,126 @@
+"""Everything that an agent needs to know, already checked and resolved."""
+
+import enum
+import signal
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from safelaunch_agent.model.timeouts import Timeouts
+
+LARGEST_NUMBER = 10**9  # of seconds or of anything else: timers and messages can hold it
+FORWARDED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
+
+
+class Check(enum.Enum):
+    """The preflight check is an attempt like any other, with another command."""
+
+    NONE = "none"
+    FIRST = "first"
+    ONLY = "only"
+
+
+@dataclass(frozen=True)
+class Backend:
+    """One of torch's rendezvous handlers, to be asked where the head is."""
+
+    name: str
+    endpoint: str
+    config: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Rendezvous:
+    min_nodes: int
+    max_nodes: int
+    job_id: str  # nodes join only a head that has the same
+    run_id: str
+    host: str = "127.0.0.1"
+    ports: tuple[int, ...] = (0,)  # the head takes the first that is free
+    is_head: bool | None = None  # None: whichever agent on `host` takes the port first
+    node_rank: int | None = None
+    static: bool = False  # the store gets the named port, and the ranks the named host
+    loopback_only: bool = False
+    local_addr: str | None = None
+    listener_fd: int | None = None  # the head's port, if a parent has already bound it
+    backend: Backend | None = None
+    host_is_slurms: bool = False  # so SLURM may know its address, if DNS does not
+
+
+@dataclass(frozen=True)
+class Command:
+    program: tuple[str, ...]
+    arguments: tuple[str, ...]  # these may hold macros
+    is_python: bool
+    script: str | None  # a file that must exist
+
+
+@dataclass(frozen=True)
+class LogSpec:
+    """`redirects` and `tee` hold a mask for each local rank: 1 is stdout, 2 stderr."""
+
+    directory: str | None
+    redirects: tuple[int, ...]
+    tee: tuple[int, ...]
+    shown_ranks: frozenset[int] | None = None
+    prefix_template: str | None = None
+    stdout_filters: tuple[str, ...] = ()
+    stderr_filters: tuple[str, ...] = ()
+    plugin: str | None = None
+
+
+@dataclass(frozen=True)
+class SlurmJob:
+    id: str  # an array's task is named by its index, since the plain id may mean the whole array
+    plain_id: str
+    end_time: float | None = None  # by the wall clock, from the SLURM versions that tell it
+    warn_before: float = 0.0
+    requeues: int = 0
+    max_requeues: int | None = None  # None without --requeue
+
+
+@dataclass(frozen=True)
+class Launcher:
+    """Where the `safelaunch` that started srun listens."""
+
+    address: str
+    port: int
+    token: str
+    log_file: bytes | None  # its stderr, if that is a file
+
+
+@dataclass(frozen=True)
+class JobSpec:
+    command: Command
+    ranks: int
+    rendezvous: Rendezvous
+    logs: LogSpec
+    timeouts: Timeouts
+    stop_signals: tuple[int, ...]
+    role: str = "default"
+    max_restarts: int = 0
+    monitor_interval: float = 0.1
+    keep_descendants: bool = False
+    instrument: bool = True
+    environment: Mapping[str, str] = field(default_factory=dict)  # for every rank
+    devices: tuple[str, ...] | None = None  # one for each local rank, under --virtual-local-rank
+    cpus: tuple[frozenset[int], ...] | None = None  # for each local rank
+    print_events: bool = False
+    error_file: str | None = None
+    report: str | None = None
+    secret: bytes | None = field(default=None, repr=False)
+    check: Check = Check.NONE
+    metrics_file: str | None = None
+    preload: tuple[str, ...] = ()
+    slurm_job: SlurmJob | None = None
+    launcher: Launcher | None = None
+    shares_console: bool = False  # with the head, so that one line about a stop is enough
+    timer_file: str | None = None  # an empty one leaves the path to the agent
+    health_check_port: int | None = None
+
+    @property
+    def restarts_expected(self) -> bool:
+        return (
+            self.check is Check.FIRST
+            or self.max_restarts > 0
+            or self.rendezvous.min_nodes < self.rendezvous.max_nodes
+        )

@@ -1,0 +1,189 @@
+"""What agents and the head tell each other."""
+
+import enum
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from safelaunch_agent.model.ctl_messages import CtlQuery, CtlRequest, JobAnswer, NodeAnswer
+from safelaunch_agent.model.gpus import Gpu
+from safelaunch_agent.model.incidents import Incident, Verdict
+from safelaunch_agent.model.phases import Phase, Stage
+from safelaunch_agent.model.rank_snapshot import RankSnapshot
+from safelaunch_agent.model.stacks import Stacks
+from safelaunch_agent.model.version import PROTOCOL_VERSION
+
+EVERY_BARRIER = 2**31  # a rank that has exited keeps nobody waiting, at any barrier
+MOST_RANKS_PER_NODE = 4096
+
+Name = Annotated[str, Meta(max_length=300)]
+
+
+class Greeting(Struct, frozen=True):
+    """What the named port answers: whose job it is, and where its head listens."""
+
+    version: int
+    job_id: str
+    head_id: str
+    host: str
+    control_port: int
+    secured: bool = False
+    address: str | None = None  # the head's own end of the connection, which NAT may hide
+
+    def objection(self, job_id: str, secured: bool, where: str) -> tuple[str, str] | None:
+        """Why a node cannot join this head: for the node's log, and for the head's."""
+        if self.job_id != job_id:
+            return (
+                f"{where} is already in use by the job with --rdzv-id {self.job_id!r}, "
+                f"and ours is {job_id!r}; give each job a port of its own",
+                f"it belongs to the job with --rdzv-id {job_id[:200]!r}",
+            )
+        if self.version != PROTOCOL_VERSION:
+            versions = f"protocol {PROTOCOL_VERSION}, and the head {self.version}"
+            return (
+                f"this safelaunch speaks {versions}; install the same on every node",
+                f"its safelaunch speaks {versions}",
+            )
+        if self.secured != secured:
+            who = (
+                "the head has a secret and this node has none"
+                if self.secured
+                else "this node has a secret and the head has none"
+            )
+            return (
+                f"{who}; give all nodes the same SAFELAUNCH_SECRET or --secret-file",
+                "it has a secret, and the head has none",
+            )
+        return None
+
+
+class TurnedAway(Struct, frozen=True, tag=True):
+    """From a node that the greeting has ruled out. Every version sends and reads this alike."""
+
+    host: Name
+    why: Name
+
+
+class NodeInfo(Struct, frozen=True):
+    id: Name  # new for each agent process
+    job_id: str
+    host: Name
+    min_nodes: int
+    max_nodes: int
+    ranks: Annotated[int, Meta(ge=1, le=MOST_RANKS_PER_NODE)]
+    role: str = "default"
+    node_rank: int | None = None  # None leaves the place to the head
+    sort_key: str = ""
+    head_address: str | None = None  # how this node reached the head, unless by loopback
+    version: int = PROTOCOL_VERSION
+
+
+class Placement(Struct, frozen=True):
+    """One node's part in one attempt."""
+
+    attempt: int
+    restarts: int
+    max_restarts: int
+    run_id: str
+    master_addr: str
+    master_port: int
+    node_rank: int = 0
+    nodes: int = 1
+    first_rank: int = 0
+    world_size: int = 1
+    first_role_rank: int = 0
+    role_size: int = 1
+    checking: bool = False  # the ranks run the preflight check, and not the script
+    head_address: str | None = None  # None while every node is on the head's machine
+
+
+class Hold(enum.IntEnum):
+    """What keeps a finished script's process alive. The liveliest part counts."""
+
+    NOTHING = 0
+    BLOCKED = 1
+    POLLING = 2
+    WORKING = 3
+
+
+class Demand(Struct, frozen=True):
+    """Something that a rank is waiting to get from its peers."""
+
+    rank: int
+    operation: str
+    group: str | None = None  # None where the flight recorder does not show the wait
+    sequence: int = 0
+    peer: int | None = None  # None where it could be any
+    stuck: bool = False  # the rank does nothing else in the meantime
+
+
+class RankEnd(Struct, frozen=True):
+    rank: int
+    returncode: int | None
+    how: str
+    moments: dict[str, float]  # when it reached each step of its life, on the node's clock
+    heeded_warning: bool = False
+
+
+class StackRequest(Struct, frozen=True):
+    """A request for every rank's stacks."""
+
+    number: int
+    fatal: bool = False  # the ranks are about to be ended, so the look may disturb them
+
+
+class NodeStatus(Struct, frozen=True, tag=True, omit_defaults=True):
+    node: NodeInfo
+    serial: int = 0
+    clock: float = 0.0  # only ever compared with moments from the same node
+    attempt: int = -1
+    stage: Stage = Stage.CLEAR
+    barrier: int = 0  # the last barrier that all of the node's ranks have reached
+    unfinished: tuple[int, ...] = ()  # the ranks that others may be waiting for
+    finishing: bool = False  # some rank is at a barrier, or past its last line and still alive
+    demands: tuple[Demand, ...] = ()
+    hold: Hold = Hold.NOTHING
+    incidents: tuple[Incident, ...] = ()
+    stop_signal: int | None = None
+    stopped_by_ctl: bool = False
+    kill_now: bool = False
+    signals: dict[int, int] = {}  # how many of each it has passed to its ranks
+    warned: bool = False  # one of them has had SIGUSR1
+    furthest_call: int | None = None  # of `stop_requested()`, once its ranks hold still
+    still_ranks: tuple[RankSnapshot, ...] = ()
+    stacks_taken: int = 0  # the `StackRequest` that `stacks` answers
+    stacks: tuple[Stacks, ...] = ()
+    ends: tuple[RankEnd, ...] = ()  # once the node is clear
+    gpus: tuple[Gpu, ...] = ()  # likewise, after a failure
+
+
+class AgentKilled(Struct, frozen=True, tag=True):
+    """From the guard of a killed agent: once at its death, and again when the node is clear."""
+
+    node_id: str
+    clear: bool
+
+
+class Directive(Struct, frozen=True, tag=True, omit_defaults=True):
+    phase: Phase
+    serial: int = 0
+    attempt: int = -1
+    placement: Placement | None = None  # None for a spare
+    script_follows: bool = False  # this attempt is only the check, so its success is not the job's
+    barrier: int = 0  # the last barrier that every rank of the job has reached
+    finishing: bool = False
+    demands: tuple[Demand, ...] = ()
+    overdue: bool = False  # finished ranks have idled for long enough to be reported
+    dismissals: int = 0  # how often they have idled past their limit
+    stop_signal: int | None = None  # None while nobody has asked for the job to stop
+    kill_now: bool = False
+    signals: dict[int, int] = {}
+    wants_stop: bool = False
+    stop_call: int | None = None  # from which on `stop_requested()` is true
+    probing: bool = False  # some rank has waited for long, so all are to say where they stand
+    stack_request: StackRequest | None = None
+    verdict: Verdict | None = None
+
+
+Upward = NodeStatus | AgentKilled | TurnedAway | CtlRequest | NodeAnswer
+Downward = Directive | CtlQuery | JobAnswer

@@ -1,0 +1,17 @@
+"""What the head knows of one node in the present attempt."""
+
+from dataclasses import dataclass
+
+from safelaunch_agent.model.messages import NodeStatus
+
+
+@dataclass(frozen=True)
+class NodeSnapshot:
+    host: str
+    ranks: range
+    status: NodeStatus
+    heard: float  # when the status came, on the head's clock
+
+    def on_heads_clock(self, moment: float) -> float:
+        """By how long before the status it was, so no two hosts' clocks are ever compared."""
+        return self.heard - (self.status.clock - moment)

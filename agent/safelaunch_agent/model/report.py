@@ -1,0 +1,141 @@
+"""The JSON report. Its format is public, so it is spelled out here and borrows no other type."""
+
+from collections.abc import Sequence
+
+import msgspec
+from msgspec import Struct
+
+from safelaunch_agent.model.history import AttemptRecord
+from safelaunch_agent.model.incidents import Cause, Incident, Verdict
+from safelaunch_agent.model.stacks import Frame
+
+FORMAT_VERSION = 1
+
+
+class Line(Struct):
+    file: str
+    line: int
+    function: str
+    source: str
+
+
+class RootCause(Struct):
+    kind: str
+    summary: str
+    rank: int | None
+    suspects: list[int]
+    host: str
+    what: str
+    frames: list[Line]
+    details: list[str]
+    affected: str
+    advice: str
+
+
+class TimelineEvent(Struct):
+    time: float
+    event: str
+
+
+class RankReport(Struct):
+    rank: int
+    host: str
+    returncode: int | None
+    end: str
+    timeline: dict[str, float]
+
+
+class ThreadReport(Struct):
+    name: str
+    handling: str | None
+    frames: list[Line]
+
+
+class StackReport(Struct):
+    ranks: list[int]
+    threads: list[ThreadReport]
+
+
+class AttemptReport(Struct):
+    number: int
+    root_cause: RootCause | None
+    timeline: list[TimelineEvent]
+    ranks: list[RankReport]
+    stacks: list[StackReport]
+
+
+class Origin(Struct):
+    job: str  # new for each launch, and the same on all its nodes
+    host: str
+    whole_job: bool  # False if it comes from another node than the head, and has only its ranks
+    started: str
+    command: list[str]
+
+
+class Report(Struct):
+    format_version: int
+    outcome: str
+    exit_code: int
+    root_cause: RootCause | None
+    origin: Origin
+    attempts: list[AttemptReport]
+
+
+def build(verdict: Verdict, attempts: Sequence[AttemptRecord], origin: Origin) -> Report:
+    cause = verdict.root_cause
+    outcome = "succeeded" if not cause else "stopped" if cause.cause is Cause.SIGNAL else "failed"
+    records = list(map(_attempt, attempts))
+    return Report(FORMAT_VERSION, outcome, verdict.exit_code, _root_cause(cause), origin, records)
+
+
+def encode(report: Report) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(report), indent=1) + b"\n"
+
+
+def _attempt(record: AttemptRecord) -> AttemptReport:
+    return AttemptReport(
+        record.number,
+        _root_cause(record.root_cause),
+        [TimelineEvent(round(time, 3), event) for time, event in record.timeline],
+        [
+            RankReport(end.rank, host, end.returncode, end.how, _rounded(end.moments))
+            for host, end in sorted(record.ends, key=lambda pair: pair[1].rank)
+        ],
+        [
+            StackReport(
+                list(stacks.ranks),
+                [
+                    ThreadReport(each.name, each.handling, _lines(each.frames))
+                    for each in stacks.threads
+                ],
+            )
+            for stacks in record.stacks
+        ],
+    )
+
+
+def _root_cause(cause: Incident | None) -> RootCause | None:
+    if cause is None:
+        return None
+    return RootCause(
+        cause.cause.value,
+        str(cause),
+        cause.rank,
+        list(cause.suspects),
+        cause.host,
+        cause.what,
+        _lines(cause.frames),
+        list(cause.details),
+        cause.affected,
+        cause.advice,
+    )
+
+
+def _lines(frames: Sequence[Frame]) -> list[Line]:
+    return [Line(frame.file, frame.line, frame.function, frame.source) for frame in frames]
+
+
+def _rounded(moments: dict[str, float]) -> dict[str, float]:
+    return {
+        step: round(time, 3) for step, time in sorted(moments.items(), key=lambda each: each[1])
+    }

@@ -1,0 +1,90 @@
+"""Python stacks: their form on the wire, how equal ones fold, and how they read."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from msgspec import Struct
+
+from safelaunch_agent.model.wording import numbered
+
+DEEPEST_STACK = 40
+
+_INSTALLED = re.compile(r"/(site|dist)-packages/|/lib(64)?/python3\.\d+t?/|^<frozen ")
+_TORCH_OR_PYTHON = re.compile(r"-packages/torch/|/python3\.\d+t?/(?!site-|dist-)|^<frozen ")
+
+
+class Frame(Struct, frozen=True):
+    file: str
+    line: int
+    function: str
+    source: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line} in {self.function}"
+
+
+class ThreadStack(Struct, frozen=True):
+    name: str
+    frames: tuple[Frame, ...]  # the outermost first
+    handling: str | None = None  # the exception that the thread is unwinding or handling
+
+
+class Stacks(Struct, frozen=True):
+    """All threads of these ranks, the main one first."""
+
+    ranks: tuple[int, ...]
+    threads: tuple[ThreadStack, ...]
+
+
+class Crash(Struct, frozen=True):
+    """Where a fatal signal struck. The main thread stands in for one that is not Python's."""
+
+    frames: tuple[Frame, ...]
+    in_native_thread: bool
+
+
+def fold(stacks: Iterable[Stacks]) -> tuple[Stacks, ...]:
+    """The rarest first, since the odd one out is mostly the culprit."""
+    ranks: dict[tuple[ThreadStack, ...], list[int]] = {}
+    for each in stacks:
+        ranks.setdefault(each.threads, []).extend(each.ranks)
+    folded = (Stacks(tuple(sorted(group)), threads) for threads, group in ranks.items())
+    return tuple(sorted(folded, key=lambda each: (len(each.ranks), each.ranks)))
+
+
+def is_installed(file: str) -> bool:
+    return bool(_INSTALLED.search(file))
+
+
+def users_frames(frames: Sequence[Frame]) -> tuple[Frame, ...]:
+    """For a program that is itself installed, all but torch's and Python's count as the user's."""
+    for foreign in (_INSTALLED, _TORCH_OR_PYTHON):
+        if own := tuple(frame for frame in frames if not foreign.search(frame.file)):
+            return own
+    return tuple(frames)
+
+
+def describe_frames(frames: Iterable[Frame], indent: str) -> list[str]:
+    """In the form of a traceback, which editors and terminals turn into links."""
+    lines = []
+    for frame in frames:
+        lines.append(f'{indent}File "{frame.file}", line {frame.line}, in {frame.function}')
+        if frame.source:
+            lines.append(f"{indent}  {frame.source}")
+    return lines
+
+
+def describe_stacks(stacks: Sequence[Stacks], most: int | None = None) -> str:
+    """Past `most` kinds it keeps the rarest, and the commonest to compare them with."""
+    shown = stacks if most is None or len(stacks) <= most else [*stacks[: most - 1], stacks[-1]]
+    lines = []
+    for each in shown:
+        lines.append(f"  {numbered('rank', each.ranks)}:")
+        if not each.threads:
+            lines.append("    no stack: stopped by a signal, not yet started, or not Python")
+        for thread in each.threads:
+            handling = f", handling {thread.handling}" if thread.handling else ""
+            lines += [f"    {thread.name}{handling}", *describe_frames(thread.frames, " " * 6)]
+    if len(shown) < len(stacks):
+        lines.append(f"  and {len(stacks) - len(shown)} other stacks, which --report keeps")
+    return "\n".join(lines)

@@ -1,0 +1,63 @@
+"""How long each wait may take."""
+
+import signal
+from dataclasses import dataclass
+
+# For a peer that has hung up; and for any once the job is over, or has been asked to stop.
+IMPATIENT_SILENCE = 5.0
+# Beyond --heartbeat-timeout, so that a cut just short of it still leaves time to connect again.
+TIME_TO_RECONNECT = 3.0
+
+
+@dataclass(frozen=True)
+class Timeouts:
+    """In seconds; `math.inf` is never."""
+
+    heartbeat: float = 60.0
+    barrier: float = 60.0
+    exit: float = 60.0
+    shutdown: float = 30.0
+    after_term: float | None = None  # in place of `shutdown`, when the job gets SIGTERM
+    join: float = 600.0
+    last_call: float = 30.0
+    uninterruptible: float = float("inf")
+    hang: float = float("inf")
+    hang_warning: float = 60.0
+    only_warns: bool = False  # no hang ends the job, whatever its limit or proof
+
+    @property
+    def beat_interval(self) -> float:
+        return min(0.5 if self.ends_hangs else 1.0, self.heartbeat / 4)
+
+    def heads_interval(self, nodes: int) -> float:
+        """The head beats less often in a large job, where each beat goes to thousands."""
+        return 0.9 * min(self.beat_interval * (1 + nodes / 2048), 3.0, self.heartbeat / 4)
+
+    @property
+    def ends_hangs(self) -> bool:
+        return self.hang < float("inf")
+
+    @property
+    def probe_after(self) -> float:
+        """A shorter wait is not looked into, since a look costs every rank a tenth of a second."""
+        return min(4.0, self.hang / 4, self.hang_warning / 2)
+
+    @property
+    def last_straggler(self) -> float:
+        """How long a live agent may need after another has left: to stop its ranks, and sweep."""
+        return self.longest_shutdown + 15
+
+    @property
+    def longest_shutdown(self) -> float:
+        return max(self.shutdown, self.after_term or 0)
+
+    def grace(self, stop_signal: int | None) -> float:
+        """`stop_signal` is None after a failure."""
+        terminated = stop_signal == signal.SIGTERM
+        return self.after_term if terminated and self.after_term is not None else self.shutdown
+
+    def silence_limit(self, impatient: bool) -> float:
+        return min(self.heartbeat, IMPATIENT_SILENCE) if impatient else self.heartbeat
+
+    def is_lost(self, silence: float, impatient: bool) -> bool:
+        return silence > self.silence_limit(impatient) + (0 if impatient else TIME_TO_RECONNECT)

@@ -1,0 +1,27 @@
+"""Tells torch's errors about a peer or a timeout from a rank's own failure."""
+
+import re
+
+from safelaunch_agent.model.incidents import Cause
+
+LOST_PEER_ERRORS = re.compile(
+    r"gloo/transport.*(Connection closed by|Connection reset by|Read error|Broken pipe|writev)"
+    r"|Application timeout caused pair closure"
+    r"|DistNetworkError(?!.*failed to listen)|ncclRemoteError|remote process exited",
+    re.DOTALL,
+)
+
+TIMEOUT_ERRORS = re.compile(
+    r"gloo/transport.*Timed out waiting|collective operation timeout|monitoredBarrier"
+    r"|DistStoreError.*(wait timeout|Timed out|Socket Timeout)"
+    r"|store->get\(.*got error: (wait timeout|Socket Timeout)|NCCL communicator was aborted"
+    r"|Wait timeout|^RuntimeError: Socket Timeout",
+    re.DOTALL,
+)
+
+
+def kind_of_error(text: str) -> Cause:
+    """Only torch's own errors about its peers are consequences."""
+    if TIMEOUT_ERRORS.search(text):
+        return Cause.TIMED_OUT
+    return Cause.LOST_PEER if LOST_PEER_ERRORS.search(text) else Cause.RANK_FAILED

@@ -1,0 +1,55 @@
+"""What a rank waits for from other ranks: a collective, a send, a receive or an init."""
+
+import enum
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+Spans = tuple[tuple[int, int, int], ...]  # the arguments of `range`, which keep a group small
+
+
+class WaitKind(enum.Enum):
+    COLLECTIVE = "collective"
+    PEER = "peer"  # a send or a receive
+    INIT = "init"
+    UNKNOWN = "unknown"  # the stack shows a wait, but not for what
+
+
+class Wait(Struct, frozen=True):
+    kind: WaitKind
+    operation: str
+    group: str | None = None  # the same on all its members, and on no other rank
+    group_name: str = ""  # for people
+    members: Spans = ()  # as the default group numbers them; empty for an init outside the job
+    sequence: int = 0  # of the oldest collective that is pending; 0 where graphs spoil the count
+    last_sequence: int = 0
+    payload: str = ""
+    payload_size: int | None = None  # in bytes, if all members must give the same
+    peer: int | None = None  # as the default group numbers it
+    timeout: float | None = None
+    on_device: bool = False  # as NCCL's is: the rank may go on while it is pending
+    queued: bool = False  # the GPU has not come to it
+    recorded: bool = True  # if not, it is the latest one started, and may have ended long ago
+
+
+def is_conjecture(wait: Wait, recorder_problem: str) -> bool:
+    """Counts alone may name a rank, but never end a job: in some torches they drift apart."""
+    return not wait.recorded and bool(recorder_problem)
+
+
+def to_spans(numbers: Iterable[int]) -> Spans:
+    spans: list[range] = []
+    for number in sorted(numbers):
+        last = spans[-1] if spans else range(0)
+        if len(last) == 1 or (last and number == last[-1] + last.step):
+            spans[-1] = range(last.start, number + 1, number - last[-1])
+        else:
+            spans.append(range(number, number + 1))
+    return tuple((span.start, span.stop, span.step) for span in spans)
+
+
+def from_spans(spans: Spans, world_size: int) -> set[int]:
+    ranges = (
+        range(max(start, 0), min(stop, world_size), max(step, 1)) for start, stop, step in spans
+    )
+    return {number for each in ranges for number in each}

@@ -1,0 +1,73 @@
+"""Writes the report, whole or not at all."""
+
+import contextlib
+import datetime
+import os
+import uuid
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import msgspec
+
+from safelaunch_agent.model import report
+from safelaunch_agent.model.history import AttemptRecord
+from safelaunch_agent.model.incidents import Verdict
+from safelaunch_agent.model.job_spec import Command
+from safelaunch_agent.output.logs import Logs
+from safelaunch_agent.system.linux import HOST
+
+DEFAULT_NAME = "report.json"
+
+
+class _Signed(msgspec.Struct):
+    origin: report.Origin
+
+
+class ReportFile:
+    def __init__(
+        self, path: str | None, command: Command, logs: Logs, say: Callable[[str], None]
+    ) -> None:
+        """Without a `path` it goes beside the logs, if those are kept."""
+        self._path = path
+        self._words = (*command.program, *command.arguments)
+        self._logs = logs
+        self._say = say
+        self._started = datetime.datetime.now(datetime.timezone.utc)
+
+    def write(
+        self, job_id: str, verdict: Verdict, attempts: Sequence[AttemptRecord], whole_job: bool
+    ) -> None:
+        """The head writes before any other node has the verdict, and those leave its file alone."""
+        folder = self._logs.kept_folder
+        path = Path(self._path) if self._path else folder and folder / DEFAULT_NAME
+        if path is None or _job_of(path) == job_id:
+            return
+        started = self._started.isoformat(timespec="milliseconds")
+        command = [os.fsencode(word).decode(errors="replace") for word in self._words]
+        origin = report.Origin(job_id, HOST, whole_job, started, command)
+        try:
+            replace_file(path, report.encode(report.build(verdict, attempts, origin)))
+        except OSError as error:
+            self._say(f"warning: cannot write the report {path}: {error.strerror}")
+
+
+def _job_of(path: Path) -> str | None:
+    with contextlib.suppress(OSError, msgspec.DecodeError):
+        if path.is_file():
+            return msgspec.json.decode(path.read_bytes(), type=_Signed).origin.job
+    return None
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    if path.exists() and not path.is_file():  # such as a pipe, which must not be replaced
+        path.write_bytes(content)
+        return
+    path = path.resolve()
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_bytes(content)
+        draft.replace(path)
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()

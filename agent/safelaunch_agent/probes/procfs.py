@@ -1,0 +1,44 @@
+"""Reads `/proc`. A process that is gone, or a file that this kernel lacks, reads as empty."""
+
+import contextlib
+import os
+import re
+
+
+def read(*path: object) -> str:
+    try:
+        with open("/".join(map(str, ("/proc", *path))), errors="replace") as file:
+            return file.read()
+    except OSError:
+        return ""
+
+
+def fields(*path: object) -> dict[str, str]:
+    pairs = (line.partition(":") for line in read(*path).splitlines())
+    return {name: value.strip() for name, _, value in pairs}
+
+
+def numbered_entries(*path: object) -> list[int]:
+    try:
+        return [int(name) for name in os.listdir("/".join(map(str, ("/proc", *path))))]
+    except OSError:
+        return []
+
+
+def state(pid: int) -> str:
+    """One letter. A process that a debugger has stopped is "t", not "T"."""
+    status = fields(pid, "status")
+    letter = status.get("State", "")[:1]
+    return "t" if letter == "T" and status.get("TracerPid", "0") != "0" else letter
+
+
+def catches(pid: int, signal_number: int) -> bool:
+    return bool(int(fields(pid, "status").get("SigCgt", "0"), 16) >> (signal_number - 1) & 1)
+
+
+def pipe_or_socket_inode(pid: int, descriptor: int) -> int | None:
+    with contextlib.suppress(OSError):
+        target = os.readlink(f"/proc/{pid}/fd/{descriptor}")
+        if match := re.fullmatch(r"(?:pipe|socket):\[(\d+)\]", target):
+            return int(match[1])
+    return None

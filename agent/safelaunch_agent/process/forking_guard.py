@@ -1,0 +1,122 @@
+"""The guard under `--preload`: it imports the modules once, and forks the ranks and the store.
+
+It runs inside the `sitecustomize` of the very command that a rank would be started with. A fork
+only has to return from there, and the interpreter goes on to run the script by itself.
+"""
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from safelaunch_agent.process import guard_messages as messages
+from safelaunch_agent.process import preloading
+from safelaunch_agent.process.guard_process import GuardProcess, become_rank
+from safelaunch_agent.system import linux
+
+
+class _IsRank(BaseException):
+    """Takes a fork out of the guard's loop."""
+
+
+class ForkingGuard(GuardProcess):
+    def load(self) -> None:
+        # A subprocess that a module starts must not hold these open.
+        for descriptor in (self._config.console_fd, self._config.lifeline_fd):
+            os.set_inheritable(descriptor, False)
+        try:
+            self._reseed: Callable[[], None] = preloading.load(self._config.preload)
+        except preloading.Refusal as refusal:
+            self._link.send(messages.Loaded(str(refusal)))
+            os._exit(1)
+        # Not `gc.freeze()`: forks would exit sooner, but leave `__main__`'s files unflushed.
+        watched = (signal.SIGCHLD, *linux.TREE_SIGNALS)
+        self._handlers: dict[int, Any] = {each: signal.getsignal(each) for each in watched}
+        self._link.send(messages.Loaded())
+
+    def _start(self, request: messages.Spawn | messages.ForkStore, descriptors: list[int]) -> int:
+        if isinstance(request, messages.ForkStore):
+            return self._fork_store(request, descriptors)
+        if request.fresh:
+            return super()._start(request, descriptors)
+        guard = os.getpid()
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, linux.TREE_SIGNALS)
+        try:
+            if pid := os.fork():
+                self._ranks[pid] = None
+                return pid
+            self._become_rank(request, descriptors, guard)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        raise _IsRank
+
+    def _become_rank(self, request: messages.Spawn, streams: list[int], guard: int) -> None:
+        try:
+            become_rank(request, guard)
+            self._let_go(keep_console=request.shares_console)
+            for target, stream in enumerate(streams, 1):
+                os.dup2(stream, target)
+                os.close(stream)
+            os.environb.update(request.environment)
+            sys.orig_argv = list(map(os.fsdecode, request.argv))
+            if count := request.script_arguments:
+                sys.argv[-count:] = sys.orig_argv[-count:]
+            self._reseed()
+            # Before Python 3.13 a fork's main thread keeps the id of its parent's.
+            vars(threading.main_thread())["_native_id"] = os.getpid()
+        except Exception:  # it must never go on as a second guard
+            traceback.print_exc()
+            os._exit(1)
+
+    def _fork_store(self, request: messages.ForkStore, descriptors: list[int]) -> int:
+        """By way of a child that ends at once, so that the agent inherits it and not we."""
+        reader, writer = os.pipe()
+        linux.adopt_orphans(False)
+        try:
+            if not (child := os.fork()):
+                try:
+                    signal.pthread_sigmask(signal.SIG_BLOCK, linux.TREE_SIGNALS)
+                    if store := os.fork():
+                        os.write(writer, str(store).encode())
+                    else:
+                        self._become_store(request, *descriptors)
+                finally:
+                    os._exit(1)
+            os.waitpid(child, 0)
+            os.write(writer, b" ")
+            if not (pid := os.read(reader, 32).strip()):
+                raise OSError("the fork failed")
+            return int(pid)
+        finally:
+            linux.adopt_orphans()
+            os.close(reader)
+            os.close(writer)
+
+    def _become_store(self, request: messages.ForkStore, listener: int, lifeline: int) -> None:
+        from safelaunch_agent.process import store_process
+
+        os.setsid()
+        self._let_go(keep_console=False)
+        store_process.serve(store_process.StoreConfig(request.patience, listener, lifeline))
+
+    def _let_go(self, keep_console: bool) -> None:
+        signal.set_wakeup_fd(-1)
+        for number, handler in self._handlers.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        self._link.socket.close()
+        for descriptor in (self._signals, self._wakeup, self._config.lifeline_fd):
+            os.close(descriptor)
+        if not keep_console:
+            os.close(self._config.console_fd)
+
+
+def serve() -> None:
+    """Returns only in a new rank."""
+    guard = ForkingGuard()
+    guard.load()
+    with contextlib.suppress(_IsRank):
+        guard.serve()

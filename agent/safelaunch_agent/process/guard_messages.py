@@ -1,0 +1,71 @@
+"""What an agent and its guard tell each other."""
+
+from msgspec import Struct
+
+PRELOAD_VARIABLE = "_SAFELAUNCH_PRELOAD"  # it makes the script's command serve as the guard
+
+
+class Spawn(Struct, tag=True):
+    """Comes with two descriptors: the rank's stdout and stderr."""
+
+    argv: list[bytes]
+    environment: dict[bytes, bytes]  # on top of the guard's own
+    cpus: frozenset[int] | None
+    shares_console: bool
+    fresh: bool  # even under `--preload`
+    descriptor_limit: int
+    script_arguments: int  # how many of `argv`, from its end, are the script's own
+
+
+class ForkStore(Struct, tag=True):
+    """Comes with two descriptors: the store's listener and its lifeline."""
+
+    patience: float
+
+
+class GuardConfig(Struct):
+    console_fd: int
+    lifeline_fd: int
+    keep_descendants: bool
+    folder: bytes
+    preload: tuple[str, ...]
+
+
+class HeadAddress(Struct, tag=True):
+    """Whom to tell if the agent dies."""
+
+    head: tuple[str, int]
+    node_id: str
+    secret: bytes | None
+
+
+class CleanExit(Struct, tag=True):
+    """The agent has cleaned up by itself."""
+
+
+class Spawned(Struct, tag=True):
+    pid: int | None
+    error: str = ""
+
+
+class Loaded(Struct, tag=True):
+    """The modules of `--preload` are imported, unless there is an `error`."""
+
+    error: str = ""
+
+
+class Exited(Struct, tag=True):
+    pid: int
+    returncode: int
+
+
+class Childless(Struct, tag=True):
+    pass
+
+
+class GotSignal(Struct, tag=True):
+    number: int
+
+
+GuardRequest = Spawn | ForkStore | HeadAddress | CleanExit
+GuardNotice = Loaded | Spawned | Exited | Childless | GotSignal

@@ -1,0 +1,129 @@
+"""The guard: the parent of a node's ranks, and the heir of all their orphans.
+
+So a process is the job's if and only if it descends from the guard, whatever it does to its
+session or its environment. If the agent is killed, the guard ends them all and tells the head. A
+guard beside the ranks was rejected: once the agent is dead, nothing ties a daemon to the job.
+"""
+
+import contextlib
+import os
+import resource
+import select
+import shutil
+import signal
+import subprocess
+import time
+
+from safelaunch_agent.process import guard_messages as messages
+from safelaunch_agent.system import helpers, linux
+
+SWEEP_POLL = 0.05
+
+
+class GuardProcess:
+    def __init__(self) -> None:
+        self._config, self._link = helpers.connect(messages.GuardConfig, messages.GuardRequest)
+        self._ranks: dict[int, subprocess.Popen[bytes] | None] = {}
+        self._head_address: messages.HeadAddress | None = None
+        self._signals, self._wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+
+    def serve(self) -> None:
+        """Ends the process, unless a subclass raises an exception in a fork."""
+        linux.adopt_orphans()
+        signal.set_wakeup_fd(self._wakeup, warn_on_full_buffer=False)
+        for number in linux.not_ignored([signal.SIGCHLD, *linux.TREE_SIGNALS]):
+            signal.signal(number, lambda *_: None)  # not "ignore", which the ranks would inherit
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, linux.TREE_SIGNALS)
+        while self._take_turn():
+            pass
+        shutil.rmtree(self._config.folder, ignore_errors=True)
+        os._exit(0)  # the agent waits for this, and finalising takes longer than all the rest
+
+    def _take_turn(self) -> bool:
+        ready, _, _ = select.select([self._signals, self._link.socket.fileno()], [], [])
+        if self._signals in ready:
+            for number in os.read(self._signals, 256):
+                if number != signal.SIGCHLD:  # a rank means the launcher by its parent
+                    self._link.send(messages.GotSignal(number))
+            self._reap()
+        if self._link.socket.fileno() not in ready:
+            return True
+        try:
+            request, descriptors = self._link.receive_with_descriptors()
+        except EOFError:
+            self._clean_up_for_agent()
+            return False
+        if isinstance(request, messages.HeadAddress):
+            self._head_address = request
+        elif not isinstance(request, messages.CleanExit):
+            try:
+                self._link.send(messages.Spawned(self._start(request, descriptors)))
+            except (OSError, subprocess.SubprocessError) as error:
+                self._link.send(messages.Spawned(None, str(error)))
+            for descriptor in descriptors:
+                os.close(descriptor)
+        return not isinstance(request, messages.CleanExit)
+
+    def _start(self, request: messages.Spawn | messages.ForkStore, descriptors: list[int]) -> int:
+        assert isinstance(request, messages.Spawn)
+        guard = os.getpid()
+        rank = subprocess.Popen(
+            request.argv,
+            env={**os.environb, **request.environment},
+            stdout=descriptors[0],
+            stderr=descriptors[1],
+            pass_fds=[self._config.console_fd] if request.shares_console else [],
+            preexec_fn=lambda: become_rank(request, guard),
+        )
+        self._ranks[rank.pid] = rank
+        return rank.pid
+
+    def _reap(self) -> bool:
+        """Whether any child is left."""
+        try:
+            while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
+                pid, returncode = reaped[0], os.waitstatus_to_exitcode(reaped[1])
+                if pid in self._ranks:
+                    if rank := self._ranks.pop(pid):
+                        rank.returncode = returncode  # or `subprocess` would wait for it again
+                    self._link.send(messages.Exited(pid, returncode))
+        except ChildProcessError:
+            self._link.send(messages.Childless())
+            return False
+        return True
+
+    def _clean_up_for_agent(self) -> None:
+        # Imported only now, which keeps the guard of a healthy job small and quick to start.
+        from safelaunch_agent.net import agent_killed
+        from safelaunch_agent.probes import process_tree
+        from safelaunch_agent.process import descendants
+
+        def doomed() -> list[process_tree.Process]:
+            found = process_tree.below(os.getpid())
+            return [
+                each
+                for each in found
+                if each.pid in self._ranks or not self._config.keep_descendants
+            ]
+
+        with contextlib.ExitStack() as announcing:
+            if to := self._head_address:
+                announcing.enter_context(agent_killed.announce(to.head, to.node_id, to.secret))
+            sweeper = descendants.Sweeper(time.monotonic())
+            while self._reap() and (self._ranks or not self._config.keep_descendants):
+                if sweeper.step(doomed(), time.monotonic()):
+                    break
+                time.sleep(SWEEP_POLL)
+
+
+def become_rank(request: messages.Spawn, guard: int) -> None:
+    os.setsid()
+    linux.signal_at_parents_death(signal.SIGKILL, guard)
+    if request.cpus:
+        os.sched_setaffinity(0, request.cpus)
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (request.descriptor_limit, hard))
+
+
+def main() -> None:
+    GuardProcess().serve()

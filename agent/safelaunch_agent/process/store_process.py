@@ -1,0 +1,96 @@
+"""The process that runs torch's own TCPStore, so that the agent need not import torch."""
+
+import contextlib
+import gc
+import os
+import signal
+import socket
+import sys
+import time
+import warnings
+from collections.abc import Iterator
+from typing import NoReturn
+
+import psutil
+from msgspec import Struct
+
+from safelaunch_agent.net.ip import own_address
+from safelaunch_agent.system import helpers
+from safelaunch_agent.system.helpers import Link
+from safelaunch_agent.system.linux import TREE_SIGNALS
+
+CLIENT_POLL = 0.1
+
+
+class StoreConfig(Struct):
+    patience: float  # for other nodes' ranks, once this node's agent and guard are dead
+    listener_fd: int
+    lifeline_fd: int
+    keeps_standby: bool = False
+
+
+def main() -> None:
+    config, link = helpers.connect(StoreConfig, None)
+    serve(config, link if config.keeps_standby else None)
+
+
+def serve(config: StoreConfig, standby_link: Link[None] | None = None) -> NoReturn:
+    listener_fd = config.listener_fd
+    for number in TREE_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    warnings.simplefilter("ignore")  # the ranks import torch too, and show them
+
+    gc.disable()  # it slows the import down, and nothing runs in Python after that
+    sys.modules.setdefault("numpy", None)  # type: ignore[arg-type]  # likewise
+    from torch.distributed import TCPStore
+
+    if standby_link:
+        _leave_standbys(standby_link)
+
+    with socket.socket(fileno=os.dup(listener_fd)) as listener:
+        host, port = own_address(listener)
+    options = {"is_master": True, "wait_for_workers": False, "master_listen_fd": listener_fd}
+    try:
+        with _stderr_closed():
+            _store = TCPStore(host, port, **options)
+    except RuntimeError:  # in an older torch, only the older server takes a socket
+        _store = TCPStore(host, port, use_libuv=False, **options)
+
+    # An agent that lives ends us with SIGKILL. This returns once it and its guard are both dead,
+    # which means that this node's ranks are gone. Those of the other nodes may not be.
+    os.read(config.lifeline_fd, 1)
+    deadline = time.monotonic() + config.patience
+    while _count_clients(port) > 1 and time.monotonic() < deadline:  # one is `_store` itself
+        time.sleep(CLIENT_POLL)
+    os._exit(0)
+
+
+@contextlib.contextmanager
+def _stderr_closed() -> Iterator[None]:
+    """torch's C++ logs an error before it raises it."""
+    saved = os.dup(2)
+    with open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), 2)
+    try:
+        yield
+    finally:
+        os.dup2(saved, 2)
+        os.close(saved)
+
+
+def _leave_standbys(link: Link[None]) -> None:
+    """Forks the next attempt's store, which then need not import torch. Returns in each in turn."""
+    while not os.fork():
+        link.send(os.getpid())
+        try:
+            link.receive()
+        except EOFError:
+            os._exit(0)
+    link.socket.close()
+
+
+def _count_clients(port: int) -> int:
+    return sum(
+        connection.status == psutil.CONN_ESTABLISHED and connection.laddr.port == port
+        for connection in psutil.Process().net_connections("tcp")
+    )

@@ -1,0 +1,98 @@
+"""Holds a finished rank before its destroy until all have come, or until a peer needs it gone."""
+
+from collections.abc import Callable, Sequence
+
+from safelaunch_agent.diagnosis.ranks import demands
+from safelaunch_agent.model.instructions import NodeInstruction, Release, Say
+from safelaunch_agent.model.messages import EVERY_BARRIER, Demand, Directive, Hold
+from safelaunch_agent.model.rank_state import RankState, living
+from safelaunch_agent.model.timeouts import Timeouts
+from safelaunch_agent.model.wording import SAME_STEPS, numbered
+from safelaunch_agent.protocol.stopping import Stopping
+from safelaunch_agent.protocol.stuck_ranks import StuckRanks
+
+GPUS_LAST_CHANCE = 2.0
+STALE_BEATS = 1.5  # for which a peer may still report a wait that has ended
+
+
+class Barrier:
+    def __init__(
+        self,
+        ranks: Sequence[RankState],
+        stopping: Stopping,
+        stuck: StuckRanks,
+        timeouts: Timeouts,
+        emit: Callable[[NodeInstruction], None],
+    ) -> None:
+        self._ranks = ranks
+        self._stopping = stopping
+        self._stuck = stuck
+        self._timeouts = timeouts
+        self._emit = emit
+
+    @property
+    def reached(self) -> int:
+        """The last one that all ranks have come to.
+
+        A rank with collectives pending holds it shut, so that we see who owes them.
+        """
+        reached = (
+            rank.barrier - (rank.pending and not self._stopping.begun)
+            for rank in living(self._ranks)
+        )
+        return min(reached, default=EVERY_BARRIER)
+
+    def open(self, directive: Directive, now: float) -> None:
+        timeout, gave_up = self._timeouts.barrier, []
+        for rank in living(self._ranks):
+            if rank.waiting_since is None:
+                continue
+            all_there = rank.barrier <= directive.barrier
+            # After a mere signal, a peer that is still saving may yet complete what is pending.
+            no_more_to_come = all_there or self._stopping.after_failure
+            if rank.pending and no_more_to_come and now - rank.waiting_since >= GPUS_LAST_CHANCE:
+                self.release(rank, now, in_vain=self._stopping.begun)
+            elif not rank.pending and (all_there or self._stopping.signalled):
+                self.release(rank, now)
+            elif now - rank.waiting_since >= timeout:
+                self.release(rank, now)
+                gave_up.append(rank.rank)
+                rank.leave_early("finished while its peers still needed it", now)
+        if gave_up and timeout:
+            who = f"{numbered('rank', gave_up)} on {self._ranks[0].host}"
+            mend = "if the others wait for it to go on, set --barrier-timeout 0"
+            self._emit(Say(f"{who} left the barrier after {timeout:g} s; {mend}"))
+
+    def check_debts(self, directive: Directive, now: float) -> None:
+        """A peer may wait for something that a finished rank will never send."""
+        for rank in () if self._stopping.begun else living(self._ranks):
+            self._check_debts(rank, directive.demands, now)
+
+    def _check_debts(self, rank: RankState, wanted: tuple[Demand, ...], now: float) -> None:
+        evidence = rank.evidence
+        at_barrier = rank.waiting and evidence.at_barrier
+        waited = 0.0 if rank.waiting_since is None else now - rank.waiting_since
+        just_arrived = waited < STALE_BEATS * self._timeouts.beat_interval
+        for demand in sorted(wanted, key=demands.is_vague):
+            if demand.rank == rank.rank or not demands.may_be_owed(demand, evidence):
+                continue
+            if just_arrived and demand.group is None:  # no count shows that its last send met it
+                continue
+            what = f"finished while rank {demand.rank} waited for it in {demand.operation}"
+            never_met = demands.is_never_met(demand, evidence)
+            if at_barrier and demands.ends_when_rank_leaves(demand, evidence):
+                rank.leave_early(what, now, on_a_guess=demands.is_vague(demand))
+                self.release(rank, now)
+            elif at_barrier and never_met:
+                self._stuck.end_hang(rank, what, advice=SAME_STEPS)
+            elif rank.lingering and rank.inert and never_met:
+                self._stuck.show_holders(rank, "will never exit")
+                self._stuck.end_hang(rank, what, advice=SAME_STEPS)
+            else:
+                continue
+            return
+
+    def release(self, rank: RankState, now: float, in_vain: bool = False) -> None:
+        rank.moments["released"] = now
+        rank.waiting_since, rank.hold, rank.pending = None, Hold.WORKING, False
+        self._emit(Release(rank.local_rank, in_vain))

@@ -1,0 +1,73 @@
+"""Sums the job's state up in one directive, and repeats it to every node."""
+
+import signal
+
+from msgspec.structs import replace
+
+from safelaunch_agent.diagnosis.hangs.watch import HangWatch
+from safelaunch_agent.diagnosis.ranks import demands
+from safelaunch_agent.model.instructions import SendDirective
+from safelaunch_agent.model.job_spec import Check
+from safelaunch_agent.model.messages import Directive
+from safelaunch_agent.model.phases import Phase, Stage
+from safelaunch_agent.protocol import stop_agreement
+from safelaunch_agent.protocol.exit_clock import ExitClock
+from safelaunch_agent.protocol.job_state import JobState
+
+
+class Directives:
+    def __init__(self, state: JobState) -> None:
+        self._state = state
+        self._directive = Directive(state.phase)
+        self._stop_call: int | None = None
+        self._sent: Directive | None = None
+        self._sent_at = state.now
+        self._serial = 0
+
+    def compose(self, exit_clock: ExitClock, hang_watch: HangWatch) -> None:
+        state = self._state
+        statuses = state.statuses()
+        if self._directive.attempt != state.attempt:
+            self._stop_call = None
+        everyone_started = len(statuses) == len(state.roster.placed)
+        warned = signal.SIGUSR1 in state.signals or any(each.warned for each in statuses)
+        stop_signal = state.stop_signal or (signal.SIGTERM if state.restart_is_planned else None)
+        wants_stop = warned or stop_signal is not None
+        if wants_stop and everyone_started and state.phase is not Phase.GATHERING:
+            self._stop_call = self._stop_call or stop_agreement.choose_call(
+                # A node whose ranks have ended, or never started, has nobody to ask.
+                each.furthest_call if each.stage < Stage.REAPED else each.furthest_call or 0
+                for each in statuses
+            )
+        self._directive = Directive(
+            state.phase,
+            attempt=state.attempt,
+            script_follows=state.checking and state.job.check is Check.FIRST,
+            barrier=min((each.barrier for each in statuses), default=0) if everyone_started else 0,
+            finishing=any(each.finishing for each in statuses),
+            demands=demands.merge(demand for each in statuses for demand in each.demands),
+            overdue=exit_clock.overdue,
+            dismissals=exit_clock.dismissals,
+            stop_signal=stop_signal,
+            kill_now=state.kill_now,
+            signals=state.signals,
+            wants_stop=wants_stop,
+            stop_call=self._stop_call,
+            probing=state.phase is Phase.RUNNING and hang_watch.probing,
+            stack_request=hang_watch.stack_request,
+            verdict=state.verdict,
+        )
+
+    def broadcast(self) -> None:
+        state = self._state
+        directive = self._directive
+        beat_due = state.now - self._sent_at >= state.job.timeouts.heads_interval(
+            len(state.roster.members)
+        )
+        if directive == self._sent and not beat_due:
+            return
+        self._serial += directive != self._sent
+        self._sent, self._sent_at = directive, state.now
+        for node_id, member in state.roster.members.items():
+            addressed = replace(directive, serial=self._serial, placement=member.placement)
+            state.out.append(SendDirective(node_id, addressed))

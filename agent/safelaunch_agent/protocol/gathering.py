@@ -1,0 +1,82 @@
+"""Decides when enough nodes are there to start or to grow, and gives them their places."""
+
+from safelaunch_agent.model.incidents import Cause, Incident
+from safelaunch_agent.model.instructions import Say
+from safelaunch_agent.model.job_spec import Check
+from safelaunch_agent.model.messages import Placement
+from safelaunch_agent.model.phases import Stage
+from safelaunch_agent.protocol.job_state import JobState
+
+
+class Gathering:
+    def __init__(self, state: JobState) -> None:
+        self._state = state
+        self._last_call_since: float | None = None
+
+    @property
+    def in_last_call(self) -> bool:
+        """The job could start or grow, but waits a little for more nodes."""
+        return self._last_call_since is not None
+
+    def is_complete(self) -> bool | Incident:
+        """An incident once it is no use waiting."""
+        state = self._state
+        head, members, timeouts = state.job.head, state.roster.members, state.job.timeouts
+        if len(members) >= head.min_nodes and head.id in members:
+            if state.attempt >= 0 or self._last_call_is_over():
+                return True
+            if state.reminder.due(state.now):
+                have = f"{len(members)} of up to {head.max_nodes} nodes are here"
+                limit = f"{timeouts.last_call:g} s (last_call_timeout)"
+                state.out.append(Say(f"waiting for more nodes for {limit}; {have}"))
+            return False
+        self._last_call_since = None
+        if state.now - state.reminder.since >= timeouts.join:
+            what = f"gave up after waiting {timeouts.join:g} s for {self._describe_missing()}"
+            return Incident(Cause.JOIN_TIMEOUT, head.host, what)
+        if state.reminder.due(state.now):
+            state.out.append(Say(f"waiting for {self._describe_missing()}"))
+        return False
+
+    def place_nodes(self) -> None:
+        state, job = self._state, self._state.job
+        self._last_call_since = None
+        addresses = (member.node.head_address for member in state.roster.members.values())
+        reached_at = next(filter(None, addresses), None)
+        state.checking = job.check is not Check.NONE and not state.roster.all_checked()
+        state.roster.place(
+            Placement(
+                state.attempt,
+                state.restarts,
+                job.max_restarts,
+                job.run_id,
+                job.master_addr or reached_at or "127.0.0.1",
+                job.store_port,
+                head_address=reached_at,
+                checking=state.checking,
+            )
+        )
+
+    def consider_growing(self) -> None:
+        state = self._state
+        placed, spares = state.roster.placed, state.roster.spares
+        ending = any(
+            member.current and (member.status.finishing or member.status.stage > Stage.RUNNING)
+            for member in placed
+        )
+        if not spares or len(placed) >= state.job.head.max_nodes or ending or state.checking:
+            self._last_call_since = None
+        elif self._last_call_is_over():
+            state.note(spares[0].node, Cause.NODE_JOINED, "joined the job")
+
+    def _describe_missing(self) -> str:
+        return (
+            f"{self._state.roster.describe_missing()}, listening on {self._state.job.listening_on}"
+        )
+
+    def _last_call_is_over(self) -> bool:
+        state = self._state
+        if self._last_call_since is None:
+            self._last_call_since = state.now
+        full = len(state.roster.members) >= state.job.head.max_nodes
+        return full or state.now - self._last_call_since >= state.job.timeouts.last_call

@@ -1,0 +1,82 @@
+"""Learns how the script ended, while the interpreter is still on its way out.
+
+An uncaught exception stays in `sys.last_value`. An uncaught `SystemExit` leaves no trace that
+`atexit` or `sys.excepthook` can see; all that the interpreter does is read its `code`. So we
+hook that attribute.
+"""
+
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from safelaunch_agent.model.stacks import Frame
+from safelaunch_agent.rank import hooks
+from safelaunch_agent.rank.evidence.stacks import to_frames
+
+INTERRUPTED = 130
+
+_exits: list[tuple[SystemExit, object]] = []
+_sites: dict[int, tuple[Frame, ...]] = {}  # of the last `sys.exit()`, by its exception's id
+
+
+def watch() -> None:
+    hooks.add(hooks.Hook.EXIT_CODE, _note_exit)
+    if sys.version_info < (3, 12):
+        hooks.add(hooks.Hook.EXIT, _exit)
+
+
+def _note_exit(read_code: Callable[[SystemExit], object], error: SystemExit) -> object:
+    _exits.append((error, code := read_code(error)))
+    return code
+
+
+def _exit(exit: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    """Before 3.12 there is no exception object unless it is caught, and then no traceback."""
+    try:
+        exit(*args, **kwargs)
+    except SystemExit as error:
+        _sites.clear()
+        if _status(error.code):  # as text, since real frames would keep their objects alive
+            stack = list(traceback.walk_stack(sys._getframe()))
+            _sites[id(error)] = to_frames(reversed(stack))
+        raise
+
+
+def frames_of(error: BaseException) -> tuple[Frame, ...]:
+    return _sites.get(id(error), ()) if isinstance(error, SystemExit) else ()
+
+
+def outcome() -> tuple[int, BaseException | None]:
+    """The script's status, and the exception that ended it if that is not 0."""
+    if _exits:
+        error, code = _exits.pop()
+        _exits.clear()  # the traceback holds the script's frames, whose objects must die on time
+        return _status(code), error if _status(code) else None
+    # pytest and interactive consoles set these too, for exceptions that they caught.
+    trace = getattr(sys, "last_traceback", None)
+    if trace and trace.tb_frame.f_back is None and sys.last_value:
+        outermost = trace.tb_frame.f_code.co_name
+        if outermost in ("<module>", "_run_module_as_main"):
+            interrupted = isinstance(sys.last_value, KeyboardInterrupt)
+            return INTERRUPTED if interrupted else 1, sys.last_value
+    last = getattr(sys, "last_value", None)
+    names = getattr(sys.modules.get("__main__"), "__dict__", ())
+    never_ran = all(str(name).startswith("__") for name in names)
+    if isinstance(last, SyntaxError) and never_ran and os.path.isfile(last.filename or ""):
+        return 1, last
+    return 0, None
+
+
+def error_in_flight() -> BaseException | None:
+    """The exception that the caller is handling or unwinding. It may yet be caught."""
+    error = sys.exc_info()[1]
+    ends_well = isinstance(error, SystemExit) and _status(error.code) == 0
+    return None if ends_well or isinstance(error, GeneratorExit) else error
+
+
+def _status(code: object) -> int:
+    if code is None:
+        return 0
+    return code & 0xFF if isinstance(code, int) else 1

@@ -1,0 +1,40 @@
+"""faulthandler's files, for when our thread cannot answer: the GIL is held, or the rank crashes."""
+
+import contextlib
+import faulthandler
+import os
+import signal
+
+from safelaunch_agent.model.rank_messages import STACK_SIGNAL_OFFSET, RankConfig
+from safelaunch_agent.rank.descriptors import OwnDescriptor
+
+STACK_SIGNAL = signal.SIGRTMIN + STACK_SIGNAL_OFFSET
+
+
+class DumpFiles:
+    def __init__(self, config: RankConfig) -> None:
+        self._config = config
+        self._files: dict[str, OwnDescriptor] = {}
+        with contextlib.suppress(OSError):  # a full disk costs only these stacks
+            faulthandler.register(STACK_SIGNAL, self._open(config.stack_file))
+            if not faulthandler.is_enabled():  # else the user wants the crash on stderr
+                faulthandler.enable(self._open(config.crash_file))
+
+    def reopen_if_closed(self) -> None:
+        """Under the same number, since the script may have given faulthandler a file of its own."""
+        for path, file in list(self._files.items()):
+            if file.is_intact:
+                continue
+            with contextlib.suppress(OSError):
+                if self._open(path, file.number) == file.number:
+                    continue
+            del self._files[path]  # a dump would now land in one of the script's files
+            if path == self._config.stack_file:
+                faulthandler.unregister(STACK_SIGNAL)
+            else:
+                faulthandler.disable()
+
+    def _open(self, path: str, number: int | None = None) -> int:
+        flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_CLOEXEC
+        self._files[path] = OwnDescriptor(os.open(path, flags, 0o600), number)
+        return self._files[path].number

@@ -1,0 +1,83 @@
+"""Reads NCCL's flight recorder, which queries the GPU, without disturbing the job."""
+
+import threading
+import time
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from safelaunch_agent.rank import background, torch_private
+from safelaunch_agent.rank.evidence import cuda_driver
+from safelaunch_agent.rank.groups.default_group import Groups
+from safelaunch_agent.rank.torch_private import Record
+
+PATIENCE = 0.3  # the agent waits twice as long for our answer
+REFRESH_AFTER = 2.0
+STALE_AFTER = 5.0
+TOO_SLOW = "is too slow to answer"
+
+
+@dataclass(frozen=True)
+class Reading:
+    records: tuple[Record, ...] = ()
+    problem: str = ""  # it completes "the flight recorder ..."
+    counts: Hashable = None  # the rank's, at the time
+    time: float = 0.0
+
+
+class NcclRecorder:
+    """The driver may block for as long as the job hangs, so it is called on a thread of its own."""
+
+    def __init__(self, groups: Groups) -> None:
+        self._groups = groups
+        self._latest = Reading()
+        self._wanted: Hashable = None
+        self._asked, self._answered = threading.Event(), threading.Event()
+        self._started = False
+
+    def read(self, counts: Hashable, refresh: bool) -> Reading:
+        """A reading holds until `counts` change. With `refresh`, one that shows a wait ages."""
+        if problem := torch_private.nccl_recorder_problem():
+            return Reading(problem=problem)
+        if not self._holds(counts, REFRESH_AFTER if refresh else float("inf")):
+            self._ask(counts)
+            if not self._holds(counts, STALE_AFTER):
+                return Reading(problem=self._latest.problem or TOO_SLOW)
+        return self._latest
+
+    def _holds(self, counts: Hashable, longest: float) -> bool:
+        latest = self._latest
+        final = all(record.done for record in latest.records)
+        young = time.monotonic() - latest.time < longest
+        return latest.counts == counts and not latest.problem and (final or young)
+
+    def _ask(self, counts: Hashable) -> None:
+        if not self._started:
+            background.start_thread(self._serve)
+            self._started = True
+        self._wanted = counts
+        if not self._asked.is_set():
+            self._answered.clear()
+            self._asked.set()
+            self._answered.wait(PATIENCE)
+
+    def _serve(self) -> None:
+        while self._asked.wait():
+            try:
+                self._latest = self._take(self._wanted)
+            except Exception as error:  # such as the GPU's own, which is torch's to report
+                self._latest = Reading(problem=f"cannot be read ({type(error).__name__})")
+            self._asked.clear()
+            self._answered.set()
+
+    def _take(self, counts: Hashable) -> Reading:
+        groups = self._groups
+        if not (torch_private.cuda_is_in_use() and cuda_driver.join_a_context()):
+            return Reading(counts=counts)
+        if not cuda_driver.answers_promptly():
+            return Reading(problem=TOO_SLOW)
+        with groups.lock:
+            if groups.own_rank is None or groups.creating or groups.graphs.capturing:
+                return Reading(problem="cannot be read while a group or a graph is being made")
+            records = torch_private.recorder_entries("nccl")
+        own = tuple(record for record in records if record.created_ns >= groups.created_ns)
+        return Reading(own, counts=counts, time=time.monotonic())

@@ -1,0 +1,1 @@
+"""The rank's side of the socket to its agent: heartbeats, orders and `stop_requested()`."""

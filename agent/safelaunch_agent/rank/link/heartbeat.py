@@ -1,0 +1,144 @@
+"""The thread that beats, and carries out the agent's orders."""
+
+import _thread
+import signal
+import sys
+import time
+
+from msgspec.structs import replace
+
+from safelaunch_agent.model.rank_messages import (
+    Beat,
+    Evidence,
+    Hello,
+    InSections,
+    Order,
+    OrderMessage,
+    RankConfig,
+    Section,
+)
+from safelaunch_agent.model.wording import printable
+from safelaunch_agent.rank import background, progress
+from safelaunch_agent.rank.ending.sequence import DESTROY_TIMEOUT, Ending
+from safelaunch_agent.rank.evidence import sampling, stacks
+from safelaunch_agent.rank.evidence.dump_files import STACK_SIGNAL, DumpFiles
+from safelaunch_agent.rank.evidence.meter import Meter
+from safelaunch_agent.rank.evidence.waits import WaitFinder
+from safelaunch_agent.rank.groups.default_group import Groups
+from safelaunch_agent.rank.hooks import C10D
+from safelaunch_agent.rank.link.agent_link import AgentLink
+from safelaunch_agent.rank.link.stop_request import StopRequest
+
+STOP_TIMEOUT = 2.0
+
+
+def open_sections() -> InSections:
+    changes, sections = progress.sections
+    named = {key: Section(printable(name), timeout) for key, (name, timeout) in sections.items()}
+    return InSections(changes, named)
+
+
+class Heartbeat:
+    def __init__(
+        self,
+        config: RankConfig,
+        link: AgentLink,
+        groups: Groups,
+        meter: Meter,
+        waits: WaitFinder,
+        ending: Ending,
+        stop_request: StopRequest,
+        dump_files: DumpFiles,
+    ) -> None:
+        self._config = config
+        self._link = link
+        self._ending = ending
+        self._stop_request = stop_request
+        self._meter = meter
+        self._waits = waits
+        self._groups = groups
+        self._dump_files = dump_files
+        self._sampling: sampling.Sampling | None = None
+        self._starting, self._running = _thread.allocate_lock(), _thread.allocate_lock()
+
+    def start(self, nested: bool) -> None:
+        self._link.post(Hello(nested))
+        self._running.acquire()
+        self._starting.acquire()
+        background.start_thread(self._run)
+        # Or a script that takes the GIL for good on its first line would never have beaten.
+        self._starting.acquire(timeout=STOP_TIMEOUT)
+
+    def stop(self) -> None:
+        """A thread that wakes during finalisation is ended by force, wherever it stands."""
+        self._link.shut()
+        self._running.acquire(timeout=STOP_TIMEOUT)
+
+    def _run(self) -> None:
+        with self._link.giving_up_on_error():
+            # Sent to this thread, it cuts none of the script's system calls short.
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [STACK_SIGNAL])
+            try:
+                self._link.post(self._beat())
+            finally:
+                self._starting.release()
+            self._beat_and_obey()
+        self._link.close()
+        self._stop_request.release()
+        self._running.release()
+
+    def _beat_and_obey(self) -> None:
+        interval = self._config.beat_interval
+        next_beat = 0.0
+        while self._link.is_open:
+            pause = sampling.INTERVAL if self._sampling else next_beat - time.monotonic()
+            orders = self._link.receive(pause)
+            now = time.monotonic()
+            if now >= next_beat or orders:
+                self._link.post(self._beat())
+                # All ranks beat at once, so a step is held up once and the agent wakes once.
+                next_beat = now + interval - now % interval
+            for order in orders:
+                self._obey(order)
+            if self._sampling and (sample := self._sampling.look()):
+                self._sampling = None
+                self._link.post(sample)
+            if now > self._ending.destroy_deadline:
+                text = f"its destroy took over {DESTROY_TIMEOUT:g} s; it exits without"
+                background.warn(self._config.rank, text)
+                self._ending.exit_now()
+
+    def _obey(self, message: OrderMessage) -> None:
+        match order := message.order:
+            case Order.PROBE | Order.STACKS:
+                self._link.post(self._gather_evidence(order is Order.STACKS))
+            case Order.SAMPLE:
+                self._sampling = self._sampling or sampling.Sampling(self._meter)
+            case Order.STOP_WAITING:
+                self._ending.stop_waiting()
+            case Order.EXIT_NOW:
+                self._ending.exit_now()
+            case _:
+                self._stop_request.obey(message)
+
+    def _beat(self) -> Beat:
+        self._dump_files.reopen_if_closed()
+        self._meter.measure()
+        own = _thread.get_native_id()
+        return Beat(
+            hash((self._meter.progress, progress.beats)),
+            self._meter.waiting,
+            self._meter.gpu_waits_ended + self._groups.graphs.replays,
+            initialised=self._groups.ever_initialised,
+            has_torch=C10D in sys.modules,
+            calls_heartbeat=progress.beats > 0,
+            step=progress.step if -(2**63) <= (progress.step or 0) < 2**63 else None,
+            own_threads=(own, *(each for each in background.native_ids if each != own)),
+            sections=open_sections() if progress.sections[0] else None,
+        )
+
+    def _gather_evidence(self, with_stacks: bool) -> Evidence:
+        wants_threads = with_stacks or self._ending.begun
+        threads = stacks.view_threads(self._ending.joining_threads) if wants_threads else ()
+        evidence = self._waits.look(self._ending.at_barrier, now=with_stacks)
+        return replace(evidence, threads=threads, with_stacks=with_stacks)

@@ -1,0 +1,4 @@
+"""What follows an attempt or a job: a restart, a requeue, or the end.
+
+No I/O. It imports only `model`.
+"""

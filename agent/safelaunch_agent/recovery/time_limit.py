@@ -1,0 +1,59 @@
+"""Decides when to warn the ranks of the allocation's end, and whether to requeue the job.
+
+SLURM's own `--signal` was rejected: it may come a minute early or late.
+"""
+
+import math
+import signal
+from dataclasses import dataclass
+
+from safelaunch_agent.model.events import Signalled, Source
+from safelaunch_agent.model.incidents import Verdict
+from safelaunch_agent.model.instructions import Requeue, Say
+from safelaunch_agent.model.job_spec import SlurmJob
+
+SHORTEST_POLL, LONGEST_POLL = 3.0, 30.0
+TIME_TO_START = 20.0  # before a script has its handler, the warning would kill it
+OUTSIDE_WARNING_LASTS = 900.0  # a script that goes on for longer has not ended because of it
+
+
+@dataclass(frozen=True)
+class TimeLimitStep:
+    next_look: float  # in seconds; the limit may be changed at any time
+    notice: str = ""
+    warning: Signalled | None = None  # for the head's node, which passes it to all
+
+
+class TimeLimit:
+    def __init__(self, job: SlurmJob) -> None:
+        self._job = job
+        self._looked = self._warned = False
+        self._signalled_at = -math.inf
+
+    def look(self, seconds_left: float) -> TimeLimitStep:
+        lead, is_first, self._looked = self._job.warn_before, not self._looked, True
+        poll = min(max(lead / 20, SHORTEST_POLL), LONGEST_POLL)
+        if is_first and seconds_left <= lead:
+            notice = f"warning: the job starts with less time left than --warn-before {lead:g}"
+            return TimeLimitStep(min(seconds_left / 2, TIME_TO_START), notice)
+        until_warning = seconds_left - lead
+        if until_warning <= 1 and not self._warned:
+            self._warned = True
+            notice = f"the allocation ends in {max(seconds_left, 0):.0f} s; sending SIGUSR1"
+            return TimeLimitStep(poll, notice, Signalled(signal.SIGUSR1, Source.TIME_LIMIT))
+        self._warned &= until_warning <= poll  # else the limit has grown, and a new warning is due
+        return TimeLimitStep(poll if self._warned else min(poll, until_warning))
+
+    def note_signal(self, now: float) -> None:
+        """The ranks have been passed one, whoever sent it."""
+        self._signalled_at = now
+
+    def after_job(self, verdict: Verdict, stopped: bool, now: float) -> Requeue | Say | None:
+        """Only a job that ended well after a SIGUSR1, and that nobody has stopped, is requeued."""
+        job = self._job
+        recent = self._warned or now - self._signalled_at < OUTSIDE_WARNING_LASTS
+        if job.max_requeues is None or stopped or not (verdict.after_warning and recent):
+            return None
+        if job.requeues >= job.max_requeues:
+            return Say(f"warning: not requeued, since --max-requeues is {job.max_requeues}")
+        return Requeue(f"requeueing job {job.id} ({job.requeues + 1} of {job.max_requeues})")

@@ -1,1 +1,0 @@
-"""The event loop and its hands: sockets, processes, signals, logs and the store."""

@@ -1,0 +1,4 @@
+"""All that we know of SLURM: its variables, commands and configuration.
+
+It imports only `model`.
+"""

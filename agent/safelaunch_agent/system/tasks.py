@@ -1,0 +1,86 @@
+"""What the agent needs of asyncio beyond its defaults."""
+
+import asyncio
+import contextlib
+import threading
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, NoReturn, TypeVar
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+_running: set[asyncio.Task[Any]] = set()
+
+
+def spawn(coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    """A task that is not collected while it runs, and whose failure reaches the loop's handler."""
+
+    def finish(task: asyncio.Task[T]) -> None:
+        _running.discard(task)
+        if not task.cancelled():
+            task.result()
+
+    task = asyncio.ensure_future(coroutine)
+    _running.add(task)
+    task.add_done_callback(finish)
+    return task
+
+
+async def in_thread(function: Callable[..., T], *args: Any) -> T:
+    """Unlike asyncio's own pool, this lets the process exit while the call still blocks."""
+    loop = asyncio.get_running_loop()
+    outcome: asyncio.Future[T] = loop.create_future()
+
+    def settle(setter: Callable[[Any], None], value: object) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(lambda: None if outcome.done() else setter(value))
+
+    def run() -> None:
+        try:
+            settle(outcome.set_result, function(*args))
+        except Exception as error:
+            settle(outcome.set_exception, error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return await outcome
+
+
+async def first_of(one: Awaitable[T], other: Awaitable[U]) -> T | U:
+    """The result of whichever ends first, or of `one` in a tie. The loser is cancelled."""
+    rivals: list[asyncio.Future[Any]] = [asyncio.ensure_future(one), asyncio.ensure_future(other)]
+    try:
+        await asyncio.wait(rivals, return_when=asyncio.FIRST_COMPLETED)
+        result: T | U = next(rival for rival in rivals if rival.done()).result()
+        return result
+    finally:
+        for rival in rivals:
+            if not rival.cancel() and not rival.cancelled():
+                rival.exception()  # or asyncio would report that nobody looked at it
+
+
+async def wait_at_most(event: asyncio.Event, seconds: float) -> bool:
+    await first_of(event.wait(), asyncio.sleep(seconds))
+    return event.is_set()
+
+
+async def within(seconds: float, work: Awaitable[T]) -> T:
+    """`asyncio.wait_for` was rejected: before Python 3.12 it can swallow a cancellation."""
+
+    async def expire() -> NoReturn:
+        await asyncio.sleep(seconds)
+        raise TimeoutError(f"no answer in {seconds:g} s")
+
+    return await first_of(work, expire())
+
+
+async def end_on_any_error(work: Callable[[], Awaitable[T]]) -> T:
+    """asyncio would only log a bug in a task or a callback, and leave the job hanging."""
+    loop = asyncio.get_running_loop()
+    crash: asyncio.Future[T] = loop.create_future()
+
+    def on_exception(_: object, context: dict[str, Any]) -> None:
+        if "exception" in context and not crash.done():
+            crash.set_exception(context["exception"])
+
+    loop.set_exception_handler(on_exception)
+    return await first_of(work(), crash)

@@ -1,0 +1,72 @@
+"""From the command line and the environment to `Options`."""
+
+import difflib
+import math
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from safelaunch.cli import secret
+from safelaunch.cli.grammar import normalise
+from safelaunch.cli.options import Flag, Options, flags
+from safelaunch_agent.model.job_spec import LARGEST_NUMBER
+from safelaunch_agent.model.launch_error import LaunchError
+from safelaunch_agent.output.console import say_now
+
+SWITCH_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+# Paths, and what is matched against output or put into it. All else travels as text.
+ANY_BYTES = {
+    *("secret_file", "report", "log_dir", "metrics_file", "log_line_prefix_template"),
+    *("duplicate_stdout_filters", "duplicate_stderr_filters"),
+}
+WANTED = {bool: "1 or 0", int: "a whole number", float: "a number of seconds"}
+
+
+def parse(arguments: Sequence[str], legacy: bool = False) -> Options:
+    _warn_of_misspelt_variables()
+    typed, script = normalise(arguments, flags(legacy))
+    if "--help" in typed:  # whatever is wrong with the values
+        return Options(help=True)
+    values = {}
+    for flag, source, text in _given(typed):
+        if flag.field not in ANY_BYTES and os.fsencode(text).decode(errors="replace") != text:
+            raise LaunchError(f"{source} is {text!r}, which is no UTF-8; type it again")
+        values[flag.field] = _convert(text, source, flag.kind)
+    return Options(script or None, **values)
+
+
+def sources(arguments: Sequence[str], legacy: bool) -> dict[str, str]:
+    """Where each option that is not at its default came from, by its field in `Options`."""
+    typed, _ = normalise(arguments, flags(legacy))
+    return {
+        flag.field: "the command line" if source in typed else source
+        for flag, source, _ in _given(typed)
+    }
+
+
+def _given(typed: dict[str, str]) -> Iterator[tuple[Flag, str, str]]:
+    """Each with the flag or variable that sets it, and the text."""
+    for flag in flags(legacy=True):
+        if flag.name in typed:
+            yield flag, flag.name, typed[flag.name]
+        elif variable := next(filter(os.getenv, flag.variables), None):
+            yield flag, variable, os.environ[variable]
+
+
+def _convert(text: str, source: str, kind: Any) -> Any:
+    try:
+        if kind is bool:  # torchrun takes any integer but zero for on
+            return SWITCH_WORDS[text.lower()] if text.lower() in SWITCH_WORDS else bool(int(text))
+        value = kind(text)
+    except ValueError:
+        raise LaunchError(f"{source} is {text!r}; give {WANTED[kind]}") from None
+    # People type a row of nines for "no limit".
+    return min(value, kind(LARGEST_NUMBER)) if kind in WANTED and value < math.inf else value
+
+
+def _warn_of_misspelt_variables() -> None:
+    known = [secret.VARIABLE, *(name for flag in flags() for name in flag.variables)]
+    for name in os.environ:
+        if name.startswith("SAFELAUNCH_") and name not in known:
+            for close in difflib.get_close_matches(name, known, n=1, cutoff=0.9):
+                say_now(f"warning: {name} has no effect; did you mean {close}?")

@@ -1,0 +1,63 @@
+"""Checks the options against the allocation."""
+
+import os
+import shutil
+
+from safelaunch.cli.options import Options
+from safelaunch_agent.model.job_spec import SlurmJob
+from safelaunch_agent.model.launch_error import LaunchError
+from safelaunch_agent.output.console import say_now
+from safelaunch_agent.slurm.allocation import Allocation
+from safelaunch_agent.slurm.step import Step
+
+
+def job(options: Options, allocation: Allocation | None, is_head: bool) -> SlurmJob | None:
+    if not 0 <= options.warn_before < float("inf"):
+        raise LaunchError(f"--warn-before is {options.warn_before:g}; give a number of seconds")
+    if options.max_requeues < 0:
+        raise LaunchError(f"--max-requeues is {options.max_requeues}; give 0 or more")
+    if allocation is None:
+        if is_head and (options.warn_before or options.requeue):
+            say_now("warning: --warn-before and --requeue have no effect outside a SLURM job")
+        return None
+    end_time = allocation.end_time
+    for flag, needed, command in [
+        ("--warn-before", options.warn_before and not end_time, "squeue"),
+        ("--requeue", options.requeue, "squeue"),
+        ("--requeue", options.requeue, "scontrol"),
+    ]:
+        if needed and not shutil.which(command):
+            raise LaunchError(
+                f"{flag} needs {command}, which is not on PATH; add it, or drop {flag}"
+            )
+    most = options.max_requeues if options.requeue else None
+    return SlurmJob(
+        allocation.job_id,
+        allocation.plain_id,
+        end_time,
+        options.warn_before,
+        allocation.requeues,
+        most,
+    )
+
+
+def warn_of_waste(
+    options: Options, allocation: Allocation, step: Step | None, nodes: int, ranks: int
+) -> None:
+    """Only the first task speaks, since all share one log."""
+    if step and step.node_rank:
+        return
+    if step and step.tasks > 1 and nodes == 1 and options.nnodes in (None, "auto"):
+        say_now(
+            f"warning: srun's {step.tasks} tasks run as independent jobs, since --nnodes is 1; "
+            "for one job, give --nnodes auto and srun --ntasks-per-node=1"
+        )
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    gpus = allocation.gpus_on_node
+    if visible is not None:
+        gpus = len([each for each in visible.split(",") if each not in ("", "NoDevFiles", "-1")])
+    if gpus > ranks and not (step and step.crowded):
+        say_now(
+            f"warning: this node has {gpus} GPUs for {ranks} rank(s); "
+            "to use them all, give --nproc-per-node gpu"
+        )

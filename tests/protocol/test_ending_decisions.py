@@ -1,0 +1,208 @@
+"""The barrier, the store's close and hangs at exit, decided by the pure state machines."""
+
+import signal
+
+import pytest
+
+from safelaunch_agent.model.events import HeadGone, LingerSeen, Signalled, Swept
+from safelaunch_agent.model.instructions import OrderRank, Release, ShowHolders, SignalRank, Sweep
+from safelaunch_agent.model.messages import Hold
+from safelaunch_agent.model.rank_messages import (
+    Arrived,
+    Destroyed,
+    Evidence,
+    GroupProgress,
+    Order,
+    Returned,
+)
+from safelaunch_agent.model.waits import Wait, WaitKind
+from simulated_job import SimulatedJob
+
+NEVER = float("inf")
+
+
+def finish(node, local_rank=0):
+    node.say(Returned(0), local_rank)
+    node.say(Arrived(1, exiting=True), local_rank)
+
+
+def dismissals(node):
+    return [each.order for each in node.was_told(OrderRank) if each.order is not Order.PROBE]
+
+
+def test_nobody_is_released_before_all_have_arrived():
+    job = SimulatedJob(ranks=2)
+    head, other = job.nodes
+    for node, local_rank in [(head, 0), (head, 1), (other, 0)]:
+        finish(node, local_rank)
+    job.wait(59)
+    assert not head.was_told(Release) and not other.was_told(Release)
+    assert job.notices[0] == "waiting for rank 3 on node1 to end"
+    finish(other, 1)
+    assert len(head.was_told(Release)) == len(other.was_told(Release)) == 2
+
+
+def test_a_rank_that_has_exited_keeps_nobody_waiting():
+    head, other = SimulatedJob().nodes
+    finish(head)
+    other.exit()
+    assert head.was_told(Release)
+
+
+@pytest.mark.parametrize("timeout", [0, 60])
+def test_the_barrier_is_bounded_but_the_stores_wait_is_not(timeout):
+    job = SimulatedJob(barrier=timeout)
+    head, other = job.nodes
+    finish(head)
+    job.wait(timeout)
+    assert head.was_told(Release)
+    head.exit()
+    job.wait(3600)
+    assert job.store_open and job.exit_codes == [None, None]
+    other.exit()
+    assert not job.store_open and job.exit_codes == [0, 0] and not job.running
+
+
+def test_each_generation_has_a_barrier_of_its_own():
+    head, other = SimulatedJob().nodes
+    for node in (head, other):
+        node.say(Arrived(1, exiting=False))
+    head.say(Destroyed())
+    head.say(Arrived(2, exiting=False))
+    assert len(head.was_told(Release)) == 1
+
+
+def test_descendants_are_swept_only_after_the_last_rank_and_before_the_store_closes():
+    job = SimulatedJob()
+    head, other = job.nodes
+    other.sweeps_at_once = False
+    other.exit()
+    assert not other.was_told(Sweep)
+    head.exit()
+    job.wait(100)
+    assert other.was_told(Sweep) == [Sweep(spare_workers=True)] and job.store_open
+    other.handle(Swept())
+    assert job.exit_codes == [0, 0]
+
+
+@pytest.mark.parametrize(
+    ("progress", "stuck", "outcome"),
+    [
+        (GroupProgress(4, pending=False, raises_on_close=True), False, "released"),
+        (GroupProgress(5, pending=False, raises_on_close=True), True, "waits"),
+        (GroupProgress(4, pending=False, raises_on_close=False), True, "fails"),
+        (GroupProgress(4, pending=False, raises_on_close=False), False, "waits"),
+        (GroupProgress(4, pending=True, raises_on_close=False), True, "waits"),
+        (None, True, "waits"),
+    ],
+    ids=["gloo", "gloo, met", "nccl", "nccl, peer busy", "nccl, still at it", "no member"],
+)
+def test_a_peer_wants_collective_five_from_a_finished_rank(progress, stuck, outcome):
+    job = SimulatedJob()
+    head, other = job.nodes
+    finish(other)
+    other.say(Evidence(True, 1, {"group": progress} if progress else {}))
+    head.say(
+        Evidence(
+            waits=(Wait(WaitKind.COLLECTIVE, "all_reduce", "group", last_sequence=5),), parked=stuck
+        )
+    )
+    job.wait(1)
+    assert bool(other.was_told(Release)) == (outcome != "waits")
+    assert job.exit_codes == ([1, 1] if outcome == "fails" else [None, None])
+
+
+def test_a_released_rank_is_no_failure_unless_a_peer_fails():
+    job = SimulatedJob()
+    head, other = job.nodes
+    finish(other)
+    other.say(Evidence(True, 1))
+    head.say(Evidence(waits=(Wait(WaitKind.UNKNOWN, "wait()"),)))
+    job.wait(2)
+    assert other.was_told(Release)
+    other.exit()
+    head.exit()
+    assert job.exit_codes == [0, 0]
+
+
+def test_a_receive_that_the_finished_rank_has_just_served_releases_nobody():
+    job = SimulatedJob()
+    head, other = job.nodes
+    head.say(Evidence(waits=(Wait(WaitKind.PEER, "recv", peer=1),)))
+    finish(other)
+    other.say(Evidence(True, 1))
+    job.wait(1)
+    head.say(Evidence())
+    job.wait(5)
+    assert not other.was_told(Release)
+
+
+def linger(job, *holds):
+    for node, hold in zip(job.nodes, holds, strict=True):
+        node.say(Returned(0))
+        node.handle(LingerSeen(0, hold))
+
+
+@pytest.mark.parametrize(
+    ("holds", "limit"), [((Hold.BLOCKED, Hold.BLOCKED), 60), ((Hold.BLOCKED, Hold.POLLING), 600)]
+)
+def test_the_liveliest_rank_sets_the_limit(holds, limit):
+    job = SimulatedJob()
+    linger(job, *holds)
+    job.wait(limit - 1)
+    assert [len(node.was_told(ShowHolders)) for node in job.nodes] == [1, 1]
+    assert not any(map(dismissals, job.nodes))
+    job.wait(1.5)
+    assert [dismissals(node) for node in job.nodes] == [[Order.STOP_WAITING]] * 2
+
+
+@pytest.mark.parametrize(("hold", "timeout"), [(Hold.WORKING, 60), (Hold.BLOCKED, NEVER)])
+def test_work_anywhere_or_no_timeout_means_nobody_is_ended(hold, timeout):
+    job = SimulatedJob(exit=timeout)
+    linger(job, Hold.BLOCKED, hold)
+    job.wait(2000)
+    assert not any(map(dismissals, job.nodes))
+
+
+def test_nobody_is_ended_while_a_script_still_runs():
+    job = SimulatedJob()
+    job.nodes[0].say(Returned(0))
+    job.nodes[0].handle(LingerSeen(0, Hold.BLOCKED))
+    job.wait(2000)
+    assert not dismissals(job.nodes[0])
+
+
+def test_dismissal_escalates_and_the_scripts_status_stands():
+    job = SimulatedJob(size=1)
+    linger(job, Hold.BLOCKED)
+    job.wait(70)
+    assert dismissals(job.nodes[0]) == [Order.STOP_WAITING, Order.EXIT_NOW]
+    assert job.nodes[0].was_told(SignalRank) == [SignalRank(0, signal.SIGKILL)]
+    assert job.exit_codes == [0]
+
+
+def test_a_destroy_with_collectives_pending_waits_where_its_peers_can_still_be_seen():
+    job = SimulatedJob()
+    head, other = job.nodes
+    head.say(Arrived(1, exiting=False, pending=Evidence()))
+    finish(other)
+    job.wait(30)
+    assert not head.was_told(Release) and not other.was_told(Release)
+    head.say(Evidence(at_barrier=True, groups={"g": GroupProgress(3, False, False)}))
+    assert head.was_told(Release) == other.was_told(Release) == [Release(0, in_vain=False)]
+
+
+@pytest.mark.parametrize("cause", ["failure", "signal", "lost head"])
+def test_once_its_peer_is_gone_such_a_destroy_is_told_that_it_would_wait_in_vain(cause):
+    job = SimulatedJob()
+    head, other = job.nodes
+    other.stubborn = {0}
+    other.say(Arrived(1, exiting=False, pending=Evidence()))
+    if cause == "failure":
+        head.exit(1)
+    elif cause == "signal":
+        head.handle(Signalled(signal.SIGTERM))
+    else:
+        other.handle(HeadGone())
+    job.wait(3)
+    assert other.was_told(Release) == [Release(0, in_vain=True)]

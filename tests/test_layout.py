@@ -1,0 +1,42 @@
+"""The rules of the source's layout that the import linter cannot check."""
+
+import ast
+import re
+from collections import Counter
+
+from harness import ROOT
+
+PACKAGES = ROOT / "launcher/safelaunch", ROOT / "agent/safelaunch_agent"
+TREES = {file: ast.parse(file.read_text()) for each in PACKAGES for file in each.rglob("*.py")}
+FOLDERS = [each.parent for package in PACKAGES for each in package.glob("*/__init__.py")]
+
+
+def test_no_two_classes_share_a_name():
+    classes = (node for tree in TREES.values() for node in tree.body)
+    names = Counter(node.name for node in classes if isinstance(node, ast.ClassDef))
+    assert names and [name for name, count in names.items() if count > 1] == []
+
+
+def test_every_folder_says_what_it_imports_and_has_its_tests():
+    assert FOLDERS
+    page = (ROOT / "docs/architecture.md").read_text()
+    for folder in FOLDERS:
+        assert "import" in ast.get_docstring(TREES[folder / "__init__.py"]), folder
+        assert list((ROOT / "tests" / folder.name).glob("test_*.py")), folder
+        assert f"{folder.name}/" in page, folder
+
+
+def test_slurms_variables_are_read_in_one_folder():
+    readers = {
+        file.parent.name
+        for file, tree in TREES.items()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Constant) and re.match(r"S(LURM|RUN)_", str(node.value))
+    }
+    assert readers == {"slurm"}
+
+
+def test_the_files_that_the_architecture_names_exist():
+    named = re.findall(r"`([\w/]+\.py)`", (ROOT / "docs/architecture.md").read_text())
+    roots = (*PACKAGES, ROOT)
+    assert named and [n for n in named if not any((each / n).exists() for each in roots)] == []
