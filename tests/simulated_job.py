@@ -70,7 +70,15 @@ class SimulatedNode:
 
 class SimulatedJob:
     def __init__(
-        self, size=2, most=None, ranks=1, present=None, max_restarts=0, check=Check.NONE, **timeouts
+        self,
+        size=2,
+        most=None,
+        ranks=1,
+        present=None,
+        max_restarts=0,
+        check=Check.NONE,
+        agents=None,
+        **timeouts,
     ):
         self.now, self.timeouts = 0.0, Timeouts(**timeouts)
         self.size, self.most, self.ranks = size, most or size, ranks
@@ -78,7 +86,14 @@ class SimulatedJob:
         self.store_open, self.running = False, True
         head = self._info("node0")
         job = JobTerms(
-            head, self.timeouts, "run", "node0:29400", 5000, max_restarts=max_restarts, check=check
+            head,
+            self.timeouts,
+            "run",
+            "node0:29400",
+            5000,
+            max_restarts=max_restarts,
+            check=check,
+            agents=agents,
         )
         self.machine = Coordinator(job, self.now)
         for _ in range(size if present is None else present):

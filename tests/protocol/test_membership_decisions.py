@@ -2,6 +2,8 @@
 
 import signal
 
+import pytest
+
 from safelaunch_agent.model.events import Signalled
 from safelaunch_agent.model.incidents import Cause
 from safelaunch_agent.model.rank_messages import Returned, ScriptError
@@ -119,7 +121,7 @@ def test_below_the_minimum_the_job_waits_for_a_replacement_and_then_fails():
     assert order(job) == ["node0", "node2"]
     lose(job, replacement)
     job.wait(201)
-    assert "gave up after waiting 200 s for 1 of 2 nodes" in str(job.nodes[0].verdict.root_cause)
+    assert "gave up after waiting 200 s for 1 of 2 nodes" in job.nodes[0].verdict.describe()
 
 
 def test_a_node_that_was_given_up_cannot_come_back_into_a_later_attempt():
@@ -136,3 +138,44 @@ def test_a_stranger_is_refused_and_harms_nothing():
     stranger = job.join(job_id="other")
     job.join()
     assert stranger.verdict.exit_code == 2 and order(job) == ["node0", "node2"]
+
+
+@pytest.mark.parametrize("shape", [{"max_restarts": 3}, {"most": 3}], ids=["fixed", "elastic"])
+def test_a_loss_ends_the_job_at_once_where_no_node_can_come(shape):
+    job = SimulatedJob(size=2, agents=2, last_call=0, **shape)
+    lose(job, job.nodes[1])
+    cause = job.nodes[0].verdict.root_cause
+    assert str(cause) == "node1: the node was silent for 60 s"
+    assert "no other can join" in cause.in_full()
+    assert not any("restart" in notice for notice in job.notices)
+
+
+def test_a_node_that_was_started_and_is_late_can_still_replace_a_lost_one():
+    job = SimulatedJob(size=2, most=3, agents=3, last_call=0)
+    lose(job, job.nodes[1])
+    job.join()
+    assert order(job) == ["node0", "node2"]
+
+
+def test_a_loss_before_the_start_ends_the_job_where_no_node_can_come():
+    job = SimulatedJob(size=3, present=2, agents=3)
+    lose(job, job.nodes[1])
+    assert str(job.nodes[0].verdict.root_cause) == "node1: the node was silent for 60 s"
+
+
+def test_the_wait_for_another_node_names_the_lost_one_and_keeps_it_as_the_cause():
+    job = SimulatedJob(max_restarts=1, join=100)
+    lose(job, job.nodes[1])
+    job.wait(100)
+    assert job.notices[-1].endswith(", after node1: the node was silent for 60 s")
+    cause = job.nodes[0].verdict.root_cause
+    assert (cause.cause, cause.host, cause.exit_code) == (Cause.NODE_LOST, "node1", 1)
+    assert "gave up after waiting 100 s" in cause.in_full() and cause.advice
+
+
+def test_a_signal_to_a_node_that_none_can_replace_stops_the_job():
+    job = SimulatedJob(size=2, most=3, present=3, agents=3)
+    job.nodes[2].handle(Signalled(signal.SIGTERM))
+    assert order(job) == ["node0", "node1"]
+    job.nodes[1].handle(Signalled(signal.SIGTERM))
+    assert job.exit_codes == [143, 143, 143]

@@ -85,6 +85,7 @@ class Head:
             master_addr=rendezvous.local_addr or only_on,
             max_restarts=spec.max_restarts,
             check=spec.check,
+            agents=rendezvous.agents,
         )
         self._coordinator = coordinator = Coordinator(job, clock.now())
         self._socket = HeadSocket(

@@ -43,6 +43,7 @@ class Rendezvous:
     local_addr: str | None = None
     listener_fd: int | None = None  # the head's port, if a parent has already bound it
     backend: Backend | None = None
+    agents: int | None = None  # how many were started, if no other can ever join
     host_is_slurms: bool = False  # so SLURM may know its address, if DNS does not
 
 

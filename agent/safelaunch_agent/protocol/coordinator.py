@@ -165,6 +165,7 @@ class Coordinator:
                 stop_requested=state.stop_signal is not None,
                 all_checked=state.roster.all_checked(),
                 can_replace_nodes=state.can_replace_nodes(),
+                short_for_good=state.is_short_for_good,
                 can_lose_culprit=unfit is not None,
             ),
             state.restarts,
@@ -175,6 +176,8 @@ class Coordinator:
             return
         if unfit and step.without_culprit:
             self._membership.expel(unfit, Verdict(cause))
+        if cause and cause.cause is Cause.NODE_LOST:
+            state.last_loss = cause  # with its advice, should no other node come
         state.restarts += step.counts
         self._say(Say(step.notice))
         state.incidents.clear()

@@ -1,11 +1,14 @@
 """Decides when enough nodes are there to start or to grow, and gives them their places."""
 
+from msgspec.structs import replace
+
 from safelaunch_agent.model.incidents import Cause, Incident
 from safelaunch_agent.model.instructions import Say
 from safelaunch_agent.model.job_spec import Check
 from safelaunch_agent.model.messages import Placement
 from safelaunch_agent.model.phases import Stage
 from safelaunch_agent.protocol.job_state import JobState
+from safelaunch_agent.recovery.restarts import NONE_CAN_COME
 
 
 class Gathering:
@@ -31,16 +34,22 @@ class Gathering:
                 state.out.append(Say(f"waiting for more nodes for {limit}; {have}"))
             return False
         self._last_call_since = None
+        loss = state.last_loss
+        if loss and state.is_short_for_good:
+            return replace(loss, details=(*loss.details, NONE_CAN_COME))
         if state.now - state.reminder.since >= timeouts.join:
             what = f"gave up after waiting {timeouts.join:g} s for {self._describe_missing()}"
+            if loss:
+                return replace(loss, details=(*loss.details, what))
             return Incident(Cause.JOIN_TIMEOUT, head.host, what)
         if state.reminder.due(state.now):
-            state.out.append(Say(f"waiting for {self._describe_missing()}"))
+            why = f", after {loss}" if loss else ""
+            state.out.append(Say(f"waiting for {self._describe_missing()}{why}"))
         return False
 
     def place_nodes(self) -> None:
         state, job = self._state, self._state.job
-        self._last_call_since = None
+        self._last_call_since = state.last_loss = None
         addresses = (member.node.head_address for member in state.roster.members.values())
         reached_at = next(filter(None, addresses), None)
         state.checking = job.check is not Check.NONE and not state.roster.all_checked()

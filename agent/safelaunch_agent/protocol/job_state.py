@@ -28,6 +28,7 @@ class JobTerms:
     master_addr: str | None = None  # None takes the address by which the nodes reached the head
     max_restarts: int = 0
     check: Check = Check.NONE
+    agents: int | None = None  # how many were started, if no other can ever join
 
 
 @dataclass
@@ -43,6 +44,9 @@ class JobState:
     restarts: int = 0  # those that count against --max-restarts
     # This attempt's, by node id, rank and cause, in the order in which they became known.
     incidents: dict[tuple[str, int | None, Cause], Incident] = field(default_factory=dict)
+    departed: dict[str, Verdict] = field(default_factory=dict)  # by node id: why it is out
+    leaving: set[str] = field(default_factory=set)  # members that have had a stop signal
+    last_loss: Incident | None = None  # of a node, since the last attempt began
     stop_signal: int | None = None
     kill_now: bool = False  # Ctrl-C has come twice
     signals: dict[int, int] = field(default_factory=dict)  # how many of each are for the ranks
@@ -68,6 +72,12 @@ class JobState:
 
     def slowest_stage(self) -> Stage:
         return min((member.stage for member in self.roster.placed), default=Stage.CLEAR)
+
+    @property
+    def is_short_for_good(self) -> bool:
+        """Too few nodes are left, even if all that were started are yet to come."""
+        agents, gone = self.job.agents, len(self.departed) + len(self.leaving)
+        return agents is not None and agents - gone < self.job.head.min_nodes
 
     def can_replace_nodes(self) -> bool:
         head = self.job.head

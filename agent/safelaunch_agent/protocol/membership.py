@@ -14,7 +14,6 @@ from safelaunch_agent.protocol.roster import Member
 class Membership:
     def __init__(self, state: JobState) -> None:
         self._state = state
-        self._expelled: dict[str, Verdict] = {}
 
     def take_heartbeat(self, status: NodeStatus) -> bool:
         """The short way, for a status with nothing new. Still ranks keep until the next review."""
@@ -89,8 +88,8 @@ class Membership:
     def _admit(self, status: NodeStatus) -> Member | None:
         state = self._state
         node = status.node
-        if node.id in self._expelled:
-            self._send_away(node, self._expelled[node.id])
+        if node.id in state.departed:
+            self._send_away(node, state.departed[node.id])
             return None
         own_job = (node.job_id, node.version) == (state.job.head.job_id, state.job.head.version)
         conflict = (
@@ -113,7 +112,9 @@ class Membership:
         state, node = self._state, member.node
         request = stop_request(node.host, number, member.status.stopped_by_ctl)
         is_spare = not member.placement and state.phase is not Phase.GATHERING
-        if node.id != state.job.head.id and (is_spare or state.can_replace_nodes()):
+        state.leaving.add(node.id)
+        can_go = is_spare or (state.can_replace_nodes() and not state.is_short_for_good)
+        if node.id != state.job.head.id and can_go:
             if member.placement and state.phase is Phase.RUNNING:
                 state.note(node, Cause.NODE_LEFT, request.what)
             if member.stage >= Stage.CLEAR and state.stop_signal is None:
@@ -130,9 +131,14 @@ class Membership:
         return Incident(Cause.NODE_LOST, member.node.host, what)
 
     def expel(self, member: Member, verdict: Verdict) -> None:
-        self._state.has_news = True
-        self._state.roster.remove(member)
-        self._expelled[member.node.id] = verdict
+        state, why = self._state, verdict.root_cause
+        state.has_news = True
+        state.roster.remove(member)
+        state.departed[member.node.id] = verdict
+        state.leaving.discard(member.node.id)
+        if why and why.cause in (Cause.NODE_LOST, Cause.SIGNAL):
+            kind = Cause.NODE_LEFT if why.cause is Cause.SIGNAL else why.cause
+            state.last_loss = Incident(kind, member.node.host, why.what)
         if member.status.stage is not Stage.LEAVING:  # else it has a verdict, and reads no more
             self._send_away(member.node, verdict)
 

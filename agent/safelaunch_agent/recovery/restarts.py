@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from safelaunch_agent.model.incidents import Cause, Incident
 from safelaunch_agent.model.job_spec import Check
 
 MEMBERSHIP_CHANGES = {Cause.NODE_JOINED, Cause.NODE_LEFT, Cause.NODE_LOST}
 NO_FAILURES = {*MEMBERSHIP_CHANGES, Cause.RESTART_REQUESTED}
 NO_USE_RESTARTING = {Cause.BAD_INPUT, Cause.SIGNAL, Cause.NODE_BROKEN}
+NONE_CAN_COME = "too few nodes are left for another attempt, and no other can join this job"
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,7 @@ class EndedAttempt:
     stop_requested: bool = False
     all_checked: bool = True  # the nodes of the next attempt have passed the check
     can_replace_nodes: bool = False  # the job is elastic, or has a spare
+    short_for_good: bool = False  # too few nodes are left, and no other can come
     can_lose_culprit: bool = False  # enough nodes are left without the one that failed its check
 
 
@@ -32,8 +36,17 @@ class Restart:
 def decide(attempt: EndedAttempt, restarts: int, max_restarts: int) -> Restart | Incident | None:
     """If not a restart, the job's root cause; None is its success."""
     cause = attempt.cause
-    if attempt.check is not Check.NONE:
-        return _after_check(attempt)
+    is_check = attempt.check is not Check.NONE
+    step = _after_check(attempt) if is_check else _after_script(attempt, restarts, max_restarts)
+    if cause and isinstance(step, Restart) and attempt.short_for_good:
+        return replace(cause, details=(*cause.details, NONE_CAN_COME))
+    return step
+
+
+def _after_script(
+    attempt: EndedAttempt, restarts: int, max_restarts: int
+) -> Restart | Incident | None:
+    cause = attempt.cause
     if cause is None:
         return None
     if final := [each for each in attempt.incidents if each.cause in NO_USE_RESTARTING]:

@@ -64,6 +64,7 @@ class Step:
             job_id=f"{base.job_id}@{self.name}",
             host=self.hosts[0],
             ports=self.ports,
+            agents=self.tasks,  # the job's id keeps any other step out
             host_is_slurms=True,
             is_head=node_rank == 0,
             node_rank=None if base.min_nodes < base.max_nodes else node_rank,

@@ -34,6 +34,7 @@ def plan(options: Options, size: Size) -> Rendezvous:
         ports=(port,),
         static=port != 0,
         loopback_only=True,
+        agents=size.most,
     )
 
 
