@@ -31,6 +31,7 @@ FREE, COUNTED, WITHOUT_CULPRIT = (False, False), (True, False), (False, True)
         (EndedAttempt(CRASH, check=Check.FIRST), 1, CRASH),
         (EndedAttempt(CRASH, check=Check.FIRST, can_lose_culprit=True), 0, WITHOUT_CULPRIT),
         (EndedAttempt(CRASH, check=Check.ONLY, can_lose_culprit=True), 1, CRASH),
+        (EndedAttempt(ASKED, [ASKED, STOPPED], Check.FIRST, stop_requested=True), 1, STOPPED),
         (EndedAttempt(LOST, check=Check.FIRST, can_replace_nodes=True), 0, FREE),
     ],
 )

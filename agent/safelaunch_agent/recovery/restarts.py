@@ -63,6 +63,8 @@ def _after_script(
 
 def _after_check(attempt: EndedAttempt) -> Restart | Incident | None:
     cause = attempt.cause
+    if attempt.stop_requested and cause and cause.cause in NO_FAILURES:
+        return next((each for each in attempt.incidents if each.cause is Cause.SIGNAL), cause)
     if attempt.check is Check.ONLY or attempt.stop_requested:
         return cause
     if cause is None:
