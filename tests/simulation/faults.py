@@ -3,21 +3,31 @@
 import signal
 
 from safelaunch_agent.model import events
+from safelaunch_agent.model.ctl_messages import CtlRequest, Verb
+from safelaunch_agent.model.events import Signalled, Source
+from safelaunch_agent.model.messages import Hold
+from simulation.rank_faults import RANK_FAULTS
 
 
 def schedule(world):
-    """Returns the time by which the last fault is over."""
-    count = world.random.choice([0, 1, 1, 2, 2, 3, 5])
-    times = [world.random.random() * world.random.choice([4, 8, 16]) for _ in range(count)]
-    for time in times:
-        world.after(time, _strike, world, world.random.choice(FAULTS))
-    return max(times, default=0) + LONGEST
+    """Returns their names, and the time by which the last is over."""
+    random = world.random
+    count = random.choice([0, 1, 1, 2, 2, 3, 5])
+    plan = [(random.random() * random.choice([4, 8, 16]), FAULTS) for _ in range(count)]
+    if world.trains:  # its own faults need a running rank, and some are to come alone
+        plan = [(1 + random.random() * 3, RANK_FAULTS), *plan[1:]]
+        plan += [(random.random() * 8, RANK_FAULTS)] * (count > 2)
+    names = []
+    for time, kinds in plan:
+        fault = random.choice(kinds)
+        names.append(fault.__name__)
+        world.after(time, _strike, world, fault)
+    return names, max((time for time, _ in plan), default=0) + LONGEST
 
 
 def _strike(world, fault):
     host = world.random.choice(list(world.hosts.values()))
-    world.log(host, "suffers", fault.__name__)
-    world.faults.append((fault.__name__, host))
+    world.note_fault(fault.__name__, host)
     fault(world, host)
 
 
@@ -27,7 +37,12 @@ def _duration(world):
 
 def a_rank_crashes(world, host):
     for rank in host.live_ranks[:1]:
-        rank.exit(world.random.choice([1, 7, -signal.SIGKILL]))
+        rank.crash(world.random.choice([1, 7, -signal.SIGKILL]))
+
+
+def a_rank_lingers(world, host):
+    for rank in [each for each in host.ranks if each.running][:1]:
+        rank.hold = world.random.choice([Hold.BLOCKED, Hold.WORKING])
 
 
 def the_agent_is_killed(world, host):
@@ -39,7 +54,14 @@ def the_agent_and_guard_are_killed(world, host):
 
 
 def the_store_dies(world, host):
-    world.head.end_store(world.head.store_number)
+    world.head.store.end()
+
+
+def the_store_is_stopped(world, host):
+    store = world.head.store
+    store.set_stopped(True)
+    if world.random.random() < 0.5:
+        world.after(_duration(world), store.set_stopped, False)
 
 
 def a_pause(world, host):
@@ -61,21 +83,46 @@ def a_reconnect(world, host):
 
 
 def a_stop_signal(world, host):
-    signalled = events.Signalled(world.random.choice([signal.SIGTERM, signal.SIGINT]))
+    signalled = Signalled(world.random.choice(world.stop_signals), world.random.choice(WAYS))
     for each in world.random.choice([[host], [host, host], world.hosts.values()]):
-        world.after(world.moment(), each.handle, signalled)
+        world.after(world.moment(), each.signal, signalled)
 
 
 def a_preemption(world, host):
-    host.handle(events.Signalled(signal.SIGTERM))
+    if signal.SIGTERM in world.stop_signals:
+        host.signal(Signalled(signal.SIGTERM))
 
 
 def a_bad_gpu(world, host):
     host.is_unfit = True
 
 
-def a_warning(world, host):
-    host.handle(events.Signalled(signal.SIGUSR1))
+def a_user_signal(world, host):
+    """One signal, by any number of ways."""
+    number = world.random.choice([signal.SIGUSR1, signal.SIGUSR1, signal.SIGUSR2])
+    hosts = world.random.choice([[host], world.hosts.values()])
+    ways = [(each, source) for each in hosts for source in WAYS]
+    ways.append((world.head.host, Source.LAUNCHER))
+    for each, source in world.random.sample(ways, world.random.randint(1, len(ways))):
+        world.after(2 * world.moment(), each.signal, Signalled(number, source))
+
+
+def a_ctl_stop(world, host):
+    _ask(world, host, CtlRequest("", Verb.STOP))
+
+
+def a_ctl_restart(world, host):
+    _ask(world, host, CtlRequest("", Verb.RESTART))
+
+
+def a_ctl_signal(world, host):
+    number = world.random.choice([signal.SIGUSR1, signal.SIGWINCH, signal.SIGINT])
+    _ask(world, host, CtlRequest("", Verb.SIGNAL, number))
+
+
+def _ask(world, host, request):
+    """Unlike a status, a request is never sent again."""
+    world.after(world.random.random() * world.slowest, world.head.obey_ctl, request)
 
 
 def a_node_joins(world, host):
@@ -83,9 +130,11 @@ def a_node_joins(world, host):
 
 
 LONGEST = 14
+WAYS = [Source.DIRECT, Source.GUARD]
 FAULTS = [
-    *(a_rank_crashes, a_rank_crashes, the_store_dies),
+    *(a_rank_crashes, a_rank_crashes, a_rank_lingers, the_store_dies, the_store_is_stopped),
     *(the_agent_is_killed, the_agent_and_guard_are_killed),
     *(a_pause, a_partition, a_partition, a_reconnect),
-    *(a_stop_signal, a_preemption, a_warning, a_node_joins, a_bad_gpu),
+    *(a_stop_signal, a_preemption, a_user_signal, a_node_joins, a_bad_gpu),
+    *(a_ctl_stop, a_ctl_restart, a_ctl_signal),
 ]

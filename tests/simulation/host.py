@@ -1,86 +1,31 @@
 """One simulated machine: a real `Node`, with made-up ranks and a made-up guard."""
 
-import signal
-
 from safelaunch_agent.model import events
 from safelaunch_agent.model import instructions as do
 from safelaunch_agent.model.messages import AgentKilled, Directive
-from safelaunch_agent.model.rank_messages import Arrived, AsksForStop, CallsMade, Order, Returned
+from safelaunch_agent.model.phases import Phase
 from safelaunch_agent.model.timeouts import IMPATIENT_SILENCE
-from safelaunch_agent.protocol import node
+from safelaunch_agent.protocol import signals
+from safelaunch_agent.protocol.node import Node
 from simulation import promises
-
-TICK = 1.0
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
-
-
-class Rank:
-    """It works, returns, meets the others and exits, unless something gets in its way."""
-
-    def __init__(self, host, local_rank, checking):
-        self.host, self.world, self.local_rank = host, host.world, local_rank
-        self.alive, self.succeeded, self.at_barrier, self.dying = True, False, False, False
-        self.manner = self.world.random.choice(["dies", "dies", "saves", "ignores", "asks"])
-        self.checking, self.fails_check = checking, checking and host.is_unfit
-        self.asks = self.died_asking = False
-        if self.manner == "asks":
-            self.world.after(self.world.moment(), self.ask_for_stop)
-        self.world.after(
-            0.5 + self.world.random.random() * self.world.random.choice([2, 2, 6]), self.finish
-        )
-
-    def ask_for_stop(self):
-        if self.alive and not self.dying:
-            self.asks = True
-            self.host.handle(events.RankSaid(self.local_rank, AsksForStop()))
-
-    def obey(self, order):
-        if order is Order.HOLD_CALLS:
-            self.world.after(0, self.host.handle, events.RankSaid(self.local_rank, CallsMade(1)))
-        elif order is Order.STOP_AT_CALL:
-            self.world.after(self.world.moment(), self.finish)
-
-    def finish(self):
-        if self.fails_check:
-            self.exit(1)
-        elif self.alive and not (self.dying or self.at_barrier):
-            self.succeeded, self.at_barrier = not self.checking, True
-            for report in (Returned(0), Arrived(1, exiting=True)):
-                self.host.handle(events.RankSaid(self.local_rank, report))
-
-    def release(self):
-        if self.at_barrier:
-            self.world.after(self.world.moment(), self.exit, 0)
-
-    def signal(self, number, only_if_caught):
-        if self.manner == "asks" and only_if_caught:
-            return
-        if number == signal.SIGKILL or self.manner in ("dies", "asks"):
-            self.dying, self.died_asking = True, self.asks and not self.at_barrier
-            self.world.after(self.world.moment(), self.exit, -number)
-        elif self.manner == "saves":
-            self.dying = True
-            self.world.after(self.world.random.random() * 1.5, self.exit, 0)
-
-    def exit(self, returncode):
-        if self.alive:
-            self.alive = False
-            self.fails_check |= self.checking and returncode != 0
-            self.host.handle(events.RankExited(self.local_rank, returncode))
+from simulation.rank import Rank
+from simulation.training import Training, TrainingRank
 
 
 class Host:
-    def __init__(self, world, info, timeouts, born):
+    def __init__(self, world, info, born):
         self.world, self.info, self.name, self.born = world, info, info.host, born
         self._asleep = born - world.random.random() * 1000  # no two clocks agree
-        self._paused_at, self._deferred = None, []
+        self._pauses, self._paused_at, self._deferred = 0, None, []
         head = "node0" if world.hosts else None
-        self.machine = node.Node(info, head, timeouts, STOP_SIGNALS, born - self._asleep)
+        self.machine = Node(info, head, world.timeouts, world.stop_signals, born - self._asleep)
         self.ranks, self.placements = [], {}
         self.has_descendants = self.killed = False
         self.guard_was_heard = False
         self.verdict = None
-        self.signalled = self.is_unfit = False
+        self.is_unfit = False
+        self.signalled = self.signalled_in_time = False  # somebody has really told it to stop
+        self.has_seen_stop = False  # by the agent's own judgement
         self.out_of_touch = False  # for long enough that either side may give the other up
         self.missed_verdict = False
         self.newest_serial = 0  # of those that the head has heard
@@ -108,11 +53,13 @@ class Host:
         return self.paused
 
     def pause(self):
+        self._pauses += 1
         if not self.paused:
             self._paused_at = self.world.now
 
     def resume(self):
-        if self.paused:
+        self._pauses -= 1
+        if not self._pauses:
             self._asleep += self.world.now - self._paused_at
             self._paused_at, deferred, self._deferred = None, self._deferred, []
             for action, event in deferred:
@@ -130,13 +77,29 @@ class Host:
     def note_loss(self, message):
         self.missed_verdict |= getattr(message, "verdict", None) is not None
 
+    def signal(self, event):
+        if self.killed or self.world.now < self.born or self.defer(self.signal, event):
+            return
+        if event.number in self.world.stop_signals:
+            self.note_stop()
+        elif self.running:
+            self.world.note_signal(event.number)
+        self.handle(event)
+
+    def note_stop(self):
+        self.signalled = True
+        self.signalled_in_time |= self.world.head.phase is Phase.RUNNING
+
     def handle(self, event):
-        if not self.running or self.world.now < self.born or self.defer(self.handle, event):
+        if self.world.now < self.born or self.defer(self.handle, event):
+            return
+        if isinstance(event, events.Signalled):  # even after its verdict
+            self.has_seen_stop |= signals.stops_job(event, self.world.stop_signals)
+        if not self.running:
             return
         self.world.log(self, "hears", event)
         if isinstance(event, Directive):
             self.note_contact(upward=False)
-        self.signalled |= isinstance(event, events.Signalled) and event.number in STOP_SIGNALS
         for instruction in self.machine.handle([event], self.clock()):
             self.world.log(self, "does", instruction)
             self.perform(instruction)
@@ -148,13 +111,22 @@ class Host:
                 world.send(self, head.host, head.handle, status)
             case do.StartRanks(placement):
                 promises.ranks_start(self, placement)
-                self.ranks = [Rank(self, n, placement.checking) for n in range(self.info.ranks)]
-                self.placements[placement.attempt] = placement, self.ranks
-                self.has_descendants = True
+                self._start_ranks(placement)
             case do.SignalRank(local_rank, number, only_if_caught):
                 self.ranks[local_rank].signal(number, only_if_caught)
-            case do.OrderRank(local_rank, order):
-                self.ranks[local_rank].obey(order)
+            case do.NotifyRank(local_rank, number):
+                if self is head.host and head.allocation:
+                    head.allocation.limit.note_signal(world.now)
+                self.ranks[local_rank].notify(number)
+            case do.OrderRank(local_rank, order, call):
+                self.ranks[local_rank].obey(order, call)
+            case do.Inspect(local_rank):
+                self.ranks[local_rank].inspect()
+            case do.MeasureWork(local_ranks):
+                for local_rank in local_ranks:
+                    self.ranks[local_rank].measure_work()
+            case do.TakeStacks(local_rank):
+                self.ranks[local_rank].take_stacks()
             case do.Release(local_rank):
                 self.ranks[local_rank].release()
             case do.Sweep():
@@ -172,6 +144,20 @@ class Host:
                         head.handle,
                         events.HungUp(self.name),
                     )
+
+    def _start_ranks(self, placement):
+        world, numbers = self.world, range(self.info.ranks)
+        if world.trains and not placement.checking:
+            if placement.attempt not in world.trainings:
+                world.trainings[placement.attempt] = Training(world, placement.world_size)
+            training = world.trainings[placement.attempt]
+            self.ranks = [TrainingRank(self, n, placement, training) for n in numbers]
+        else:
+            self.ranks = [Rank(self, n, placement) for n in numbers]
+        self.placements[placement.attempt] = placement, self.ranks
+        self.has_descendants = True
+        for rank in self.ranks:
+            rank.start()
 
     def _finish_sweep(self, sweep):
         if sweep is self._sweep:
@@ -200,7 +186,7 @@ class Host:
 
     def _end_ranks(self, with_guard):
         for rank in self.ranks:
-            rank.alive = False
+            rank.vanish()
         self.has_descendants, head = False, self.world.head
         if not with_guard and self is not head.host:
             self.world.send(self, head.host, head.handle, AgentKilled(self.name, clear=True))

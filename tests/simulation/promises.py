@@ -5,18 +5,41 @@ for the 5 s after which either may first give the other up. Such a node, and one
 lost, may conclude alone. It may then call a job failed that succeeded, but never the reverse.
 """
 
+import signal
+
 from safelaunch_agent.model.incidents import Cause
 from safelaunch_agent.model.job_spec import Check
+from safelaunch_agent.model.messages import Hold
 
 TIME_TO_END = 100  # after the last fault; it covers every restart
+TIME_TO_PASS_ON = 1.0  # a signal, in a calm network
+PLANNED = (Cause.NODE_JOINED, Cause.NODE_LEFT, Cause.RESTART_REQUESTED)
+# After these the job may start again for free.
+NOT_FAILURES = (*PLANNED, Cause.NODE_LOST)
+SIGNAL_FAULTS = ("a_user_signal", "a_ctl_signal", "the_time_limit")
 
 
 def _reachable(world):
     return [each for each in world.hosts.values() if not each.killed and not each.is_out_of_touch()]
 
 
-def store_opens(world):
-    assert not world.head.store_open, "a second store opens"
+def attempt_starts(world):
+    head = world.head
+    assert not head.store.is_open, "a second store opens"
+    assert not head.host.signalled_in_time, "a job that was stopped starts again"
+    scripts = [
+        each for each in head.machine.state.history.attempts if each.number not in head.checks
+    ]
+    causes = [each.root_cause.cause for each in scripts if each.root_cause]
+    is_elastic = world.least < world.size or len(world.hosts) > world.size
+    free = NOT_FAILURES if is_elastic else [Cause.RESTART_REQUESTED]
+    assert sum(each not in free for each in causes) <= world.restarts, "too many restarts"
+
+
+def store_is_killed(world):
+    since = world.head.store.stopped_at
+    is_dead = since is not None and world.now - since >= world.timeouts.heartbeat - 1e-6
+    assert is_dead, "a store that may still serve is killed"
 
 
 def store_closes(world):
@@ -36,6 +59,43 @@ def ranks_start(host, placement):
         assert passed, f"{host.name} runs the script unchecked"
 
 
+def rank_is_signalled(rank):
+    assert not rank.was_signalled, "a rank gets a second stop signal"
+
+
+def rank_is_notified(rank, number):
+    """Of two signals close together, nobody can tell which way belongs to which."""
+    assert number in rank.world.signals, "a rank gets a signal that was not for it"
+    is_only_one = sum(name in SIGNAL_FAULTS for name, _ in rank.world.faults) == 1
+    assert rank.notified[number] == 1 or not is_only_one, "one signal reaches a rank twice"
+
+
+def rank_is_dismissed(rank):
+    assert rank.hold is not Hold.WORKING, "a rank that still works is told to exit"
+
+
+def time_limit_warns(world):
+    allocation = world.head.allocation
+    assert not allocation.warned, "the time limit warns twice"
+    left = allocation.ends_at - world.now
+    assert left <= allocation.job.warn_before + 1, "the time limit warns too early"
+
+
+def requeue_is_decided(world):
+    head, job = world.head, world.head.allocation.job
+    ranks = world.ranks_of(head.machine.state.attempt)
+    heeding = [rank for rank in ranks if rank.heeds_warning]
+    may = (
+        head.verdict.root_cause is None
+        and not head.host.signalled
+        and job.requeues < (job.max_requeues or 0)
+    )
+    if head.allocation.requeued:
+        assert may and heeding and signal.SIGUSR1 in world.signals, "a requeue that is not due"
+    elif may and world.only_fault("the_time_limit"):
+        assert not any(rank.notified for rank in heeding), "a requeue is left out"
+
+
 def _assert_work_is_done(world, who):
     attempts = [(n, each) for host in world.hosts.values() for n, each in host.placements.items()]
     last = max((number for number, _ in attempts), default=None)
@@ -49,7 +109,13 @@ def _assert_work_is_done(world, who):
 def head_concludes(world, verdict):
     if verdict.root_cause is None:
         _assert_work_is_done(world, "the head")
+        assert not world.head.host.signalled_in_time, "a stop is ignored"
         return
+    was_stopped = any(host.signalled for host in world.hosts.values())
+    assert was_stopped or verdict.root_cause.cause is not Cause.SIGNAL, "nobody asked for this stop"
+    hides_stop = world.head.machine.state.stop_signal and verdict.root_cause.cause in PLANNED
+    assert not hides_stop, "a stop is reported as a planned restart"
+    assert not world.only_fault("a_ctl_restart"), "a restart that was asked for fails the job"
     assert not world.only_victim("a_node_joins"), "a node's joining fails the job"
     can_be_spared = world.only_victim("a_bad_gpu") and world.least < len(world.hosts)
     assert not can_be_spared, "a node that the job can do without fails it"
@@ -76,9 +142,24 @@ def after_each_step(world):
 def at_the_end(world):
     assert not world.head.running
     if world.only_victim("a_preemption"):
-        blocks = (block for host in world.hosts.values() for block in host.placements.values())
-        unsaved = [rank for _, ranks in blocks for rank in ranks if rank.died_asking]
+        unsaved = [rank for rank in world.all_ranks if rank.died_asking]
         assert not unsaved, "a rank that asks is ended before stop_requested() is true"
-    assert world.head.host.killed or not world.head.store_open, "the store is left open"
+    assert world.head.host.killed or not world.head.store.is_open, "the store is left open"
     for host in world.hosts.values():
         assert not host.running and not host.live_ranks, f"{host.name} is left running"
+    _assert_requests_were_met(world)
+
+
+def _assert_requests_were_met(world):
+    head, allocation = world.head, world.head.allocation
+    if world.only_fault("a_ctl_restart") and head.restarted_by_ctl is not None:
+        assert head.machine.state.attempt > head.restarted_by_ctl, "a restart is left out"
+        assert head.machine.state.restarts == 0, "a restart that was asked for is counted"
+    for number, sent in world.signals.items() if world.only_fault(*SIGNAL_FAULTS) else ():
+        for rank in world.all_ranks:
+            ran = rank.started_at < sent < rank.ran_until - TIME_TO_PASS_ON
+            assert rank.notified[number] or not ran, "a signal does not reach a rank"
+    if allocation and not world.faults:  # so it has not warned
+        due = allocation.ends_at - allocation.job.warn_before
+        ran_until = max((rank.ran_until for rank in world.all_ranks), default=0)
+        assert not 0 < due < ran_until - 0.1, "the time limit does not warn"

@@ -3,6 +3,7 @@
 from safelaunch_agent.model import events
 from safelaunch_agent.model import instructions as do
 from safelaunch_agent.model.messages import Directive, NodeStatus
+from safelaunch_agent.model.rank_messages import Beat
 
 
 class Transcript:
@@ -12,6 +13,8 @@ class Transcript:
 
     def add(self, now, who, verb, what):
         if isinstance(what, events.Tick | do.SendStatus | do.SendDirective):
+            return
+        if isinstance(what, events.RankSaid) and isinstance(what.report, Beat):
             return
         sender, text = None, _describe(what)
         if isinstance(what, NodeStatus | Directive):

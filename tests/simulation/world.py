@@ -1,86 +1,32 @@
 """Runs the production state machines in a made-up world, where one seed decides everything.
 
-Time, the network, the ranks and the store are simulated. The checks are in `promises.py`.
+Time, the network, the ranks and the store are simulated. The checks are in `promises.py` and
+`hang_promises.py`.
 """
 
 import heapq
 import itertools
+import math
 import random
+import signal
+from dataclasses import replace
 
 from safelaunch_agent.model import events
-from safelaunch_agent.model import instructions as do
 from safelaunch_agent.model.job_spec import Check
-from safelaunch_agent.model.messages import AgentKilled, NodeInfo, NodeStatus
+from safelaunch_agent.model.messages import NodeInfo
 from safelaunch_agent.model.timeouts import Timeouts
-from safelaunch_agent.protocol import coordinator
-from safelaunch_agent.protocol.job_state import JobTerms
-from simulation import faults, promises
-from simulation.host import TICK, Host
+from simulation import faults, hang_promises, promises
+from simulation.head import Head
+from simulation.host import Host
 
-TIMEOUTS = Timeouts(heartbeat=6, barrier=3, exit=3, shutdown=2, join=8, last_call=1)
-
-
-class Head:
-    """The coordinator and the store. It lives and dies with the first host's agent."""
-
-    name = "head"
-
-    def __init__(self, world, host):
-        self.world, self.host = world, host
-        job = JobTerms(
-            host.info, TIMEOUTS, "run", "node0:1", 2, max_restarts=world.restarts, check=world.check
-        )
-        self.machine = coordinator.Coordinator(job, host.clock())
-        self.store_open = self.exited = self.tick_is_due = False
-        self.store_number = 0
-        self.verdict = None
-
-    @property
-    def running(self):
-        return not (self.exited or self.host.killed)
-
-    def handle(self, event):
-        if not self.running or self.host.defer(self.handle, event):
-            return
-        self.tick_is_due &= not isinstance(event, events.Tick)
-        self.world.log(self, "hears", event)
-        if isinstance(event, AgentKilled):
-            self.world.hosts[event.node_id].guard_was_heard = True
-        if isinstance(event, NodeStatus):
-            sender = self.world.hosts[event.node.id]
-            if event.serial >= sender.newest_serial:  # the head ignores one that was overtaken
-                sender.newest_serial = event.serial
-                sender.note_contact(upward=True)
-        for instruction in self.machine.handle(event, self.host.clock()):
-            self.world.log(self, "does", instruction)
-            self.perform(instruction)
-        if self.machine.state.has_news and not self.tick_is_due:
-            self.tick_is_due = True
-            self.world.after(0.02, self.handle, events.Tick())
-
-    def perform(self, instruction):
-        world = self.world
-        match instruction:
-            case do.SendDirective(node_id, directive):
-                host = world.hosts[node_id]
-                world.send(self.host, host, host.handle, directive)
-            case do.OpenStore():
-                promises.store_opens(world)
-                self.store_open, self.store_number = True, self.store_number + 1
-            case do.CloseStore():
-                promises.store_closes(world)
-                world.after(world.moment(), self.end_store, self.store_number)
-            case do.WriteReport(verdict):
-                self.verdict = verdict
-                promises.head_concludes(world, verdict)
-            case do.Exit():
-                self.exited = True
-                world.head_is_gone()
-
-    def end_store(self, number):
-        if self.store_open and number == self.store_number:
-            self.store_open = False
-            self.handle(events.StoreExited("ended"))
+TIMEOUTS = Timeouts(heartbeat=6, barrier=3, exit=3, shutdown=2, join=8, last_call=1, hang_warning=4)
+HANG_TIMEOUT = 12
+STOP_SIGNALS = [
+    *[(signal.SIGTERM, signal.SIGINT)] * 4,
+    (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1),
+    (signal.SIGINT, signal.SIGHUP),
+]
+SHARE_THAT_TRAINS = 0.2  # such a schedule costs several times as much
 
 
 class World:
@@ -96,6 +42,15 @@ class World:
         self.ranks, self.restarts = pick([1, 1, 2]), pick([0, 0, 1, 2])
         self.loss, self.slowest = pick([0, 0, 0.1]), pick([0.01, 0.1, 0.8])
         self.check = pick([Check.NONE, Check.NONE, Check.FIRST])
+        self.stop_signals, self.timeouts = pick(STOP_SIGNALS), TIMEOUTS
+        self.trains = self.size <= 5 and self.random.random() < SHARE_THAT_TRAINS
+        if self.trains:
+            hang, only_warns = pick([HANG_TIMEOUT, math.inf]), self.random.random() < 0.25
+            self.timeouts = replace(TIMEOUTS, hang=hang, only_warns=only_warns)
+        self.trainings = {}  # by attempt
+        self.culprit = None  # the rank that holds the job for good, and since when
+        self.suspended_at, self._suspended_for = None, 0.0
+        self.signals = {}  # when each of those for the ranks first came to an agent
         self.faults = []  # each with its host, as they have struck
         self.cuts = set()  # (from, to)
         self.hosts = {}
@@ -103,23 +58,59 @@ class World:
             self,
             "has",
             f"{self.least}:{self.size} nodes, {self.restarts} restarts, loss {self.loss}, "
-            f"check {self.check.value}",
+            f"check {self.check.value}, hang timeout {self.timeouts.hang}"
+            f"{', only warns' * self.timeouts.only_warns}{', trains' * self.trains}",
         )
         self.head = Head(self, self.add_host(delay=0))
         self.every_tick(self.head)
         for _ in range(pick([self.size, self.size, self.least]) - 1):
             self.add_host(delay=self.random.random())
-        self.last_fault = faults.schedule(self)
+        self.planned_faults, self.last_fault = faults.schedule(self)
+        if seed % 2 and "a_node_joins" not in self.planned_faults:  # as in one step of SLURM's
+            state = self.head.machine.state
+            state.job = replace(state.job, agents=len(self.hosts))
+
+    @property
+    def time_awake(self):
+        return (self.suspended_at or self.now) - self._suspended_for
+
+    def resume(self):
+        self._suspended_for += self.now - self.suspended_at
+        self.suspended_at = None
+
+    @property
+    def is_calm(self):
+        return self.loss == 0 and self.slowest <= 0.1
+
+    def only_fault(self, *names):
+        """Whether one of these has struck, once, and all else is well."""
+        return self.is_calm and len(self.faults) == 1 and self.faults[0][0] in names
 
     def only_victim(self, fault):
         """The host that `fault` has struck, if it is not the head and all else is well."""
-        calm = self.loss == 0 and self.slowest <= 0.1 and [f for f, _ in self.faults] == [fault]
-        return self.faults[0][1] if calm and self.faults[0][1] is not self.head.host else None
+        host = self.faults[0][1] if self.only_fault(fault) else None
+        return None if host is self.head.host else host
+
+    def note_fault(self, name, host):
+        self.log(host, "suffers", name)
+        self.faults.append((name, host))
+
+    def note_signal(self, number):
+        self.signals.setdefault(number, self.now)
+
+    def ranks_of(self, attempt):
+        blocks = (host.placements.get(attempt) for host in self.hosts.values())
+        return [rank for _, ranks in filter(None, blocks) for rank in ranks]
+
+    @property
+    def all_ranks(self):
+        blocks = (block for host in self.hosts.values() for block in host.placements.values())
+        return [rank for _, ranks in blocks for rank in ranks]
 
     def add_host(self, delay):
         name = f"node{len(self.hosts)}"
         info = NodeInfo(name, "job", name, self.least, self.size, self.ranks, sort_key=name)
-        self.hosts[name] = host = Host(self, info, TIMEOUTS, self.now + delay)
+        self.hosts[name] = host = Host(self, info, self.now + delay)
         self.after(delay, self.every_tick, host)
         return host
 
@@ -127,7 +118,7 @@ class World:
         if process.running:
             if not getattr(process, "host", process).paused:
                 process.handle(events.Tick())
-            self.after(TICK, self.every_tick, process)
+            self.after(self.timeouts.beat_interval, self.every_tick, process)
 
     def after(self, delay, action, *arguments):
         heapq.heappush(self._queue, (self.now + delay, next(self._order), action, arguments))
@@ -167,4 +158,5 @@ class World:
             action(*arguments)
             promises.after_each_step(self)
         promises.at_the_end(self)
+        hang_promises.at_the_end(self)
         return self

@@ -1,0 +1,374 @@
+"""Bugs to plant, at least one for each promise: a check that cannot fail would prove nothing.
+
+Each goes in through a seam: a table, a function or method that is replaced, or the network.
+"""
+
+import dataclasses
+import math
+import signal
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from safelaunch_agent.diagnosis.hangs import limits, stalls, watch
+from safelaunch_agent.model import events
+from safelaunch_agent.model.ctl_messages import Verb
+from safelaunch_agent.model.incidents import Cause, Verdict
+from safelaunch_agent.model.job_spec import Check
+from safelaunch_agent.model.messages import Directive, Hold, NodeStatus
+from safelaunch_agent.model.phases import Stage
+from safelaunch_agent.protocol import ctl_requests, node, signals, transitions
+from safelaunch_agent.protocol.coordinator import Coordinator
+from safelaunch_agent.protocol.membership import Membership
+from safelaunch_agent.protocol.roster import Member, Roster
+from safelaunch_agent.protocol.stopping import Stopping
+from safelaunch_agent.protocol.stuck_ranks import StuckRanks
+from safelaunch_agent.recovery import restarts
+from safelaunch_agent.recovery.time_limit import TimeLimit
+from simulation.world import World
+
+
+@dataclasses.dataclass(frozen=True)
+class Bug:
+    plant: Callable  # it is given pytest's `monkeypatch`
+    complaint: str
+    shows_in: Callable  # only to save time: the other worlds are not run
+
+
+BUGS = {}
+
+
+def bug(complaint, shows_in=lambda world: True):
+    def register(plant):
+        BUGS[plant.__name__] = Bug(plant, complaint, shows_in)
+
+    return register
+
+
+def suffers(fault):
+    return lambda world: fault in world.planned_faults
+
+
+def only(fault, condition=lambda world: True):
+    return lambda world: world.is_calm and world.planned_faults == [fault] and condition(world)
+
+
+def has_time_limit(world):
+    return world.head.allocation is not None
+
+
+def ends_hangs(world):
+    return world.timeouts.ends_hangs and not world.timeouts.only_warns
+
+
+def wrap(patch, owner, name, wrapper):
+    """The wrapper gets the original first."""
+    original = getattr(owner, name)
+    patch.setattr(owner, name, lambda *args, **options: wrapper(original, *args, **options))
+
+
+def tamper(patch, kind, **fields):
+    def send(original, world, source, target, deliver, message):
+        changed = replace(message, **fields) if isinstance(message, kind) else message
+        original(world, source, target, deliver, changed)
+
+    wrap(patch, World, "send", send)
+
+
+# The life of a job
+
+
+@bug("the store closes")
+def the_store_closes_before_the_nodes_are_clear(patch):
+    patch.setitem(transitions.STAGE_NEEDED, transitions.Trigger.ALL_CLEAR, Stage.RETURNED)
+
+
+@bug("the store closes|success for unfinished work")
+def a_status_from_the_last_attempt_counts_for_this_one(patch):
+    stage = property(lambda self: self.status.stage if self.placement else Stage.CLEAR)
+    patch.setattr(Member, "stage", stage)
+
+
+@bug("does not end", suffers("the_agent_and_guard_are_killed"))
+def a_silent_node_is_never_given_up(patch):
+    patch.setattr(Membership, "drop_silent_nodes", lambda self: None)
+
+
+@bug("success for unfinished work|does not end", suffers("a_partition"))
+def a_node_that_is_cut_off_assumes_the_best(patch):
+    def overlook(root_cause, known):
+        return root_cause([each for each in known if each.cause is not Cause.NODE_LOST])
+
+    wrap(patch, node, "root_cause", overlook)
+
+
+@bug(
+    "success for unfinished work",
+    lambda world: world.check is Check.FIRST and suffers("a_partition")(world),
+)
+def a_passed_check_counts_as_the_jobs_success(patch):
+    tamper(patch, Directive, script_follows=False)
+
+
+@bug("unchecked", lambda world: world.check is Check.FIRST and world.least < world.size)
+def a_node_that_comes_late_is_not_checked(patch):
+    patch.setattr(Roster, "all_checked", lambda self: any(each.checked for each in self.choose()))
+
+
+@bug("another verdict", suffers("a_rank_crashes"))
+def a_node_prefers_its_own_failure_to_the_heads_verdict(patch):
+    def handle(original, self, news, now):
+        (event,), attempts = news, self.history.attempts
+        if isinstance(event, Directive) and event.verdict and attempts and attempts[-1].root_cause:
+            event = replace(event, verdict=Verdict(attempts[-1].root_cause))
+        return original(self, [event], now)
+
+    wrap(patch, node.Node, "handle", handle)
+
+
+# Hangs
+
+
+@bug("a healthy job is ended", lambda world: ends_hangs(world) and suffers("a_slow_rank")(world))
+def the_hang_timeout_is_too_short(patch):
+    def find_breach(original, job, found, limit, excused):
+        return original(job, found, 0.7 * limit, excused)
+
+    wrap(patch, limits, "find_breach", find_breach)
+
+
+@bug("a healthy job is ended", suffers("a_slow_rank"))
+def a_long_wait_counts_as_a_deadlock(patch):
+    def deadlocked(job, shared_waits):
+        return {rank for each in shared_waits.values() for rank in each.present}
+
+    patch.setattr(stalls, "deadlocked", deadlocked)
+
+
+@bug("a healthy job is ended", suffers("a_rank_is_stopped"))
+def a_rank_may_not_be_stopped_for_a_moment(patch):
+    def build(original, self, ranks, stopping, timeouts, emit):
+        original(self, ranks, stopping, dataclasses.replace(timeouts, heartbeat=1), emit)
+
+    wrap(patch, StuckRanks, "__init__", build)
+
+
+@bug("only wants warnings", lambda world: world.timeouts.only_warns)
+def the_head_ignores_on_hang_warn(patch):
+    def build(original, self, timeouts):
+        original(self, dataclasses.replace(timeouts, only_warns=False))
+
+    wrap(patch, watch.HangWatch, "__init__", build)
+
+
+@bug("only wants warnings", lambda world: world.timeouts.only_warns)
+def a_node_ignores_on_hang_warn(patch):
+    patch.setattr(StuckRanks, "end_hang", lambda self, rank, what: rank.fail(what))
+
+
+@bug("a_rank_stalls is not ended in time", only("a_rank_stalls", ends_hangs))
+def the_hang_timeout_is_ignored(patch):
+    def find_breach(original, job, found, limit, excused):
+        return original(job, found, math.inf, excused)
+
+    wrap(patch, limits, "find_breach", find_breach)
+
+
+@bug("a_deadlock is not ended in time", only("a_deadlock"))
+def no_deadlock_is_ever_proven(patch):
+    patch.setattr(stalls, "deadlocked", lambda job, shared_waits: set())
+
+
+@bug("is not named", only("a_rank_stalls", ends_hangs))
+def those_who_wait_are_blamed(patch):
+    def incident_of(original, stall, job, why):
+        return replace(original(stall, job, why), rank=min(stall.waiters))
+
+    wrap(patch, limits, "incident_of", incident_of)
+
+
+@bug("a long wait is silent", only("a_rank_stalls", lambda world: not ends_hangs(world)))
+def nobody_looks_into_a_long_wait(patch):
+    patch.setattr(watch.HangWatch, "review", lambda self, nodes, now: None)
+
+
+@bug("still works is told to exit", suffers("a_rank_lingers"))
+def a_finished_rank_that_works_counts_as_idle(patch):
+    def handle(original, self, news, now):
+        (event,) = news
+        if isinstance(event, events.LingerSeen):
+            event = dataclasses.replace(event, hold=Hold.BLOCKED)
+        return original(self, [event], now)
+
+    wrap(patch, node.Node, "handle", handle)
+
+
+@bug("does not end", suffers("a_rank_lingers"))
+def a_rank_may_linger_for_ever(patch):
+    tamper(patch, Directive, dismissals=0)
+
+
+@bug("only slow fails", only("a_rank_lingers"))
+def a_rank_that_lingers_has_failed(patch):
+    def show_holders(self, rank, problem):
+        rank.fail(problem, Cause.NODE_BROKEN)
+
+    patch.setattr(StuckRanks, "show_holders", show_holders)
+
+
+# Signals and safelaunch-ctl
+
+
+@bug("reaches a rank twice", suffers("a_user_signal"))
+def each_way_counts_as_another_signal(patch):
+    patch.setattr(signals, "SAME_SIGNAL_WITHIN", 0)
+
+
+@bug("does not reach a rank", only("a_user_signal"))
+def a_signal_stays_on_its_node(patch):
+    tamper(patch, NodeStatus, signals={})
+
+
+@bug("was not for it|a stop is ignored|stopped starts again", suffers("a_ctl_signal"))
+def only_sigterm_stops_the_job(patch):
+    patch.setattr(signals, "stops_job", lambda event, _: event.number == signal.SIGTERM)
+
+
+@bug("a stop is ignored|stopped starts again", suffers("a_ctl_stop"))
+def ctl_stop_depends_on_the_signals_to_handle(patch):
+    patch.setattr(signals, "stops_job", lambda event, stop_signals: event.number in stop_signals)
+
+
+@bug("nobody asked for this stop", has_time_limit)
+def the_time_limits_warning_may_stop_the_job(patch):
+    def stops_job(original, event, stop_signals):
+        return original(event, stop_signals) or event.number in stop_signals
+
+    wrap(patch, signals, "stops_job", stops_job)
+
+
+@bug("a second stop signal", suffers("a_stop_signal"))
+def the_stop_signal_is_repeated(patch):
+    def advance(original, self, *arguments):
+        self.signalled = False
+        original(self, *arguments)
+
+    wrap(patch, Stopping, "advance", advance)
+
+
+@bug("a stop is refused", suffers("a_ctl_stop"))
+def only_a_running_job_can_be_stopped(patch):
+    def refusal(original, request, phase):
+        return original(replace(request, verb=Verb.RESTART), phase)
+
+    wrap(patch, ctl_requests, "refusal", refusal)
+
+
+@bug("asked for fails the job|a restart is left out", only("a_ctl_restart"))
+def a_restart_is_never_refused(patch):
+    patch.setattr(ctl_requests, "refusal", lambda request, phase: "")
+
+
+@bug("a restart is left out", only("a_ctl_restart"))
+def a_restart_does_nothing(patch):
+    patch.setattr(ctl_requests, "event_for", lambda request, host: None)
+
+
+# Recovery
+
+
+@bug("asked for is counted", only("a_ctl_restart"))
+def every_restart_counts(patch):
+    def decide(original, *arguments):
+        step = original(*arguments)
+        is_restart = isinstance(step, restarts.Restart)
+        return dataclasses.replace(step, counts=True) if is_restart else step
+
+    wrap(patch, restarts, "decide", decide)
+
+
+@bug("too many restarts", suffers("a_rank_crashes"))
+def one_restart_too_many(patch):
+    wrap(patch, restarts, "decide", lambda decide, ended, made, most: decide(ended, made, most + 1))
+
+
+@bug("stopped starts again", suffers("a_ctl_stop"))
+def a_stop_is_restarted_like_a_failure(patch):
+    patch.setattr(restarts, "NO_USE_RESTARTING", set())
+
+
+@bug(
+    "is reported as a planned restart",
+    lambda world: (
+        world.check is Check.NONE and {"a_ctl_restart", "a_ctl_stop"} <= {*world.planned_faults}
+    ),
+)
+def the_first_incident_hides_a_stop(patch):
+    def decide(original, ended, *counts):
+        return ended.cause if ended.stop_requested else original(ended, *counts)
+
+    wrap(patch, restarts, "decide", decide)
+
+
+def _after_job_with(patch, change):
+    def after_job(original, self, verdict, stopped, now):
+        return original(self, change(verdict), stopped, now)
+
+    wrap(patch, TimeLimit, "after_job", after_job)
+
+
+@bug("a requeue that is not due", has_time_limit)
+def a_job_that_ignored_the_warning_is_requeued(patch):
+    _after_job_with(patch, lambda verdict: replace(verdict, after_warning=not verdict.root_cause))
+
+
+@bug("a requeue is left out", has_time_limit)
+def no_job_is_requeued(patch):
+    _after_job_with(patch, lambda verdict: replace(verdict, after_warning=False))
+
+
+@bug("a requeue that is not due", has_time_limit)
+def earlier_requeues_are_forgotten(patch):
+    def build(original, self, job):
+        original(self, dataclasses.replace(job, requeues=0))
+
+    wrap(patch, TimeLimit, "__init__", build)
+
+
+@bug("warns too early", has_time_limit)
+def the_warning_comes_early(patch):
+    wrap(patch, TimeLimit, "look", lambda look, self, left: look(self, left - 2))
+
+
+@bug("does not warn", has_time_limit)
+def the_warning_comes_late(patch):
+    wrap(patch, TimeLimit, "look", lambda look, self, left: look(self, left + 2))
+
+
+@bug("warns twice", has_time_limit)
+def the_warning_is_repeated(patch):
+    def look(original, self, left):
+        original(self, math.inf)  # as if the limit had grown in between
+        return original(self, left)
+
+    wrap(patch, TimeLimit, "look", look)
+
+
+# The store
+
+
+def _overlook_store(patch, stopped):
+    def handle(original, self, event, now):
+        return [] if event == events.StoreSeen(stopped) else original(self, event, now)
+
+    wrap(patch, Coordinator, "handle", handle)
+
+
+@bug("does not end", suffers("the_store_is_stopped"))
+def a_stopped_store_goes_unnoticed(patch):
+    _overlook_store(patch, stopped=True)
+
+
+@bug("may still serve is killed", suffers("the_store_is_stopped"))
+def a_store_that_goes_on_stays_suspect(patch):
+    _overlook_store(patch, stopped=False)

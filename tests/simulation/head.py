@@ -1,0 +1,168 @@
+"""The head's side: a real `Coordinator` and `TimeLimit`, wired as the daemon wires them."""
+
+import signal
+
+from safelaunch_agent.model import events
+from safelaunch_agent.model import instructions as do
+from safelaunch_agent.model.ctl_messages import Verb
+from safelaunch_agent.model.job_spec import SlurmJob
+from safelaunch_agent.model.messages import AgentKilled, NodeStatus
+from safelaunch_agent.model.phases import Phase
+from safelaunch_agent.protocol import ctl_requests
+from safelaunch_agent.protocol.coordinator import Coordinator
+from safelaunch_agent.protocol.job_state import JobTerms
+from safelaunch_agent.recovery.time_limit import TimeLimit
+from simulation import hang_promises, promises
+
+WARN_BEFORE = 4.0
+
+
+class Store:
+    def __init__(self, head):
+        self._head = head
+        self.is_open, self.stopped_at = True, None
+
+    @property
+    def is_stopped(self):
+        return self.is_open and self.stopped_at is not None
+
+    def set_stopped(self, stopped):
+        if self.is_open and stopped != self.is_stopped:
+            self.stopped_at = self._head.world.now if stopped else None
+            self._head.handle(events.StoreSeen(stopped))
+
+    def end(self):
+        if self.is_open:
+            self.is_open = False
+            self._head.handle(events.StoreExited("ended"))
+
+
+class Allocation:
+    """Its end only brings the warning. SLURM's SIGTERM is a fault like any other."""
+
+    name = "slurm"
+
+    def __init__(self, head):
+        self._head, self._world, random = head, head.world, head.world.random
+        self.job = SlurmJob(
+            "1", "1", None, WARN_BEFORE, random.choice([0, 1]), random.choice([None, 1, 2, 2])
+        )
+        self.limit = TimeLimit(self.job)
+        self.ends_at = WARN_BEFORE - 1 + random.random() * 8
+        self.warned = self.requeued = False
+        self._world.after(0, self._look)
+
+    def _look(self, _=None):
+        world, host = self._world, self._head.host
+        if host.running and not host.defer(self._look, None):
+            step = self.limit.look(self.ends_at - world.now)
+            if step.warning:
+                promises.time_limit_warns(world)
+                self.warned = True
+                world.note_fault("the_time_limit", host)
+                world.note_signal(signal.SIGUSR1)
+                host.handle(step.warning)
+            world.after(step.next_look, self._look)
+
+    def conclude(self):
+        host = self._head.host
+        step = self.limit.after_job(host.verdict, host.has_seen_stop, self._world.now)
+        self._world.log(self, "does", step)
+        self.requeued = isinstance(step, do.Requeue)
+        promises.requeue_is_decided(self._world)
+
+
+class Head:
+    """It lives and dies with the first host's agent."""
+
+    name = "head"
+
+    def __init__(self, world, host):
+        self.world, self.host = world, host
+        limits = {"max_restarts": world.restarts, "check": world.check}
+        job = JobTerms(host.info, world.timeouts, "run", "node0:1", 2, **limits)
+        self.machine = Coordinator(job, host.clock())
+        self.store = Store(self)
+        self.store.is_open = False
+        self.allocation = Allocation(self) if world.random.random() < 0.15 else None
+        self.exited = self.tick_is_due = False
+        self.verdict = None
+        self.notices = []
+        self.checks = set()  # the attempts that ran the check
+        self.stopped_at = {}  # by attempt
+        self.restarted_by_ctl = None  # the attempt
+
+    @property
+    def running(self):
+        return not (self.exited or self.host.killed)
+
+    @property
+    def phase(self):
+        return self.machine.state.phase
+
+    def handle(self, event):
+        if not self.running or self.host.defer(self.handle, event):
+            return
+        world, state = self.world, self.machine.state
+        self.tick_is_due &= not isinstance(event, events.Tick)
+        world.log(self, "hears", event)
+        if isinstance(event, AgentKilled):
+            world.hosts[event.node_id].guard_was_heard = True
+        if isinstance(event, NodeStatus):
+            sender = world.hosts[event.node.id]
+            if event.serial >= sender.newest_serial:  # the head ignores one that was overtaken
+                sender.newest_serial = event.serial
+                sender.note_contact(upward=True)
+        was_running = state.phase is Phase.RUNNING
+        for instruction in self.machine.handle(event, self.host.clock()):
+            world.log(self, "does", instruction)
+            self.perform(instruction)
+        if was_running and state.phase is not Phase.RUNNING:
+            self.stopped_at[state.attempt] = world.now
+            hang_promises.attempt_ends(world, state.attempt, state.incidents.values())
+        if state.has_news and not self.tick_is_due:
+            self.tick_is_due = True
+            world.after(0.02, self.handle, events.Tick())
+
+    def obey_ctl(self, request):
+        if not self.running or self.host.defer(self.obey_ctl, request):
+            return
+        self.world.log(self, "hears", request)
+        if ctl_requests.refusal(request, self.phase):
+            assert request.verb is not Verb.STOP, "a stop is refused"
+            return
+        if request.verb is Verb.RESTART:
+            self.restarted_by_ctl = self.machine.state.attempt
+        elif request.verb is Verb.STOP or request.signal in self.world.stop_signals:
+            self.host.note_stop()
+        else:
+            self.world.note_signal(request.signal)
+        if event := ctl_requests.event_for(request, self.host.name):
+            (self if isinstance(event, events.Fault) else self.host).handle(event)
+
+    def perform(self, instruction):
+        world, state = self.world, self.machine.state
+        match instruction:
+            case do.SendDirective(node_id, directive):
+                host = world.hosts[node_id]
+                world.send(self.host, host, host.handle, directive)
+            case do.Say(text):
+                self.notices.append(text)
+            case do.OpenStore():
+                promises.attempt_starts(world)
+                self.store = Store(self)
+                self.checks |= {state.attempt} if state.checking else set()
+            case do.CloseStore():
+                promises.store_closes(world)
+                world.after(world.moment(), self.store.end)
+            case do.KillStore():
+                promises.store_is_killed(world)
+                world.after(world.moment(), self.store.end)
+            case do.WriteReport(verdict):
+                self.verdict = verdict
+                promises.head_concludes(world, verdict)
+            case do.Exit():
+                self.exited = True
+                world.head_is_gone()
+                if self.allocation and self.host.verdict:
+                    self.allocation.conclude()

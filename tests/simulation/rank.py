@@ -1,0 +1,141 @@
+"""A made-up rank that never beats: it works, returns, meets the others and exits."""
+
+import collections
+import signal
+
+from safelaunch_agent.model import events
+from safelaunch_agent.model.messages import Hold
+from safelaunch_agent.model.rank_messages import Arrived, AsksForStop, CallsMade, Order, Returned
+from simulation import promises
+
+# What it does about a stop signal. One that "saves" also has a handler for the warning.
+MANNERS = ["dies", "dies", "saves", "ignores", "asks"]
+
+
+class Rank:
+    longest_freeze = 0.0
+
+    def __init__(self, host, local_rank, placement):
+        self.host, self.world, self.local_rank = host, host.world, local_rank
+        self.number, self.attempt = placement.first_rank + local_rank, placement.attempt
+        self.manner = self.world.random.choice(MANNERS)
+        self.checking = placement.checking
+        self.fails_check = self.checking and host.is_unfit
+        self.alive, self.started_at, self.ran_until = True, self.world.now, None
+        self.returned = self.at_barrier = self.succeeded = self.dying = self.failed = False
+        self.asks = self.told_to_stop = self.died_asking = self.was_signalled = False
+        self.notified = collections.Counter()
+        self.hold = None  # what a thread of its own will do after the script's last line
+
+    def start(self):
+        random = self.world.random
+        if self.manner == "asks":
+            self.later(self.world.moment(), self.ask_for_stop)
+        self.later(0.5 + random.random() * random.choice([2, 2, 6]), self.finish)
+
+    @property
+    def running(self):
+        return self.alive and not (self.dying or self.returned)
+
+    @property
+    def heeds_warning(self):
+        return self.manner == "saves" or self.told_to_stop
+
+    def later(self, delay, action, *arguments):
+        self.world.after(delay, action, *arguments)
+
+    def say(self, report):
+        if self.alive:
+            self.host.handle(events.RankSaid(self.local_rank, report))
+
+    def show(self, event):
+        """What a look from outside finds, a moment later."""
+        self.world.after(self.world.moment(), lambda: self.alive and self.host.handle(event))
+
+    # The script
+
+    def ask_for_stop(self):
+        if self.running:
+            self.asks = True
+            self.say(AsksForStop())
+
+    def finish(self):
+        if self.fails_check:
+            self.crash(1)
+        elif self.running and self.world.head.store.is_stopped:
+            self.later(1, self.finish)
+        elif self.running:
+            self.succeeded, self.returned, self.ran_until = not self.checking, True, self.world.now
+            self.say(Returned(0, heeds_warning=self.heeds_warning))
+            if self.hold is None:
+                self.arrive()
+            elif self.hold is Hold.WORKING:
+                self.later(3 * self.world.timeouts.exit, self.arrive)
+
+    def arrive(self):
+        if not (self.at_barrier or self.dying):
+            self.at_barrier, self.hold = True, None
+            self.say(Arrived(1, exiting=True))
+
+    def crash(self, returncode):
+        self.failed |= self.alive
+        self.exit(returncode)
+
+    def exit(self, returncode):
+        if self.alive:
+            self.vanish()
+            self.fails_check |= self.checking and returncode != 0
+            self.host.handle(events.RankExited(self.local_rank, returncode))
+
+    def vanish(self):
+        self.alive, self.ran_until = False, self.ran_until or self.world.now
+
+    # What its agent does to it
+
+    def obey(self, order, call):
+        if order is Order.HOLD_CALLS:
+            self.later(0, self.say, CallsMade(1))
+        elif order is Order.STOP_AT_CALL:
+            self.told_to_stop = True
+            self.later(self.world.moment(), self.finish)
+        elif order is Order.STOP_WAITING:
+            promises.rank_is_dismissed(self)
+            if self.manner != "ignores":
+                self.later(self.world.moment(), self.arrive)
+        elif order is Order.EXIT_NOW:
+            self.later(self.world.moment(), self.exit, 0)
+
+    def release(self):
+        if self.at_barrier:
+            self.later(self.world.moment(), self.exit, 0)
+
+    def notify(self, number):
+        self.notified[number] += 1
+        promises.rank_is_notified(self, number)
+
+    def signal(self, number, only_if_caught):
+        if number != signal.SIGKILL:
+            promises.rank_is_signalled(self)
+            self.was_signalled = True
+        if self.manner == "asks" and only_if_caught:
+            return
+        if number == signal.SIGKILL or self.manner in ("dies", "asks"):
+            self.dying, self.died_asking = True, self.could_have_stopped
+            deliver = self.world.after if number == signal.SIGKILL else self.later
+            deliver(self.world.moment(), self.exit, -number)
+        elif self.manner == "saves":
+            self.dying = True
+            self.later(self.world.random.random() * 1.5, self.exit, 0)
+
+    @property
+    def could_have_stopped(self):
+        return self.asks and not self.returned
+
+    def inspect(self):
+        self.show(events.LingerSeen(self.local_rank, self.hold or Hold.WORKING))
+
+    def measure_work(self):
+        self.show(events.WorkSeen(self.local_rank, working=True))
+
+    def take_stacks(self):
+        self.show(events.StacksTaken(self.local_rank, ()))
