@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from safelaunch_agent.model.events import HeadGone, HungUp, RankSeen, Signalled, Swept
+from safelaunch_agent.model.events import HeadGone, HungUp, Preempted, RankSeen, Signalled, Swept
 from safelaunch_agent.model.incidents import Cause
 from safelaunch_agent.model.instructions import Release, SignalRank
 from safelaunch_agent.model.messages import AgentKilled
@@ -194,3 +194,17 @@ def test_a_rank_that_survives_sigkill_is_reported_and_left():
     job.wait(12)
     assert job.exit_codes == [4, 4]
     assert any("rank 1 on node1 survived SIGKILL" in notice for notice in job.notices)
+
+
+def test_a_preempted_job_has_its_grace_time_on_every_node():
+    job = SimulatedJob(after_term=28)
+    job.nodes[1].stubborn = {0}
+    for node in job.nodes:
+        node.handle(Signalled(signal.SIGTERM))
+    job.wait(5)
+    job.handle(Preempted(300))
+    job.wait(322)
+    assert job.nodes[1].alive
+    job.wait(4)
+    assert job.exit_codes == [143, 143]
+    assert any("still alive after 328 s" in notice for notice in job.notices)

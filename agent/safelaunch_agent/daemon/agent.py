@@ -151,6 +151,10 @@ class Agent:
         cleanup.callback(spawn(self._keep_time()).cancel)
         if self._head and self._allocation:
             cleanup.callback(spawn(self._allocation.warn_in_time(self._post)).cancel)
+            if spec.timeouts.after_term is not None:  # else --shutdown-timeout says how long
+                stop = asyncio.shield(self._first_stop)
+                preemption = self._allocation.report_preemption(stop, self._head.post)
+                cleanup.callback(spawn(preemption).cancel)
         verdict = await asyncio.shield(self._verdict)
         if self._head:  # it leaves last
             await self._head.wait_until_finished()

@@ -1,12 +1,14 @@
 """The head asks SLURM when the allocation ends, and does what `recovery.time_limit` decides."""
 
 import asyncio
+import contextlib
 import math
 import shutil
+import signal
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
-from safelaunch_agent.model.events import NodeEvent
+from safelaunch_agent.model.events import NodeEvent, Preempted, Signalled
 from safelaunch_agent.model.incidents import Verdict
 from safelaunch_agent.model.instructions import Requeue, Say
 from safelaunch_agent.model.job_spec import SlurmJob
@@ -40,6 +42,17 @@ class AllocationWatch:
             if step.warning:
                 post(step.warning)
             await asyncio.sleep(step.next_look)
+
+    async def report_preemption(
+        self, first_stop: Awaitable[Signalled], post: Callable[[Preempted], None]
+    ) -> None:
+        """Its SIGTERM looks like any other, and a job's variables never tell of it."""
+        stop = await first_stop
+        with contextlib.suppress(SlurmError):  # then the ranks have KillWait, as after scancel
+            if stop.number == signal.SIGTERM and not stop.by_ctl:
+                grace = await in_thread(commands.preemption_grace, self._job.id)
+                if grace:
+                    post(Preempted(grace))
 
     def refresh_soon(self) -> None:
         if time.monotonic() - self._asked_at > LONGEST_POLL:

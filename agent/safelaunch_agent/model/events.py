@@ -26,6 +26,13 @@ class StoreExited:
 
 
 @dataclass(frozen=True)
+class Preempted:
+    """SLURM's SIGTERM has only begun a grace of this many seconds."""
+
+    grace: float
+
+
+@dataclass(frozen=True)
 class HungUp:
     """A node's connection was closed. A live agent is back within a moment."""
 
@@ -136,4 +143,6 @@ class Swept:
 
 RankEvent = RankSaid | SpeakerLeft | RankExited | RankSeen | WorkSeen | StacksTaken | LingerSeen
 NodeEvent = Tick | Directive | Signalled | HeadGone | Refused | Fault | Swept | RankEvent
-CoordinatorEvent = Tick | NodeStatus | AgentKilled | HungUp | StoreSeen | StoreExited | Fault
+CoordinatorEvent = (
+    Tick | NodeStatus | AgentKilled | HungUp | StoreSeen | StoreExited | Preempted | Fault
+)

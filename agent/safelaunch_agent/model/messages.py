@@ -176,6 +176,7 @@ class Directive(Struct, frozen=True, tag=True, omit_defaults=True):
     overdue: bool = False  # finished ranks have idled for long enough to be reported
     dismissals: int = 0  # how often they have idled past their limit
     stop_signal: int | None = None  # None while nobody has asked for the job to stop
+    preemption_grace: float = 0.0
     kill_now: bool = False
     signals: dict[int, int] = {}
     wants_stop: bool = False

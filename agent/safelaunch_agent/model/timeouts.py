@@ -51,10 +51,11 @@ class Timeouts:
     def longest_shutdown(self) -> float:
         return max(self.shutdown, self.after_term or 0)
 
-    def grace(self, stop_signal: int | None) -> float:
-        """`stop_signal` is None after a failure."""
-        terminated = stop_signal == signal.SIGTERM
-        return self.after_term if terminated and self.after_term is not None else self.shutdown
+    def grace(self, stop_signal: int | None, preemption_grace: float = 0.0) -> float:
+        """`stop_signal` is None after a failure. SLURM's KillWait begins after its GraceTime."""
+        if stop_signal == signal.SIGTERM and self.after_term is not None:
+            return preemption_grace + self.after_term
+        return self.shutdown
 
     def silence_limit(self, impatient: bool) -> float:
         return min(self.heartbeat, IMPATIENT_SILENCE) if impatient else self.heartbeat

@@ -1,11 +1,14 @@
 """The head's state machine: it takes the job through `transitions.py`, to one verdict."""
 
+import signal
+
 from safelaunch_agent.diagnosis.failures import post_mortem
 from safelaunch_agent.diagnosis.hangs.watch import HangWatch
 from safelaunch_agent.model.events import (
     CoordinatorEvent,
     Fault,
     HungUp,
+    Preempted,
     StoreExited,
     StoreSeen,
     Tick,
@@ -74,6 +77,10 @@ class Coordinator:
             case StoreExited(how):
                 self._store_open = False
                 self._lose_store(how)
+            case Preempted(grace):
+                state.preemption_grace = grace
+                limit = state.job.timeouts.grace(signal.SIGTERM, grace)
+                self._say(Say(f"SLURM preempts the job; the ranks have {limit:g} s to save"))
             case Fault(incident):
                 state.incidents[state.job.head.id, None, incident.cause] = incident
             case Tick():

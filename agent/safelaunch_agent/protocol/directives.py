@@ -49,6 +49,7 @@ class Directives:
             overdue=exit_clock.overdue,
             dismissals=exit_clock.dismissals,
             stop_signal=stop_signal,
+            preemption_grace=state.preemption_grace,
             kill_now=state.kill_now,
             signals=state.signals,
             wants_stop=wants_stop,

@@ -48,6 +48,7 @@ class JobState:
     leaving: set[str] = field(default_factory=set)  # members that have had a stop signal
     last_loss: Incident | None = None  # of a node, since the last attempt began
     stop_signal: int | None = None
+    preemption_grace: float = 0.0
     kill_now: bool = False  # Ctrl-C has come twice
     signals: dict[int, int] = field(default_factory=dict)  # how many of each are for the ranks
     verdict: Verdict | None = None

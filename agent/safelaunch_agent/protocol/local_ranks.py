@@ -134,7 +134,7 @@ class LocalRanks:
     def advance(self, directive: Directive, now: float) -> None:
         self.prober.advance(directive, directive.finishing or self.finishing, now)
         self.stop_agreement.advance(directive)
-        self.stopping.advance(now)
+        self.stopping.advance(directive, now)
         self.barrier.open(directive, now)
         self._stuck.advance(directive, now)
         self.barrier.check_debts(directive, now)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from safelaunch_agent.diagnosis.ranks.probing import Prober
 from safelaunch_agent.model.incidents import Cause
 from safelaunch_agent.model.instructions import NodeInstruction, Say, SignalRank
+from safelaunch_agent.model.messages import Directive
 from safelaunch_agent.model.rank_state import RankState, living
 from safelaunch_agent.model.stacks import describe_stacks
 from safelaunch_agent.model.timeouts import Timeouts
@@ -60,12 +61,13 @@ class Stopping:
         rank.signals_sent.add(number)
         self._emit(SignalRank(rank.local_rank, number, only_if_caught))
 
-    def advance(self, now: float) -> None:
+    def advance(self, directive: Directive, now: float) -> None:
         if self._began is None or self._prober.busy:
             return
         if not self.signalled:
             self._signal_all(now)
-        left, grace = living(self._ranks), self._timeouts.grace(self._requested)
+        left = living(self._ranks)
+        grace = self._timeouts.grace(self._requested, directive.preemption_grace)
         if not left:
             return
         who = f"{numbered('rank', (rank.rank for rank in left))} on {left[0].host}"

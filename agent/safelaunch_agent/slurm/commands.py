@@ -27,7 +27,7 @@ def run(*command: str, timeout: float = COMMAND_TIMEOUT) -> str:
             capture_output=True,
             text=True,
             timeout=timeout,
-            env=ours,
+            env=ours | {"SLURM_TIME_FORMAT": "%s"},
             stdin=subprocess.DEVNULL,
             start_new_session=True,
         )
@@ -59,6 +59,13 @@ def seconds_left(job: str) -> float:
         int(part or 0) * unit
         for part, unit in zip(match.groups(), (86400, 3600, 60, 1), strict=True)
     )
+
+
+def preemption_grace(job: str) -> float | None:
+    """The `GraceTime` that the job has been given, if it is being preempted and still runs."""
+    fields = run("squeue", "--noheader", f"--jobs={job}", "--Format=State,PreemptTime,EndTime")
+    match = re.match(r"RUNNING\s+(\d+)\s+(\d+)", fields)
+    return max(int(match[2]) - int(match[1]), 0) if match else None
 
 
 def requeue(job: str) -> None:
