@@ -65,11 +65,17 @@ class Cluster:
         return self.control("run", *command)
 
 
+PREEMPTION = """
+PreemptType=preempt/partition_prio
+PreemptMode=CANCEL
+PartitionName=cheap Nodes=ALL PriorityTier=0 GraceTime=600
+"""
 VARIANTS = {
     "cgroup": ([], {}),
     "linuxproc": ([], {"MINISLURM_PROCTRACK": "linuxproc"}),
     "debian-hosts": (["--debian-hosts"], {}),
     "three nodes": (["3"], {}),
+    "preemption": ([], {"MINISLURM_CONF": PREEMPTION}),
     "gpus": ([], {"MINISLURM_GPUS": "2"}),
 }
 

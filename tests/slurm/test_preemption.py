@@ -90,6 +90,37 @@ def test_ranks_that_overstay_are_killed_in_time_to_say_so(slurm):
     assert last_line(run).endswith("ranks 0-1 had to be killed")
 
 
+@pytest.mark.parametrize("slurm", ["preemption"], indirect=True)
+def test_a_preempted_job_has_the_partitions_grace_time(slurm):
+    hold = slurm.lab.folder / "hold"
+    hold.touch()
+    line = f"exec safelaunch --nnodes 2 {slurm.lab.script(LISTENER)} SIGTERM"
+    run = slurm.sbatch(line, "--nodes=2", "--exclusive", "--partition=cheap")
+    run.expect("ready", count=2)
+    slurm.ask("sbatch", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=true")
+    run.expect("SLURM preempts the job; the ranks have 608 s to save")
+    run.expect("waiting for rank 1 on node02 to end")  # after 10 s, and KillWait allows 8
+    hold.unlink()
+    run.finish()
+    assert run.output.count("heard SIGTERM") == 2
+    assert last_line(run).endswith("received SIGTERM; the ranks ended by themselves")
+
+
+def test_a_lost_node_that_none_can_replace_ends_the_job_in_spite_of_restarts(slurm):
+    script = slurm.lab.script("""
+        import os, psutil, signal
+        if os.environ["RANK"] == "1":
+            psutil.Process(os.getppid()).parent().kill()  # the agent
+        signal.pause()
+    """)
+    slurm.lab.env["TMPDIR"] = "/dev/shm"  # each node's own; SLURM kills the guard as well
+    run = slurm.sbatch(f"exec safelaunch --nnodes 2 --max-restarts 3 {script}", "--nodes=2")
+    assert run.finish() == 1
+    (verdict,) = run.notices
+    assert verdict.startswith("safelaunch: root cause: node02: the agent ")
+    assert "no other can join this job" in run.output
+
+
 def test_ctrl_c_in_salloc_gives_one_line_and_a_second_kills(slurm):
     script = slurm.lab.script("""
         import signal, time
