@@ -27,6 +27,8 @@ CTL = f"{SAFELAUNCH}-ctl"
 # Only there to turn a hang into a failure. Whatever must not be waited out is set to 600 s.
 PATIENCE = float(os.environ.get("TEST_PATIENCE", 120))
 
+REMINDER = re.compile(r"safelaunch: (waiting for|\S+ waits for) ")
+
 TORCH_PREAMBLE = """
 import atexit, os, sys, threading, time
 import torch, torch.distributed as dist
@@ -91,15 +93,12 @@ class Run:
 
     @property
     def lines(self):
-        return self.output.splitlines()
+        """Without the reminders that any wait earns on a busy machine."""
+        return [line for line in self.output.splitlines() if not REMINDER.match(line)]
 
     @property
     def notices(self):
-        """Without events, and without the reminders that any wait earns on a busy machine."""
-        own = (line for line in self.lines if line.startswith("safelaunch: "))
-        return [
-            line for line in own if not re.match(r"\S+ (event|waiting for|\S+ waits for) ", line)
-        ]
+        return [line for line in self.lines if re.match(r"safelaunch: (?!event )", line)]
 
     @property
     def events(self):

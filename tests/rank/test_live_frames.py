@@ -2,6 +2,8 @@
 
 import sys
 
+import pytest
+
 PROBE = """
     import gc, sys, threading
     from safelaunch_agent.rank.evidence import live_frames
@@ -20,6 +22,7 @@ PROBE = """
 """
 
 
+@pytest.mark.quick
 def test_the_collector_is_off_inside_and_as_it_was_afterwards(lab):
     run = lab.command(sys.executable, lab.script(PROBE))
     assert (run.finish(), run.output) == (0, f"{[False] * 4}\n")

@@ -2,11 +2,13 @@
 
 import os
 
+import pytest
 import zmq
 
 from safelaunch_agent.rank.link.zmtp import Connection
 
 
+@pytest.mark.quick
 def test_a_socket_that_the_script_has_just_closed_is_no_error(lab):
     with zmq.Context() as context, context.socket(zmq.ROUTER) as agent:
         agent.bind(f"ipc://{lab.temp}/socket")
