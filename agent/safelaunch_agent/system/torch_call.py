@@ -1,8 +1,8 @@
 """Calls a function that needs torch in a helper, since the agent never imports it."""
 
 import importlib
-import os
 import subprocess
+import tempfile
 import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -26,7 +26,7 @@ class Call(Struct):
 def call(function: Callable[..., Result], *arguments: object) -> Result:
     """Blocks. The function's annotations say how its arguments and its result travel."""
     request = Call(function.__module__, function.__name__, list(arguments))
-    with open(os.memfd_create("stderr"), "rb") as stderr:
+    with tempfile.TemporaryFile() as stderr:
         helper: Helper[Result] = Helper(
             helpers.python_command(__name__),
             request,
