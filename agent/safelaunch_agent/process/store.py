@@ -21,8 +21,6 @@ from safelaunch_agent.system import helpers
 from safelaunch_agent.system.helpers import Helper
 from safelaunch_agent.system.tasks import first_of, in_thread, spawn
 
-LOOK_INTERVAL = 2.0
-
 
 class Store:
     def __init__(
@@ -38,6 +36,7 @@ class Store:
         self._guard = guard
         self._listener = listener
         self._patience = timeouts.longest_shutdown + IMPATIENT_SILENCE
+        self._look_interval = 2 * timeouts.beat_interval  # at most half of the limit on a stop
         self._keeps_standby = keeps_standby
         self._console = console
         self._post = post
@@ -95,7 +94,7 @@ class Store:
     async def _report_stops(self, pid: int) -> NoReturn:
         stopped = False
         while True:
-            await asyncio.sleep(LOOK_INTERVAL)
+            await asyncio.sleep(self._look_interval)
             was_stopped, stopped = stopped, procfs.state(pid) == "T"
             if stopped != was_stopped:
                 self._post(StoreSeen(stopped))
