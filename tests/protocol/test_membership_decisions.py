@@ -179,3 +179,11 @@ def test_a_signal_to_a_node_that_none_can_replace_stops_the_job():
     assert order(job) == ["node0", "node1"]
     job.nodes[1].handle(Signalled(signal.SIGTERM))
     assert job.exit_codes == [143, 143, 143]
+
+
+def test_a_node_that_came_back_is_not_blamed_for_one_that_never_came():
+    job = SimulatedJob(size=3, present=2, join=200)
+    lose(job, job.nodes[1])
+    job.join()
+    job.wait(200)
+    assert job.nodes[0].verdict.root_cause.cause is Cause.JOIN_TIMEOUT

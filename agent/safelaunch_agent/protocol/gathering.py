@@ -37,6 +37,8 @@ class Gathering:
         loss = state.last_loss
         if loss and state.is_short_for_good:
             return replace(loss, details=(*loss.details, NONE_CAN_COME))
+        if state.attempt < 0:  # the job was never complete, so the loss may not be what it lacks
+            loss = None
         if state.now - state.reminder.since >= timeouts.join:
             what = f"gave up after waiting {timeouts.join:g} s for {self._describe_missing()}"
             if loss:
