@@ -208,3 +208,17 @@ def test_a_preempted_job_has_its_grace_time_on_every_node():
     job.wait(4)
     assert job.exit_codes == [143, 143]
     assert any("still alive after 328 s" in notice for notice in job.notices)
+
+
+def test_a_preempted_node_that_loses_the_head_ends_its_ranks_before_the_store_goes():
+    job = SimulatedJob(after_term=28)
+    job.nodes[1].stubborn = {0}
+    for node in job.nodes:
+        node.handle(Signalled(signal.SIGTERM))
+    job.handle(Preempted(300))
+    job.wait(100)
+    job.nodes[1].handle(HeadGone())
+    job.wait(27)
+    assert job.nodes[1].alive
+    job.wait(4)
+    assert not job.nodes[1].alive

@@ -1,7 +1,6 @@
 """The head asks SLURM when the allocation ends, and does what `recovery.time_limit` decides."""
 
 import asyncio
-import contextlib
 import math
 import shutil
 import signal
@@ -48,11 +47,13 @@ class AllocationWatch:
     ) -> None:
         """Its SIGTERM looks like any other, and a job's variables never tell of it."""
         stop = await first_stop
-        with contextlib.suppress(SlurmError):  # then the ranks have KillWait, as after scancel
-            if stop.number == signal.SIGTERM and not stop.by_ctl:
-                grace = await in_thread(commands.preemption_grace, self._job.id)
-                if grace:
-                    post(Preempted(grace))
+        if stop.number != signal.SIGTERM or not shutil.which("squeue"):
+            return
+        try:
+            if grace := await in_thread(commands.preemption_grace, self._job.id):
+                post(Preempted(grace))
+        except SlurmError as error:
+            self._say(f"warning: cannot learn whether the job is preempted: {error}")
 
     def refresh_soon(self) -> None:
         if time.monotonic() - self._asked_at > LONGEST_POLL:

@@ -109,7 +109,7 @@ class Node:
                 if is_new and self._ranks:
                     self._ranks.notify(number)
             case HeadGone():
-                self._conclude_alone("the head's agent is gone")
+                self._conclude_alone("the head's agent is gone", now)
             case Refused():
                 self._verdict = self._verdict or Verdict(
                     Incident(Cause.BAD_INPUT, self._info.host, WRONG_SECRET)
@@ -163,7 +163,7 @@ class Node:
         impatient = self._stop_signal is not None
         if self._timeouts.is_lost(now - self._heard, impatient):
             limit = self._timeouts.silence_limit(impatient)
-            self._conclude_alone(f"the head was silent for {limit:g} s")
+            self._conclude_alone(f"the head was silent for {limit:g} s", now)
         elif self._ranks and self._ranks.stage < Stage.REAPED:
             self._reminder = Reminder(now)
         elif self._reminder.due(now):
@@ -177,7 +177,7 @@ class Node:
                 Say(f"{self._info.host} waits for {awaited}; the head is {self._head}")
             )
 
-    def _conclude_alone(self, what: str) -> None:
+    def _conclude_alone(self, what: str, now: float) -> None:
         """Cut off, a node claims success only if the head had said that every rank succeeded."""
         if self._verdict:
             return
@@ -187,6 +187,9 @@ class Node:
         if self._directive.phase is not Phase.SWEEPING or self._directive.script_follows:
             known.append(Incident(Cause.NODE_LOST, self._head or self._info.host, what))
         self._verdict = Verdict(root_cause(known))
+        if self._ranks:  # a dead head's store waits only as long as a stop usually takes
+            grace = min(self._directive.preemption_grace, self._ranks.stopping.time_stopping(now))
+            self._directive = replace(self._directive, preemption_grace=grace)
         # The head may still hear us, and must not take ranks that we stopped for finished ones.
         # If they had all ended before, the job has lost nothing, and must not be run again.
         if self._ranks and self._ranks.stage < Stage.REAPED:

@@ -51,6 +51,9 @@ class Stopping:
             self._began, self._requested = now, requested
             self._prober.take_last_stacks(now)
 
+    def time_stopping(self, now: float) -> float:
+        return 0.0 if self._began is None else now - self._began
+
     def kill(self, now: float) -> None:
         if self._killed_at is None:
             self._killed_at = now
