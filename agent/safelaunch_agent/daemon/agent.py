@@ -9,13 +9,13 @@ import uuid
 from functools import partial
 from pathlib import Path
 
+from safelaunch_agent.daemon.allocation_watch import AllocationWatch
 from safelaunch_agent.daemon.attempt import Attempt
 from safelaunch_agent.daemon.ctl_node import CtlOnNode, identify
 from safelaunch_agent.daemon.head import Head
 from safelaunch_agent.daemon.joining import Joined, Joining
 from safelaunch_agent.daemon.rank_socket import RankSocket
 from safelaunch_agent.daemon.rank_starter import RankStarter
-from safelaunch_agent.daemon.time_limit import AllocationWatch
 from safelaunch_agent.model import instructions
 from safelaunch_agent.model.events import NodeEvent, Signalled, Source, Swept, Tick
 from safelaunch_agent.model.incidents import Cause, Incident, Verdict, stop_request

@@ -6,14 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from safelaunch_agent.daemon import job_views
-from safelaunch_agent.daemon.time_limit import AllocationWatch
-from safelaunch_agent.model.ctl_messages import (
-    CtlQuery,
-    CtlRequest,
-    JobAnswer,
-    NodeAnswer,
-    Verb,
-)
+from safelaunch_agent.daemon.allocation_watch import AllocationWatch
+from safelaunch_agent.model.ctl_messages import CtlQuery, CtlRequest, JobAnswer, NodeAnswer, Verb
 from safelaunch_agent.model.events import Fault, Signalled
 from safelaunch_agent.model.messages import Downward
 from safelaunch_agent.model.rank_messages import SAMPLE_SECONDS

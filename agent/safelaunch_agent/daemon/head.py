@@ -8,8 +8,8 @@ from functools import partial
 from pathlib import Path
 
 from safelaunch_agent.daemon import job_views
+from safelaunch_agent.daemon.allocation_watch import AllocationWatch
 from safelaunch_agent.daemon.ctl_head import CtlOnHead
-from safelaunch_agent.daemon.time_limit import AllocationWatch
 from safelaunch_agent.model import instructions
 from safelaunch_agent.model.ctl_messages import CtlRequest, NodeAnswer
 from safelaunch_agent.model.events import (

@@ -75,7 +75,7 @@ class Refused:
 
 @dataclass(frozen=True)
 class Fault:
-    """The node itself cannot go on."""
+    """An incident that no rank has reported: the node cannot go on, or ctl wants a restart."""
 
     incident: Incident
 

@@ -6,7 +6,7 @@ from collections.abc import Container, Iterable
 
 import psutil
 
-from safelaunch_agent.diagnosis.ranks.work import Usage as Usage
+from safelaunch_agent.diagnosis.ranks.work import Usage
 from safelaunch_agent.probes import procfs, tcp_traffic
 
 # These tick over for as long as the process lives. What they carry for the script shows as traffic.

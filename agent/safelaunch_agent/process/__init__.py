@@ -1,5 +1,5 @@
 """Starts, signals and ends processes: the guard, the ranks, their descendants and the store.
 
-It imports `net`, `probes`, `output` and what those do. Under `--preload` the guard becomes the
-ranks, so it also imports `rank.startup`.
+It may import all but `daemon`, `protocol` and `recovery`. Of `rank` it needs only `startup`, since
+under `--preload` the guard becomes the ranks.
 """

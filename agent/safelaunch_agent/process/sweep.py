@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from safelaunch_agent.diagnosis.ranks.orphans import SHORTEST_PAUSE, OrphanPatience
-from safelaunch_agent.diagnosis.ranks.work import did_work
+from safelaunch_agent.diagnosis.ranks.work import Usage, did_work
 from safelaunch_agent.model.instructions import Sweep
 from safelaunch_agent.model.reminder import Reminder
 from safelaunch_agent.model.wording import some_of
@@ -40,7 +40,7 @@ async def _let_workers_finish(
 ) -> None:
     """They are judged together, since the idle one may be the far end of the busy one's pipe."""
 
-    def look() -> tuple[list[process_tree.Process], usage.Usage]:
+    def look() -> tuple[list[process_tree.Process], Usage]:
         orphans = [each for each in guard.descendants() if not process_tree.is_cleaner(each)]
         return orphans, usage.measure(orphans)
 
@@ -63,9 +63,7 @@ async def _let_workers_finish(
         before = after
 
 
-async def _stay_dormant(
-    guard: Guard, orphans: list[process_tree.Process], before: usage.Usage
-) -> bool:
+async def _stay_dormant(guard: Guard, orphans: list[process_tree.Process], before: Usage) -> bool:
     """Whether waiting would show nothing more. A second look tells a wait from a passing one."""
     if before.tcp_bytes:  # an answer may come at any time
         return False

@@ -7,29 +7,12 @@ from safelaunch_agent.diagnosis.failures.rank_failure import end_of, failure_of
 from safelaunch_agent.diagnosis.ranks import demands
 from safelaunch_agent.diagnosis.ranks.probing import Prober
 from safelaunch_agent.diagnosis.ranks.recording import record
-from safelaunch_agent.model.events import (
-    RankEvent,
-    RankSaid,
-    StacksTaken,
-)
+from safelaunch_agent.model.events import RankEvent, RankSaid, StacksTaken
 from safelaunch_agent.model.incidents import Incident
-from safelaunch_agent.model.instructions import (
-    NodeInstruction,
-    NotifyRank,
-)
-from safelaunch_agent.model.messages import (
-    Demand,
-    Directive,
-    Hold,
-    NodeInfo,
-    RankEnd,
-)
+from safelaunch_agent.model.instructions import NodeInstruction, NotifyRank
+from safelaunch_agent.model.messages import Demand, Directive, Hold, NodeInfo, RankEnd
 from safelaunch_agent.model.phases import Stage
-from safelaunch_agent.model.rank_messages import (
-    Arrived,
-    AsksForStop,
-    ScriptError,
-)
+from safelaunch_agent.model.rank_messages import Arrived, AsksForStop, ScriptError
 from safelaunch_agent.model.rank_progress import RankProgress
 from safelaunch_agent.model.rank_state import RankState, living
 from safelaunch_agent.model.timeouts import Timeouts

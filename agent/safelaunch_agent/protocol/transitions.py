@@ -9,7 +9,10 @@ lost, repeated or late does no harm: the next one says everything again.
 
 The coordinator moves to the next phase when every node has reached the `Stage` that the present
 one asks for. The store is closed in CLOSING alone, and every way into CLOSING needs all nodes to
-be CLEAR or lost. That is why the store outlives every rank.
+be CLEAR or lost. That is why the store outlives every rank. (One that is frozen, and so serves
+nobody, is killed sooner.)
+
+The barrier and the destroy are no phases: they happen while the job is RUNNING, in `barrier.py`.
 """
 
 import enum

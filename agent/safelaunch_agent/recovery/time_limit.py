@@ -18,7 +18,7 @@ OUTSIDE_WARNING_LASTS = 900.0  # a script that goes on for longer has not ended 
 
 
 @dataclass(frozen=True)
-class TimeLimitStep:
+class AfterLook:
     next_look: float  # in seconds; the limit may be changed at any time
     notice: str = ""
     warning: Signalled | None = None  # for the head's node, which passes it to all
@@ -30,19 +30,19 @@ class TimeLimit:
         self._looked = self._warned = False
         self._signalled_at = -math.inf
 
-    def look(self, seconds_left: float) -> TimeLimitStep:
+    def look(self, seconds_left: float) -> AfterLook:
         lead, is_first, self._looked = self._job.warn_before, not self._looked, True
         poll = min(max(lead / 20, SHORTEST_POLL), LONGEST_POLL)
         if is_first and seconds_left <= lead:
             notice = f"warning: the job starts with less time left than --warn-before {lead:g}"
-            return TimeLimitStep(min(seconds_left / 2, TIME_TO_START), notice)
+            return AfterLook(min(seconds_left / 2, TIME_TO_START), notice)
         until_warning = seconds_left - lead
         if until_warning <= 1 and not self._warned:
             self._warned = True
             notice = f"the allocation ends in {max(seconds_left, 0):.0f} s; sending SIGUSR1"
-            return TimeLimitStep(poll, notice, Signalled(signal.SIGUSR1, Source.TIME_LIMIT))
+            return AfterLook(poll, notice, Signalled(signal.SIGUSR1, Source.TIME_LIMIT))
         self._warned &= until_warning <= poll  # else the limit has grown, and a new warning is due
-        return TimeLimitStep(poll if self._warned else min(poll, until_warning))
+        return AfterLook(poll if self._warned else min(poll, until_warning))
 
     def note_signal(self, now: float) -> None:
         """The ranks have been passed one, whoever sent it."""

@@ -1,4 +1,4 @@
-"""The head asks SLURM when the allocation ends, and does what `recovery.time_limit` decides."""
+"""The head asks SLURM for the time left and about preemption, and has the job requeued."""
 
 import asyncio
 import math
