@@ -14,6 +14,7 @@ import zmq
 
 from harness import Nodes, free_port, without_torch
 from safelaunch_agent.model.messages import NodeInfo, NodeStatus
+from safelaunch_agent.model.version import PROTOCOL_VERSION
 from safelaunch_agent.net import encryption
 from safelaunch_agent.net.named_port import GREETING_REQUEST
 
@@ -60,7 +61,7 @@ main()
         (
             None,
             {"command": [sys.executable, "-c", OLDER]},
-            "protocol 0, and the head 1",
+            f"protocol 0, and the head {PROTOCOL_VERSION}",
             "protocol 0",
         ),
         (
