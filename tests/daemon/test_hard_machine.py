@@ -176,3 +176,17 @@ def test_the_death_of_the_store_is_named(lab, number, words):
     os.kill(int(job[0].expect(r'store opened.*"pid": (\d+)')[0]), number)
     assert job.finish() == [1, 1]
     assert f"the store's process {words}" in job.verdict
+
+
+def test_an_agent_that_is_killed_as_it_makes_its_folder_leaves_none(lab):
+    launcher = lab.script("""
+        import os, sys
+        from safelaunch.main import main
+        def die(event, arguments):
+            if event == "open" and str(arguments[0]).endswith("/unlocked"):
+                os.kill(os.getpid(), 9)
+        sys.addaudithook(die)
+        main()
+    """)
+    run = lab.command(sys.executable, launcher, "--no-python", "true")
+    assert (run.finish(), run.output, list(lab.temp.iterdir())) == (-9, "", [])

@@ -7,7 +7,6 @@ import socket
 import time
 import uuid
 from functools import partial
-from pathlib import Path
 
 from safelaunch_agent.daemon.allocation_watch import AllocationWatch
 from safelaunch_agent.daemon.attempt import Attempt
@@ -31,7 +30,7 @@ from safelaunch_agent.output.report_file import ReportFile
 from safelaunch_agent.process import descriptors, environment
 from safelaunch_agent.process.file_timer import FileTimer
 from safelaunch_agent.process.guard import Guard
-from safelaunch_agent.process.private_folder import private_folder
+from safelaunch_agent.process.private_folder import candidates, private_folder
 from safelaunch_agent.process.rank_process import new_ranks
 from safelaunch_agent.process.sweep import sweep
 from safelaunch_agent.protocol.node import Node
@@ -47,15 +46,16 @@ TERM_AFTER_REQUEUE = 5.0
 def run_agent(spec: JobSpec) -> int:
     inherited_limit = linux.descriptor_limit()
     descriptors.raise_limit(spec)
-    with private_folder() as folder:
-        return asyncio.run(end_on_any_error(lambda: Agent(spec, folder, inherited_limit).run()))
+    with contextlib.ExitStack() as at_exit:
+        return asyncio.run(end_on_any_error(lambda: Agent(spec, inherited_limit, at_exit).run()))
 
 
 class Agent:
-    def __init__(self, spec: JobSpec, folder: Path, ranks_descriptor_limit: int) -> None:
+    def __init__(
+        self, spec: JobSpec, ranks_descriptor_limit: int, at_exit: contextlib.ExitStack
+    ) -> None:
         clock.now()  # the report's times count from here
         self._spec = spec
-        self._folder = folder
         self._node_id = self._job_id = uuid.uuid4().hex  # a job has the id of its head
         self._first_stop: asyncio.Future[Signalled] = asyncio.Future()
         self._verdict: asyncio.Future[Verdict] = asyncio.Future()
@@ -68,6 +68,14 @@ class Agent:
         self._joined: Joined
 
         self._console = console = Console(spec.print_events)
+        self._catch_signals()
+        preload, folders = environment.preload(spec), candidates()
+        self._guard = Guard(folders, spec.keep_descendants, preload, console.say, self._post)
+        try:
+            self._folder = folder = at_exit.enter_context(private_folder(folders))
+        except LaunchError:
+            self._guard.close(clean=True)
+            raise
         self._logs = Logs(spec.logs, spec.role, console, folder)
         self._report = ReportFile(spec.report, spec.command, self._logs, console.say)
         self._allocation = AllocationWatch(spec.slurm_job, console.say) if spec.slurm_job else None
@@ -80,9 +88,6 @@ class Agent:
             lambda: self._attempt.probes if self._attempt else None,
             self._post,
         )
-        self._catch_signals()
-        preload = environment.preload(spec)
-        self._guard = Guard(folder, spec.keep_descendants, preload, console.say, self._post)
         self._starter = RankStarter(
             spec, self._guard, self._logs, console, self._rank_socket.path, ranks_descriptor_limit
         )

@@ -31,13 +31,13 @@ class SpawnError(Exception):
 class Guard:
     def __init__(
         self,
-        folder: Path,
+        folders: Sequence[Path],
         keeps_descendants: bool,
         preload: Preload | None,
         say: Callable[[str], None],
         post: Callable[[NodeEvent], None],
     ) -> None:
-        """It removes the agent's private `folder` when it ends."""
+        """When it ends, it removes the agent's private folder, which is one of `folders`."""
         self.keeps_descendants = keeps_descendants
         self.forks = preload is not None
         self._post = post
@@ -56,7 +56,9 @@ class Guard:
         plain = helpers.python_command("safelaunch_agent.process.guard_process")
         self._helper: Helper[messages.GuardNotice] = Helper(
             preload.argv if preload else plain,
-            messages.GuardConfig(*descriptors, keeps_descendants, os.fsencode(folder), modules),
+            messages.GuardConfig(
+                *descriptors, keeps_descendants, [*map(os.fsencode, folders)], modules
+            ),
             messages.GuardNotice,
             descriptors,
             preload.variables if preload else None,

@@ -27,7 +27,7 @@ class GuardConfig(Struct):
     console_fd: int
     lifeline_fd: int
     keep_descendants: bool
-    folder: bytes
+    folders: list[bytes]
     preload: tuple[str, ...]
 
 

@@ -36,7 +36,8 @@ class GuardProcess:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, linux.TREE_SIGNALS)
         while self._take_turn():
             pass
-        shutil.rmtree(self._config.folder, ignore_errors=True)
+        for folder in self._config.folders:
+            shutil.rmtree(folder, ignore_errors=True)
         os._exit(0)  # the agent waits for this, and finalising takes longer than all the rest
 
     def _take_turn(self) -> bool:
