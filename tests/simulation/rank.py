@@ -24,6 +24,7 @@ class Rank:
         self.alive, self.started_at, self.ran_until = True, self.world.now, None
         self.returned = self.at_barrier = self.succeeded = self.dying = self.failed = False
         self.asks = self.told_to_stop = self.died_asking = self.was_signalled = False
+        self.dismissed = False  # its script's status then stands, however it exits
         self.notified = collections.Counter()
         self.hold = None  # what a thread of its own will do after the script's last line
 
@@ -84,7 +85,7 @@ class Rank:
     def exit(self, returncode):
         if self.alive:
             self.vanish()
-            self.fails_check |= self.checking and returncode != 0
+            self.fails_check |= self.checking and returncode != 0 and not self.dismissed
             self.host.handle(events.RankExited(self.local_rank, returncode))
 
     def vanish(self):
@@ -96,10 +97,11 @@ class Rank:
         if order is Order.HOLD_CALLS:
             self.later(0, self.say, CallsMade(1))
         elif order is Order.STOP_AT_CALL:
-            self.told_to_stop = True
+            self.told_to_stop |= not self.returned  # or it makes no more calls
             self.later(self.world.moment(), self.finish)
         elif order is Order.STOP_WAITING:
             promises.rank_is_dismissed(self)
+            self.dismissed = True
             if self.manner != "ignores":
                 self.later(self.world.moment(), self.arrive)
         elif order is Order.EXIT_NOW:
