@@ -165,6 +165,7 @@ class Lab:
         ours = ("SLURM_", "PET_", "SAFELAUNCH_", "TORCHELASTIC_", "OMP_", "PYTHON")
         self.env = {key: value for key, value in os.environ.items() if not key.startswith(ours)}
         self.env |= {"TMPDIR": str(temp), "TEST_MARK": self._mark}
+        self.env["XDG_STATE_HOME"] = str(folder / ".state")
         self.env["OMP_WAIT_POLICY"] = "PASSIVE"  # spinning threads would starve the other tests
         self.env["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "inductor")
 

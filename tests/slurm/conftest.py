@@ -61,6 +61,9 @@ class Cluster:
         run.job = run.expect(r"job (\d+)")[0]
         return run
 
+    def set_state(self, node, state):
+        self.ask("scontrol", "update", f"NodeName={node}", f"State={state}", "Reason=a bad fan")
+
     def ask(self, *command):
         return self.control("run", *command)
 
@@ -76,6 +79,8 @@ VARIANTS = {
     "debian-hosts": (["--debian-hosts"], {}),
     "three nodes": (["3"], {}),
     "preemption": ([], {"MINISLURM_CONF": PREEMPTION}),
+    # A node that is DOWN stays so, and one that is silent is soon noticed.
+    "fragile": (["4"], {"MINISLURM_CONF": "ReturnToService=0\nSlurmdTimeout=10\nMessageTimeout=5"}),
     "gpus": ([], {"MINISLURM_GPUS": "2"}),
 }
 
@@ -87,4 +92,7 @@ def slurm(lab, cluster_folder, request):
     options, variables = VARIANTS[getattr(request, "param", "cgroup")]
     cluster.control("up", *options, **variables)
     yield cluster
-    cluster.ask("scancel", "--user=root")
+    if getattr(request, "param", None) == "fragile":
+        cluster.control("down")
+    else:
+        cluster.ask("scancel", "--user=root")

@@ -6,15 +6,18 @@ import signal
 import socket
 import time
 import uuid
+from dataclasses import replace
 from functools import partial
 
 from safelaunch_agent.daemon.allocation_watch import AllocationWatch
+from safelaunch_agent.daemon.announcer import Announcer
 from safelaunch_agent.daemon.attempt import Attempt
 from safelaunch_agent.daemon.ctl_node import CtlOnNode, identify
 from safelaunch_agent.daemon.head import Head
 from safelaunch_agent.daemon.joining import Joined, Joining
 from safelaunch_agent.daemon.rank_socket import RankSocket
 from safelaunch_agent.daemon.rank_starter import RankStarter
+from safelaunch_agent.daemon.recovery_node import RecoveryNode
 from safelaunch_agent.model import instructions
 from safelaunch_agent.model.events import NodeEvent, Signalled, Source, Swept, Tick
 from safelaunch_agent.model.incidents import Cause, Incident, Verdict, stop_request
@@ -35,6 +38,7 @@ from safelaunch_agent.process.rank_process import new_ranks
 from safelaunch_agent.process.sweep import sweep
 from safelaunch_agent.protocol.node import Node
 from safelaunch_agent.protocol.signals import stops_job
+from safelaunch_agent.recovery.restarts import meets_again
 from safelaunch_agent.system import clock, linux
 from safelaunch_agent.system.linux import HOST
 from safelaunch_agent.system.tasks import end_on_any_error, first_of, in_thread, spawn
@@ -46,8 +50,18 @@ TERM_AFTER_REQUEUE = 5.0
 def run_agent(spec: JobSpec) -> int:
     inherited_limit = linux.descriptor_limit()
     descriptors.raise_limit(spec)
-    with contextlib.ExitStack() as at_exit:
-        return asyncio.run(end_on_any_error(lambda: Agent(spec, inherited_limit, at_exit).run()))
+    while True:
+        with contextlib.ExitStack() as at_exit:
+            outcome = asyncio.run(end_on_any_error(partial(_run, spec, inherited_limit, at_exit)))
+        if not isinstance(outcome, JobSpec):
+            return outcome
+        spec = outcome
+
+
+async def _run(
+    spec: JobSpec, descriptor_limit: int, at_exit: contextlib.ExitStack
+) -> int | JobSpec:
+    return await Agent(spec, descriptor_limit, at_exit).run()
 
 
 class Agent:
@@ -65,11 +79,13 @@ class Agent:
         self._head: Head | None = None
         self._attempt: Attempt | None = None
         self._sweeping: asyncio.Task[None] | None = None
+        self._outliving: asyncio.Task[None] | None = None
         self._joined: Joined
 
         self._console = console = Console(spec.print_events)
         self._catch_signals()
-        preload, folders = environment.preload(spec), candidates()
+        has_ranks = spec.rendezvous.head_has_ranks or not spec.rendezvous.is_head
+        preload, folders = environment.preload(spec) if has_ranks else None, candidates()
         self._guard = Guard(folders, spec.keep_descendants, preload, console.say, self._post)
         try:
             self._folder = folder = at_exit.enter_context(private_folder(folders))
@@ -79,6 +95,10 @@ class Agent:
         self._logs = Logs(spec.logs, spec.role, console, folder)
         self._report = ReportFile(spec.report, spec.command, self._logs, console.say)
         self._allocation = AllocationWatch(spec.slurm_job, console.say) if spec.slurm_job else None
+        self._announcer = Announcer(spec, console.say)
+        self._recovery: RecoveryNode | None = None
+        if spec.recovery and has_ranks:
+            self._recovery = RecoveryNode(spec, spec.recovery, self._guard, console, self._post)
         self._launcher = LauncherLink()
         self._rank_socket = RankSocket(folder, spec.timeouts.beat_interval, console, self._post)
         self._ctl = CtlOnNode(
@@ -92,12 +112,15 @@ class Agent:
             spec, self._guard, self._logs, console, self._rank_socket.path, ranks_descriptor_limit
         )
 
-    async def run(self) -> int:
+    async def run(self) -> int | JobSpec:
+        """The exit code; or how to start over, if the nodes are to meet again."""
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(lambda: self._guard.close(clean=self._verdict.done()))
             cleanup.callback(channel.close_all)
             cleanup.callback(self._rank_socket.close)
             cleanup.callback(self._ctl.close)
+            if self._recovery:
+                cleanup.callback(self._recovery.close)
             try:
                 await self._offer_services(cleanup)
                 verdict = await self._take_part(cleanup)
@@ -105,14 +128,19 @@ class Agent:
                 verdict = Verdict(Incident(Cause.BAD_INPUT, HOST, str(error), error.exit_code))
             if not self._verdict.done():
                 self._verdict.set_result(verdict)
+            if self._recovery:  # the head speaks for the job
+                return await self._leave_to_head(verdict)
+            if again := self._next_meeting(verdict):
+                return again
             if not self._head:
                 attempts = self._node.history.attempts if self._node else []
                 self._report.write(self._job_id, verdict, attempts, whole_job=False)
             if verdict.root_cause and self._spec.error_file:
                 self._logs.write_error_file(self._spec.error_file, verdict.root_cause, time.time())
-        await self._requeue_if_due(verdict)
+        if self._head:
+            await self._conclude_job(verdict)
         self._launcher.close(verdict.exit_code)
-        await self._announce(verdict)
+        await self._write_last_lines(verdict)
         return verdict.exit_code
 
     def _catch_signals(self) -> None:
@@ -124,6 +152,8 @@ class Agent:
 
     async def _offer_services(self, cleanup: contextlib.ExitStack) -> None:
         spec, say = self._spec, self._console.say
+        if spec.recovery and not self._recovery:  # the agent on this node offers them
+            return
         if spec.launcher:
             link = self._launcher.listen(
                 spec.launcher, lambda number: self._post(Signalled(number, Source.LAUNCHER))
@@ -142,7 +172,10 @@ class Agent:
     async def _take_part(self, cleanup: contextlib.ExitStack) -> Verdict:
         spec, say = self._spec, self._console.say
         joining = Joining(spec, self._node_id, say, self._post, self._ctl.hear_head, cleanup)
-        joined = await first_of(joining.join(self._become_head), asyncio.shield(self._first_stop))
+        store_port = self._recovery.store_port if self._recovery else 0
+        joined = await first_of(
+            joining.join(self._become_head, store_port), asyncio.shield(self._first_stop)
+        )
         if isinstance(joined, Signalled):
             return Verdict(stop_request(HOST, joined.number, joined.by_ctl))
         self._joined, self._job_id, self._head = joined, joined.head_id, joined.head
@@ -150,16 +183,17 @@ class Agent:
         if joined.head_address:
             self._guard.send(joined.head_address)
         self._node = Node(
-            joined.info, joined.head_name, spec.timeouts, spec.stop_signals, clock.now()
+            joined.info,
+            joined.head_name,
+            spec.timeouts,
+            spec.stop_signals,
+            clock.now(),
+            bool(spec.recovery),
         )
         self._post(Tick())
         cleanup.callback(spawn(self._keep_time()).cancel)
         if self._head and self._allocation:
             cleanup.callback(spawn(self._allocation.warn_in_time(self._post)).cancel)
-            if spec.timeouts.after_term is not None:  # else --shutdown-timeout says how long
-                stop = asyncio.shield(self._first_stop)
-                preemption = self._allocation.report_preemption(stop, self._head.post)
-                cleanup.callback(spawn(preemption).cancel)
         verdict = await asyncio.shield(self._verdict)
         if self._head:  # it leaves last
             await self._head.wait_until_finished()
@@ -168,22 +202,45 @@ class Agent:
     def _become_head(
         self, info: NodeInfo, listener: socket.socket | None, keys: Keys | None
     ) -> Head:
-        parts = self._guard, self._console, self._report, self._allocation
+        parts = self._guard, self._console, self._report, self._allocation, self._announcer
         return Head(self._spec, info, listener, keys, *parts, self._post)
 
-    async def _requeue_if_due(self, verdict: Verdict) -> None:
-        allocation = self._allocation if self._head else None
-        if allocation and await allocation.requeue_if_due(verdict, self._first_stop.done()):
+    async def _leave_to_head(self, verdict: Verdict) -> int:
+        if self._outliving:
+            await self._outliving
+        await self._write_last_lines(None if self._node else verdict)
+        return 0 if self._node else verdict.exit_code
+
+    def _next_meeting(self, verdict: Verdict) -> JobSpec | None:
+        spec, node = self._spec, self._node
+        if not (node and node.has_lost_head and verdict.root_cause) or self._first_stop.done():
+            return None
+        if (restarts := meets_again(spec, node.restarts)) is None:
+            return None
+        self._console.say(f"{HOST} looks for the other nodes again, after {verdict.root_cause}")
+        rendezvous = replace(spec.rendezvous, lost_head=self._joined.endpoint)
+        return replace(spec, rendezvous=rendezvous, past_restarts=restarts)
+
+    async def _conclude_job(self, verdict: Verdict) -> None:
+        allocation, announcer = self._allocation, self._announcer
+        if allocation and await allocation.requeue_if_due(
+            verdict, self._first_stop.done(), announcer
+        ):
             # Or the batch script's next line would start, as if the training were complete.
             await first_of(asyncio.shield(self._first_stop), asyncio.sleep(TERM_AFTER_REQUEUE))
+        else:
+            announcer.note_end(verdict)
+            await announcer.finish()
 
-    async def _announce(self, verdict: Verdict) -> None:
+    async def _write_last_lines(self, verdict: Verdict | None) -> None:
         """The verdict is the last line. Only a signal cuts the wait for a slow reader short."""
 
         def write_all_that_is_left() -> None:
             self._logs.wait_until_written(leaves_writers=self._spec.keep_descendants)
-            self._console.event("exit", exit_code=verdict.exit_code)
-            if verdict.is_worth_saying(self._spec.shares_console and not self._head):
+            self._console.event("exit", exit_code=verdict.exit_code if verdict else 0)
+            if summary := self._announcer.in_brief():
+                self._console.say(summary)
+            if verdict and verdict.is_worth_saying(self._spec.shares_console and not self._head):
                 self._console.say(verdict.describe())
             self._console.wait_until_written()
 
@@ -222,6 +279,8 @@ class Agent:
         for instruction in self._node.handle(events, clock.now()):
             match instruction:
                 case instructions.SendStatus(status):
+                    if self._allocation:
+                        self._allocation.note_signals(status.signals)
                     self._joined.to_head.send(status)
                 case instructions.Say(text):
                     self._console.say(text)
@@ -233,13 +292,24 @@ class Agent:
                     self._sweeping = spawn(self._sweep(instruction))
                 case instructions.Exit(verdict):
                     self._verdict.set_result(verdict)
-                case _:
+                case _ if isinstance(instruction, instructions.RankInstruction):
                     assert self._attempt
-                    if self._allocation and isinstance(instruction, instructions.NotifyRank):
-                        self._allocation.note_signal()
                     self._attempt.perform(instruction)
+                case _:
+                    assert self._recovery
+                    self._recovery.perform(instruction)
+        if self._recovery and self._node.has_lost_head and not self._outliving:
+            # At once, and not when the ranks have ended: SLURM may soon kill us.
+            assert self._joined.endpoint
+            silence = self._node.silence(clock.now())
+            outliving = self._recovery.outlive_head(
+                self._joined.endpoint, silence, self._first_stop
+            )
+            self._outliving = spawn(outliving)
 
     def _start_attempt(self, placement: Placement) -> None:
+        if self._recovery:
+            self._recovery.cancel_check()
         ranks = new_ranks(self._spec.ranks, placement.first_rank, self._folder / "stacks")
         self._rank_socket.begin_attempt(placement.attempt, ranks)
         self._attempt = Attempt(

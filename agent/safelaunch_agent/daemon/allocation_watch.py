@@ -3,14 +3,15 @@
 import asyncio
 import math
 import shutil
-import signal
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Mapping
 
-from safelaunch_agent.model.events import NodeEvent, Preempted, Signalled
+from safelaunch_agent.daemon.announcer import Announcer
+from safelaunch_agent.model.events import NodeEvent, Preempted
 from safelaunch_agent.model.incidents import Verdict
 from safelaunch_agent.model.instructions import Requeue, Say
 from safelaunch_agent.model.job_spec import SlurmJob
+from safelaunch_agent.model.wording import some_of
 from safelaunch_agent.recovery.time_limit import LONGEST_POLL, TimeLimit
 from safelaunch_agent.slurm import commands
 from safelaunch_agent.slurm.commands import SlurmError
@@ -42,12 +43,9 @@ class AllocationWatch:
                 post(step.warning)
             await asyncio.sleep(step.next_look)
 
-    async def report_preemption(
-        self, first_stop: Awaitable[Signalled], post: Callable[[Preempted], None]
-    ) -> None:
-        """Its SIGTERM looks like any other, and a job's variables never tell of it."""
-        stop = await first_stop
-        if stop.number != signal.SIGTERM or not shutil.which("squeue"):
+    async def report_preemption(self, post: Callable[[Preempted], None]) -> None:
+        """After a SIGTERM. That looks like any other, and a job's variables never tell of it."""
+        if not shutil.which("squeue"):
             return
         try:
             if grace := await in_thread(commands.preemption_grace, self._job.id):
@@ -59,20 +57,28 @@ class AllocationWatch:
         if time.monotonic() - self._asked_at > LONGEST_POLL:
             spawn(self._ask_for_end())
 
-    def note_signal(self) -> None:
-        self._limit.note_signal(time.monotonic())
+    def note_signals(self, counts: Mapping[int, int]) -> None:
+        self._limit.note_signals(counts, time.monotonic())
 
-    async def requeue_if_due(self, verdict: Verdict, stopped: bool) -> bool:
+    async def requeue_if_due(self, verdict: Verdict, stopped: bool, announcer: Announcer) -> bool:
         """If it returns True, SLURM's SIGTERM follows."""
         step = self._limit.after_job(verdict, stopped, time.monotonic())
         if isinstance(step, Say):
             self._say(step.text)
+        if not isinstance(step, Requeue):
+            return False
         try:
-            # One that was cancelled meanwhile must stay so.
-            if isinstance(step, Requeue) and await in_thread(commands.is_running, self._job.id):
-                self._say(step.notice)
-                await in_thread(commands.requeue, self._job.id)
-                return True
+            facts = await in_thread(commands.job_facts, self._job.id)
+            # One that was cancelled meanwhile must stay so, and survivors may have requeued it.
+            if (facts.state, facts.requeues) != ("RUNNING", self._job.requeues):
+                return False
+            bad = announcer.bad_nodes
+            self._say(step.notice + (f", without {some_of(bad)}" if bad else ""))
+            announcer.note_requeue(str(verdict.root_cause or "the time limit was near"), verdict)
+            await announcer.finish()
+            if trouble := await in_thread(commands.requeue, self._job.id, bad):
+                self._say(f"warning: SLURM did not exclude {some_of(bad)}: {trouble}")
+            return True
         except SlurmError as error:
             self._say(f"warning: SLURM did not requeue the job: {error}; submit it with --requeue")
         return False

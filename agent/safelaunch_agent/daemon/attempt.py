@@ -45,7 +45,7 @@ class Attempt:
         self._post = post
         self._stopped = asyncio.Event()
         self._memory = MemoryWatch()
-        self.gpus = GpuChecks(ranks, console.say)
+        self.gpus = GpuChecks(lambda: {rank.rank: rank.pids for rank in ranks}, console.say)
         self.probes = RankProbes(ranks, guard, rank_socket.order, post)
 
     async def run(

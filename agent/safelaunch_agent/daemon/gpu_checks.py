@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 
 from msgspec.structs import replace
 
@@ -11,7 +11,6 @@ from safelaunch_agent.diagnosis.failures import gpu_health
 from safelaunch_agent.model.gpu_faults import EXCLUDE
 from safelaunch_agent.model.gpus import Gpu
 from safelaunch_agent.probes.gpu_watch import GpuWatch
-from safelaunch_agent.process.rank_process import RankProcess
 from safelaunch_agent.system.linux import HOST
 from safelaunch_agent.system.reminding import reminding
 from safelaunch_agent.system.tasks import spawn, within
@@ -22,9 +21,12 @@ FAILURE_PATIENCE, FAILURE_LIMIT = 2.0, 3.0
 
 
 class GpuChecks:
-    def __init__(self, ranks: Sequence[RankProcess], say: Callable[[str], None]) -> None:
+    def __init__(
+        self, pids: Callable[[], Mapping[int, list[int]]], say: Callable[[str], None]
+    ) -> None:
+        """`pids` gives each rank's processes."""
         self._say = say
-        self._ranks = ranks
+        self._pids = pids
         self._watch = GpuWatch()
         self._at_failure: asyncio.Task[list[Gpu]] | None = None
 
@@ -44,9 +46,6 @@ class GpuChecks:
         gpus = await asyncio.shield(self._at_failure) if self._at_failure else []
         await self._watch.close()
         return tuple(replace(gpu, uuid="", users=()) for gpu in gpus)
-
-    def _pids(self) -> dict[int, list[int]]:
-        return {rank.rank: rank.pids for rank in self._ranks}
 
     async def _look_briefly(self, pids: Mapping[int, list[int]]) -> list[Gpu]:
         with contextlib.suppress(TimeoutError):

@@ -1,6 +1,7 @@
 """Runs the coordinator, and carries out what it asks of the sockets and the store."""
 
 import asyncio
+import signal
 import socket
 import time
 from collections.abc import Callable
@@ -9,7 +10,9 @@ from pathlib import Path
 
 from safelaunch_agent.daemon import job_views
 from safelaunch_agent.daemon.allocation_watch import AllocationWatch
+from safelaunch_agent.daemon.announcer import Announcer
 from safelaunch_agent.daemon.ctl_head import CtlOnHead
+from safelaunch_agent.daemon.recovery_head import RecoveryHead
 from safelaunch_agent.model import instructions
 from safelaunch_agent.model.ctl_messages import CtlRequest, NodeAnswer
 from safelaunch_agent.model.events import (
@@ -23,7 +26,14 @@ from safelaunch_agent.model.events import (
     Tick,
 )
 from safelaunch_agent.model.job_spec import JobSpec
-from safelaunch_agent.model.messages import Greeting, NodeInfo, TurnedAway, Upward
+from safelaunch_agent.model.messages import (
+    AgentKilled,
+    Greeting,
+    NodeInfo,
+    NodeStatus,
+    TurnedAway,
+    Upward,
+)
 from safelaunch_agent.model.version import PROTOCOL_VERSION
 from safelaunch_agent.model.wording import host_and_port
 from safelaunch_agent.net import ip
@@ -36,7 +46,7 @@ from safelaunch_agent.output.report_file import ReportFile
 from safelaunch_agent.process.guard import Guard
 from safelaunch_agent.process.store import Store
 from safelaunch_agent.protocol.coordinator import Coordinator
-from safelaunch_agent.protocol.job_state import JobTerms
+from safelaunch_agent.protocol.job_state import JobTerms, RecoveryTerms
 from safelaunch_agent.system import clock
 from safelaunch_agent.system.tasks import first_of, spawn
 
@@ -54,17 +64,21 @@ class Head:
         console: Console,
         report: ReportFile,
         allocation: AllocationWatch | None,
+        announcer: Announcer,
         tell_own_node: Callable[[NodeEvent], None],
     ) -> None:
         """`listener` is on the named port."""
         self._console = console
         self._report = report
+        self._announcer = announcer
+        # Else --shutdown-timeout says how long the ranks have.
+        self._may_be_preempted = allocation if spec.timeouts.after_term is not None else None
         self._tell_own_node = tell_own_node
         self._finished = asyncio.Event()
         self._next_tick: asyncio.TimerHandle | None = None
         self._rests_until = 0.0
 
-        rendezvous = spec.rendezvous
+        rendezvous, recovery = spec.rendezvous, spec.recovery
         only_on = ip.loopback_for(rendezvous.host) if rendezvous.loopback_only else None
         self._shares_port = rendezvous.static
         self._store_listener = listener if listener and rendezvous.static else ip.listen(0, only_on)
@@ -86,6 +100,12 @@ class Head:
             max_restarts=spec.max_restarts,
             check=spec.check,
             agents=rendezvous.agents,
+            recovery=RecoveryTerms(
+                recovery.nodes, recovery.batch_host, recovery.no_requeue, recovery.past
+            )
+            if recovery
+            else None,
+            past_restarts=spec.past_restarts,
         )
         self._coordinator = coordinator = Coordinator(job, clock.now())
         self._socket = HeadSocket(
@@ -104,11 +124,12 @@ class Head:
             updates = metrics.keep_up_to_date(path, run, read, self._finished, console.say)
             self._metrics = spawn(updates)
         self._greeter: Greeter | None = None
-        if listener and rendezvous.max_nodes > 1:
+        if listener and (rendezvous.max_nodes > 1 or recovery):
             port = self._socket.listen(only_on)
             greeting = Greeting(PROTOCOL_VERSION, info.job_id, info.id, info.host, port, bool(keys))
             self._greeter = Greeter(listener, greeting)
             self._greeter.open()
+        self._recovery = RecoveryHead(spec, recovery, self.post) if recovery else None
 
     def tick(self) -> None:
         if self._next_tick:
@@ -127,6 +148,9 @@ class Head:
 
     async def wait_until_finished(self) -> None:
         await self._finished.wait()
+        if self._recovery:
+            state = self._coordinator.state
+            await self._recovery.end_step(state.all_left_in_order)
         if self._metrics:
             await first_of(self._metrics, asyncio.sleep(metrics.INTERVAL))
 
@@ -141,6 +165,19 @@ class Head:
             self._ctl.receive(message)
         elif not isinstance(message, TurnedAway):
             self.post(message)
+            self._look_into(message)
+
+    def _look_into(self, message: NodeStatus | AgentKilled | HungUp) -> None:
+        if isinstance(message, NodeStatus):
+            # Once, and not for a node that only leaves: SLURM signals them all.
+            stop_signal = self._coordinator.state.stop_signal
+            if self._may_be_preempted and stop_signal == signal.SIGTERM:
+                spawn(self._may_be_preempted.report_preemption(self.post))
+                self._may_be_preempted = None
+        elif self._recovery and (
+            member := self._coordinator.state.roster.members.get(message.node_id)
+        ):
+            self._recovery.probe(member.node)
 
     def _obey(self, event: Signalled | Fault) -> None:
         if isinstance(event, Fault):
@@ -167,6 +204,12 @@ class Head:
                     state = self._coordinator.state
                     job_id, attempts = state.job.head.id, state.history.attempts
                     self._report.write(job_id, verdict, attempts, whole_job=True)
+                case instructions.Announce(event):
+                    self._announcer.announce(event)
+                case instructions.Record(entry):
+                    self._announcer.record(entry)
+                case instructions.LookForCheckpoints() if self._recovery:
+                    self._recovery.look_for_checkpoints()
                 case instructions.Exit():
                     self._finished.set()
 

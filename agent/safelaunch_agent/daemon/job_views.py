@@ -25,7 +25,7 @@ def for_ctl(
     state, waits = coordinator.state, _who_waits_for_whom(coordinator)
     ranks = [rank for answer in answers.values() for rank in answer.ranks]
     members = sorted(
-        state.roster.members.values(),
+        state.roster.nodes,
         key=lambda each: each.placement.node_rank if each.placement else math.inf,
     )
     return JobAnswer(

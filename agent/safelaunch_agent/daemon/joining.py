@@ -5,6 +5,8 @@ import socket
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from safelaunch_agent.daemon.head import Head
 from safelaunch_agent.model.ctl_messages import CtlQuery, JobAnswer
 from safelaunch_agent.model.events import Fault, NodeEvent
@@ -52,8 +54,11 @@ class Joining:
         self._keys = Keys.from_secret(spec.secret) if spec.secret else None
 
     async def join(
-        self, become_head: Callable[[NodeInfo, socket.socket | None, Keys | None], Head]
+        self,
+        become_head: Callable[[NodeInfo, socket.socket | None, Keys | None], Head],
+        store_port: int,
     ) -> Joined:
+        """`store_port` is 0 unless any node may have to host the store."""
         spec, rendezvous = self._spec, self._spec.rendezvous
         sort_key = rendezvous.local_addr or HOST
         if rendezvous.backend:
@@ -83,6 +88,13 @@ class Joining:
             sort_key,
             head_address=address if address and not ip.is_loopback(address) else None,
         )
+        if spec.recovery and address:
+            own = ip.address_towards(address)
+            own = None if own is None or ip.is_loopback(own) else own
+            info = replace(
+                info, slurm_name=spec.recovery.own_node, address=own, store_port=store_port
+            )
+            descriptors.raise_limit(spec, rendezvous.min_nodes)
 
         if isinstance(found, HeadThere):
             return Joined(

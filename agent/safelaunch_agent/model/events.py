@@ -1,6 +1,7 @@
 """What the daemon tells the state machines."""
 
 import enum
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from safelaunch_agent.model.gpus import Gpu
@@ -37,6 +38,26 @@ class HungUp:
     """A node's connection was closed. A live agent is back within a moment."""
 
     node_id: str
+    refused: bool = False  # and its host says that the agent's port is closed
+
+
+@dataclass(frozen=True)
+class NodesUnfit:
+    """SLURM has them down or draining."""
+
+    reasons: Mapping[str, str]  # by the node's name
+
+
+@dataclass(frozen=True)
+class CheckpointsSeen:
+    newest: int  # the latest time at which any was changed; 0 if none was found
+
+
+@dataclass(frozen=True)
+class StepEnded:
+    """srun has exited, so no agent is left or to come."""
+
+    exit_code: int
 
 
 class Source(enum.Enum):
@@ -142,7 +163,11 @@ class Swept:
 
 
 RankEvent = RankSaid | SpeakerLeft | RankExited | RankSeen | WorkSeen | StacksTaken | LingerSeen
-NodeEvent = Tick | Directive | Signalled | HeadGone | Refused | Fault | Swept | RankEvent
+StoreEvent = StoreSeen | StoreExited
+RecoveryEvent = NodesUnfit | CheckpointsSeen | StepEnded
+NodeEvent = (
+    Tick | Directive | Signalled | HeadGone | Refused | Fault | Swept | RankEvent | StoreEvent
+)
 CoordinatorEvent = (
-    Tick | NodeStatus | AgentKilled | HungUp | StoreSeen | StoreExited | Preempted | Fault
+    Tick | NodeStatus | AgentKilled | HungUp | Preempted | Fault | StoreEvent | RecoveryEvent
 )

@@ -45,6 +45,11 @@ def cure_for(text: str) -> str:
     return next((cure for pattern, cure in CURES.items() if re.search(pattern, text)), "")
 
 
+def is_nodes_fault(text: str) -> bool:
+    """For certain: a broken link may as well be the switch's, or the peer's."""
+    return cure_for(text).startswith(f"{NODES}:")
+
+
 def telling_line(text: str) -> str:
     """The line that names the fault, which torch often puts far below its first."""
     found = next(filter(None, (re.search(pattern, text) for pattern in CURES)), None)

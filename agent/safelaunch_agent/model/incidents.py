@@ -9,6 +9,7 @@ from safelaunch_agent.model.wording import numbered, signal_name
 
 EXIT_FAILURE = 1
 EXIT_BAD_INPUT = 2
+EXIT_DO_NOT_RESTART, EXIT_BAD_NODE = 93, 94  # a script's, and only under --recover
 FRAMES_SHOWN = 6
 
 
@@ -67,6 +68,13 @@ class Verdict(Struct, frozen=True):
 
     root_cause: Incident | None = None
     after_warning: bool = False  # the ranks ended well, because they had been warned
+    wants_requeue: bool = False  # --recover needs other nodes
+
+    @property
+    def outcome(self) -> str:
+        if self.root_cause is None:
+            return "succeeded"
+        return "stopped" if self.root_cause.cause is Cause.SIGNAL else "failed"
 
     @property
     def exit_code(self) -> int:

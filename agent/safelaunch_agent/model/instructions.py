@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 from safelaunch_agent.model.incidents import Verdict
+from safelaunch_agent.model.job_events import JobEvent
+from safelaunch_agent.model.job_history import AnyEntry
 from safelaunch_agent.model.messages import Directive, NodeStatus, Placement
 from safelaunch_agent.model.rank_messages import Order
 
@@ -51,6 +53,26 @@ class ReleasePorts:
 @dataclass(frozen=True)
 class WriteReport:
     verdict: Verdict
+
+
+@dataclass(frozen=True)
+class Announce:
+    event: JobEvent
+
+
+@dataclass(frozen=True)
+class Record:
+    entry: AnyEntry
+
+
+@dataclass(frozen=True)
+class LookForCheckpoints:
+    """Answer with `CheckpointsSeen`."""
+
+
+@dataclass(frozen=True)
+class CheckSpare:
+    """Answer with a `Fault` if the node is unfit."""
 
 
 @dataclass(frozen=True)
@@ -134,7 +156,18 @@ class Sweep:
 RankInstruction = (
     SignalRank | NotifyRank | Release | OrderRank | Inspect | MeasureWork | TakeStacks | ShowHolders
 )
-NodeInstruction = Say | Exit | SendStatus | StartRanks | Sweep | RankInstruction
+StoreInstruction = OpenStore | CloseStore | KillStore
+NodeInstruction = (
+    Say | Exit | SendStatus | StartRanks | Sweep | CheckSpare | RankInstruction | StoreInstruction
+)
 CoordinatorInstruction = (
-    Say | Exit | SendDirective | OpenStore | CloseStore | KillStore | ReleasePorts | WriteReport
+    Say
+    | Exit
+    | SendDirective
+    | ReleasePorts
+    | WriteReport
+    | Announce
+    | Record
+    | LookForCheckpoints
+    | StoreInstruction
 )

@@ -2,9 +2,10 @@
 
 import enum
 import signal
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from safelaunch_agent.model.job_history import AnyEntry
 from safelaunch_agent.model.timeouts import Timeouts
 
 LARGEST_NUMBER = 10**9  # of seconds or of anything else: timers and messages can hold it
@@ -44,6 +45,8 @@ class Rendezvous:
     listener_fd: int | None = None  # the head's port, if a parent has already bound it
     backend: Backend | None = None
     agents: int | None = None  # how many were started, if no other can ever join
+    head_has_ranks: bool = True
+    lost_head: tuple[str, int] | None = None  # if the nodes meet again without it
     host_is_slurms: bool = False  # so SLURM may know its address, if DNS does not
 
 
@@ -90,6 +93,27 @@ class Launcher:
 
 
 @dataclass(frozen=True)
+class StepCommand:
+    argv: Sequence[str]
+    environment: Mapping[str, str] = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Recovery:
+    """`--recover`. The head is then the batch script's `safelaunch`, and has no ranks."""
+
+    nodes: tuple[str, ...]  # by SLURM's names, as are the next two
+    own_node: str
+    batch_host: str  # empty under salloc
+    history_folder: str
+    no_requeue: str  # why the job cannot be requeued; empty if it can
+    log_file: bytes | None = None  # the head's stderr, if that is a file
+    # Only on the head:
+    step: StepCommand | None = None  # it starts the agents
+    past: Sequence[AnyEntry] = ()  # the history, up to this allocation's start
+
+
+@dataclass(frozen=True)
 class JobSpec:
     command: Command
     ranks: int
@@ -99,6 +123,7 @@ class JobSpec:
     stop_signals: tuple[int, ...]
     role: str = "default"
     max_restarts: int = 0
+    past_restarts: int = 0  # under a head that was lost
     monitor_interval: float = 0.1
     keep_descendants: bool = False
     instrument: bool = True
@@ -117,6 +142,8 @@ class JobSpec:
     shares_console: bool = False  # with the head, so that one line about a stop is enough
     timer_file: str | None = None  # an empty one leaves the path to the agent
     health_check_port: int | None = None
+    recovery: Recovery | None = None
+    on_event: str | None = None
 
     @property
     def restarts_expected(self) -> bool:

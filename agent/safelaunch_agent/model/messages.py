@@ -76,6 +76,14 @@ class NodeInfo(Struct, frozen=True):
     sort_key: str = ""
     head_address: str | None = None  # how this node reached the head, unless by loopback
     version: int = PROTOCOL_VERSION
+    # Under --recover, where any node may have to host the store:
+    slurm_name: Name = ""
+    address: Name | None = None  # its own end of the way to the head, unless that is loopback
+    store_port: int = 0
+
+    @property
+    def name(self) -> str:
+        return self.slurm_name or self.host
 
 
 class Placement(Struct, frozen=True):
@@ -123,6 +131,8 @@ class RankEnd(Struct, frozen=True):
     how: str
     moments: dict[str, float]  # when it reached each step of its life, on the node's clock
     heeded_warning: bool = False
+    last_progress: float | None = None  # on the same clock; None if none was ever seen
+    step: int | None = None
 
 
 class StackRequest(Struct, frozen=True):
@@ -155,6 +165,8 @@ class NodeStatus(Struct, frozen=True, tag=True, omit_defaults=True):
     stacks: tuple[Stacks, ...] = ()
     ends: tuple[RankEnd, ...] = ()  # once the node is clear
     gpus: tuple[Gpu, ...] = ()  # likewise, after a failure
+    hosts_store: bool = False  # under --recover, until it has closed
+    unfit: Incident | None = None  # what has been found on a spare
 
 
 class AgentKilled(Struct, frozen=True, tag=True):
@@ -184,6 +196,7 @@ class Directive(Struct, frozen=True, tag=True, omit_defaults=True):
     probing: bool = False  # some rank has waited for long, so all are to say where they stand
     stack_request: StackRequest | None = None
     verdict: Verdict | None = None
+    last_heard: float | None = None  # under --recover: the `clock` of this node's latest status
 
 
 Upward = NodeStatus | AgentKilled | TurnedAway | CtlRequest | NodeAnswer

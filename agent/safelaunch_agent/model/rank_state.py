@@ -21,6 +21,7 @@ class RankState:
     exit: RankExited = field(default_factory=lambda: RankExited(0, None))
     status: int | None = None  # the script's own, once it has returned
     error: ScriptError | None = None
+    last_progress: float | None = None  # before the stop began
     broken_wait: ScriptError | None = None  # one of torch's, which the script may yet survive
 
     in_group: bool = False  # the Python that speaks for it, from its init to its destroy

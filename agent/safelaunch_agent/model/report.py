@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from safelaunch_agent.model.history import AttemptRecord
-from safelaunch_agent.model.incidents import Cause, Incident, Verdict
+from safelaunch_agent.model.incidents import Incident, Verdict
 from safelaunch_agent.model.stacks import Frame
 
 FORMAT_VERSION = 1
@@ -82,10 +82,8 @@ class Report(Struct):
 
 
 def build(verdict: Verdict, attempts: Sequence[AttemptRecord], origin: Origin) -> Report:
-    cause = verdict.root_cause
-    outcome = "succeeded" if not cause else "stopped" if cause.cause is Cause.SIGNAL else "failed"
-    records = list(map(_attempt, attempts))
-    return Report(FORMAT_VERSION, outcome, verdict.exit_code, _root_cause(cause), origin, records)
+    cause, records = root_cause_of(verdict.root_cause), list(map(_attempt, attempts))
+    return Report(FORMAT_VERSION, verdict.outcome, verdict.exit_code, cause, origin, records)
 
 
 def encode(report: Report) -> bytes:
@@ -95,7 +93,7 @@ def encode(report: Report) -> bytes:
 def _attempt(record: AttemptRecord) -> AttemptReport:
     return AttemptReport(
         record.number,
-        _root_cause(record.root_cause),
+        root_cause_of(record.root_cause),
         [TimelineEvent(round(time, 3), event) for time, event in record.timeline],
         [
             RankReport(end.rank, host, end.returncode, end.how, _rounded(end.moments))
@@ -114,7 +112,7 @@ def _attempt(record: AttemptRecord) -> AttemptReport:
     )
 
 
-def _root_cause(cause: Incident | None) -> RootCause | None:
+def root_cause_of(cause: Incident | None) -> RootCause | None:
     if cause is None:
         return None
     return RootCause(

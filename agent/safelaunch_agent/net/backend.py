@@ -57,5 +57,6 @@ class BackendAdapter:
             self._say(f"warning: no more nodes can join, as the rendezvous backend failed: {why}")
 
     def close(self) -> None:
+        self._helper.link.send(None)  # an agent that is killed leaves the others their rendezvous
         self._helper.link.hang_up()
         self._helper.wait()

@@ -21,6 +21,7 @@ LAST_CALL = "3"  # a waiting node looks once a second, through a cache that last
 UNLIMITED_NODES = 2**20
 BUILT_IN = ("c10d", "etcd", "etcd-v2")
 SHUTDOWN_TIMEOUT = 5.0
+LONGEST_DOUBT = 120.0  # if others still know the head after that, it was we who were cut off
 
 
 class BackendConfig(msgspec.Struct):
@@ -45,12 +46,17 @@ def main() -> None:
     os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     closers: list[Any] = []
     threading.Thread(target=_leave_with_agent, args=(link, closers), daemon=True).start()
-    head = None
+    head, lost_head = None, rendezvous.lost_head and "{}:{}".format(*rendezvous.lost_head)
+    doubts_until = time.monotonic() + LONGEST_DOUBT
     try:
         handler = _make_handler(rendezvous)
         while True:
             info = handler.next_rendezvous()
             known, head = head, _agree(info, own_address, head)
+            if head == lost_head and time.monotonic() < doubts_until:
+                head = None  # the word of a node that has not yet missed it
+                time.sleep(WAITING_POLL)
+                continue
             if not known:
                 host, _, port = head.rpartition(":")
                 link.send(BackendAnswer(host, int(port), info.rank))
@@ -93,8 +99,8 @@ def _agree(info: Any, own_address: str, known_head: str | None) -> str:
 def _leave_with_agent(link: Link[None], closers: list[Any]) -> None:
     with contextlib.suppress(EOFError):
         link.receive()
-    for close in closers:
-        closing = threading.Thread(target=close, daemon=True)
-        closing.start()
-        closing.join(SHUTDOWN_TIMEOUT)
+        for close in closers:
+            closing = threading.Thread(target=close, daemon=True)
+            closing.start()
+            closing.join(SHUTDOWN_TIMEOUT)
     os._exit(0)

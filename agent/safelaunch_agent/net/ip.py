@@ -32,12 +32,17 @@ def interface_of(address: str) -> str | None:
 
 
 def interface_towards(address: str) -> str | None:
+    own = address_towards(address)
+    return interface_of(own) if own else None
+
+
+def address_towards(address: str) -> str | None:
     """Connecting a datagram socket picks the route, and sends nothing."""
     try:
         family, *_, target = socket.getaddrinfo(address, 9, flags=socket.AI_NUMERICHOST)[0]
         with socket.socket(family, socket.SOCK_DGRAM) as probe:
             probe.connect(target)
-            return interface_of(probe.getsockname()[0].partition("%")[0])
+            return str(probe.getsockname()[0].partition("%")[0])
     except OSError:
         return None
 

@@ -39,6 +39,12 @@ class HeadAddress(Struct, tag=True):
     secret: bytes | None
 
 
+class StillHere(Struct, tag=True):
+    """Under `--recover`. If no other follows in time, the head is about to give the node up."""
+
+    patience: float
+
+
 class CleanExit(Struct, tag=True):
     """The agent has cleaned up by itself."""
 
@@ -67,5 +73,5 @@ class GotSignal(Struct, tag=True):
     number: int
 
 
-GuardRequest = Spawn | ForkStore | HeadAddress | CleanExit
+GuardRequest = Spawn | ForkStore | HeadAddress | StillHere | CleanExit
 GuardNotice = Loaded | Spawned | Exited | Childless | GotSignal

@@ -18,6 +18,7 @@ from safelaunch_agent.process import guard_messages as messages
 from safelaunch_agent.system import helpers, linux
 
 SWEEP_POLL = 0.05
+LOOK_INTERVAL = 0.5  # it counts looks and not seconds, since SLURM may suspend the whole job
 
 
 class GuardProcess:
@@ -25,6 +26,7 @@ class GuardProcess:
         self._config, self._link = helpers.connect(messages.GuardConfig, messages.GuardRequest)
         self._ranks: dict[int, subprocess.Popen[bytes] | None] = {}
         self._head_address: messages.HeadAddress | None = None
+        self._patience: float | None = None  # what is left of it, for a silent agent
         self._signals, self._wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
 
     def serve(self) -> None:
@@ -41,7 +43,10 @@ class GuardProcess:
         os._exit(0)  # the agent waits for this, and finalising takes longer than all the rest
 
     def _take_turn(self) -> bool:
-        ready, _, _ = select.select([self._signals, self._link.socket.fileno()], [], [])
+        timeout = LOOK_INTERVAL if self._patience is not None and self._ranks else None
+        ready, _, _ = select.select([self._signals, self._link.socket.fileno()], [], [], timeout)
+        if not ready:
+            self._miss_agent()
         if self._signals in ready:
             for number in os.read(self._signals, 256):
                 if number != signal.SIGCHLD:  # a rank means the launcher by its parent
@@ -56,6 +61,8 @@ class GuardProcess:
             return False
         if isinstance(request, messages.HeadAddress):
             self._head_address = request
+        elif isinstance(request, messages.StillHere):
+            self._patience = request.patience
         elif not isinstance(request, messages.CleanExit):
             try:
                 self._link.send(messages.Spawned(self._start(request, descriptors)))
@@ -64,6 +71,15 @@ class GuardProcess:
             for descriptor in descriptors:
                 os.close(descriptor)
         return not isinstance(request, messages.CleanExit)
+
+    def _miss_agent(self) -> None:
+        """A frozen agent cannot end its ranks, which must not run beside the next attempt."""
+        assert self._patience is not None
+        self._patience -= LOOK_INTERVAL
+        if self._patience <= 0:
+            for pid in self._ranks:  # not yet reaped, and each the leader of its group
+                with contextlib.suppress(OSError):
+                    os.killpg(pid, signal.SIGKILL)
 
     def _start(self, request: messages.Spawn | messages.ForkStore, descriptors: list[int]) -> int:
         assert isinstance(request, messages.Spawn)
@@ -110,7 +126,7 @@ class GuardProcess:
         with contextlib.ExitStack() as announcing:
             if to := self._head_address:
                 announcing.enter_context(agent_killed.announce(to.head, to.node_id, to.secret))
-            sweeper = descendants.Sweeper(time.monotonic())
+            sweeper = descendants.Sweeper(time.monotonic(), kill_now=self._patience is not None)
             while self._reap() and (self._ranks or not self._config.keep_descendants):
                 if sweeper.step(doomed(), time.monotonic()):
                     break

@@ -15,11 +15,8 @@ from safelaunch_agent.model.events import (
 )
 from safelaunch_agent.model.incidents import Cause, Incident, Verdict
 from safelaunch_agent.model.instructions import (
-    CloseStore,
     CoordinatorInstruction,
     Exit,
-    KillStore,
-    OpenStore,
     ReleasePorts,
     Say,
     WriteReport,
@@ -33,9 +30,11 @@ from safelaunch_agent.model.stacks import describe_stacks
 from safelaunch_agent.protocol.directives import Directives
 from safelaunch_agent.protocol.exit_clock import ExitClock
 from safelaunch_agent.protocol.gathering import Gathering
-from safelaunch_agent.protocol.job_state import JobState, JobTerms
+from safelaunch_agent.protocol.job_state import PLANNED, JobState, JobTerms
 from safelaunch_agent.protocol.membership import Membership
+from safelaunch_agent.protocol.recovering import Recovering
 from safelaunch_agent.protocol.roster import Member, Roster
+from safelaunch_agent.protocol.store_watch import StoreWatch
 from safelaunch_agent.protocol.transitions import STAGE_NEEDED, TRANSITIONS, Trigger
 from safelaunch_agent.recovery import restarts
 
@@ -46,7 +45,8 @@ class Coordinator:
     """Messages are only recorded. A `Tick` decides, so one pass serves a burst of them."""
 
     def __init__(self, job: JobTerms, now: float) -> None:
-        self.state = JobState(job, Roster(job.head), now, Reminder(now))
+        roster = Roster(job.head, head_has_ranks=not job.recovery)
+        self.state = JobState(job, roster, now, Reminder(now), restarts=job.past_restarts)
         self._membership = Membership(self.state)
         self._gathering = Gathering(self.state)
         self._directives = Directives(self.state)
@@ -54,8 +54,10 @@ class Coordinator:
         self._exit_clock = ExitClock(job.timeouts.exit, now)
         self._next_review = now
         self._participants: list[Member] = []  # those placed in the attempt, lost ones included
-        self._store_open = False
-        self._store_stopped_since: float | None = None
+        self._store = StoreWatch(
+            job.timeouts.heartbeat, lambda order: self.state.out.append(order), self._on_store_lost
+        )
+        self.recovery = job.recovery and Recovering(self.state, job.recovery, self._membership)
         self._someone_waits = False  # a rank or a node is done, and others are not
 
     def handle(self, event: CoordinatorEvent, now: float) -> list[CoordinatorInstruction]:
@@ -69,14 +71,10 @@ class Coordinator:
                 self._membership.on_status(event)
             case AgentKilled():
                 self._membership.on_agent_killed(event)
-            case HungUp(node_id):
-                if member := state.roster.members.get(node_id):
-                    member.hung_up, member.heard = not member.killed, now
-            case StoreSeen(stopped):
-                self._store_stopped_since = now if stopped else None
-            case StoreExited(how):
-                self._store_open = False
-                self._lose_store(how)
+            case HungUp():
+                self._membership.on_hang_up(event)
+            case StoreSeen() | StoreExited():
+                self._store.hear(event, now)
             case Preempted(grace):
                 state.preemption_grace = grace
                 limit = state.job.timeouts.grace(signal.SIGTERM, grace)
@@ -85,12 +83,14 @@ class Coordinator:
                 state.incidents[state.job.head.id, None, incident.cause] = incident
             case Tick():
                 self._membership.drop_silent_nodes()
-                self._check_store()
+                self._store.check(now)
                 if state.has_news or not self._is_calm():
                     self._advance()
                     self._directives.compose(self._exit_clock, self._hang_watch)
                 self._directives.broadcast()
                 state.has_news = False
+            case _ if self.recovery:
+                self.recovery.hear(event)
         out, state.out = state.out, []
         return out
 
@@ -101,6 +101,7 @@ class Coordinator:
         """Then time alone changes nothing, and a tick need not go through every node."""
         return self.state.phase is Phase.RUNNING and not (
             self._someone_waits
+            or self.state.incidents
             or self.state.someone_is_still
             or self._hang_watch.is_busy
             or self._gathering.in_last_call
@@ -109,24 +110,27 @@ class Coordinator:
     # From phase to phase
 
     def _advance(self) -> None:
-        state = self.state
+        state, recovery = self.state, self.recovery
+        if recovery and not state.verdict:
+            recovery.bad_nodes.review()
         if state.phase is Phase.RUNNING:
             self._gathering.consider_growing()
             self._look_for_hangs()
         if self._awaits(Trigger.FAILURE) and state.root_cause():
-            self._take(Trigger.FAILURE)
+            self._stop_attempt()
         if self._all_have_reached(Trigger.ALL_REAPED):
             self._say(self._hang_watch.conclude())
             self._take(Trigger.ALL_REAPED)
         if self._all_have_reached(Trigger.ALL_CLEAR):
             self._take(Trigger.ALL_CLEAR)
-            state.out.append(CloseStore())
-        if state.phase is Phase.CLOSING and not self._store_open:
+            if not recovery:  # else its host closes it, when it hears of this phase
+                self._store.close()
+        if state.phase is Phase.CLOSING and self._has_closed():
             self._restart_or_finish()
         if state.phase is Phase.GATHERING:
             outcome = state.root_cause() or self._gathering.is_complete()
             if isinstance(outcome, Incident):
-                self._finish(outcome)
+                self._finish(recovery.after_gathering(outcome) if recovery else outcome)
             elif outcome:
                 self._start()
         elif state.phase is not Phase.FINISHED:
@@ -154,9 +158,24 @@ class Coordinator:
         self._exit_clock = ExitClock(state.job.timeouts.exit, state.now)
         self._hang_watch = HangWatch(state.job.timeouts)
         state.history.begin(state.attempt)
-        self._store_open = True
-        state.out.append(OpenStore())
+        if self.recovery:
+            self.recovery.begin_attempt()
+        else:
+            self._store.open()
         self._take(Trigger.ENOUGH_NODES)
+
+    def _stop_attempt(self) -> None:
+        if self.recovery:
+            if self.recovery.lets_others_fail():
+                return
+            self.recovery.note_failure()
+        self._take(Trigger.FAILURE)
+
+    def _has_closed(self) -> bool:
+        if self.recovery:
+            hosted = any(each.hosts_store for each in self.state.statuses())
+            return not hosted and not self.recovery.awaits_evidence
+        return not self._store.is_open
 
     def _restart_or_finish(self) -> None:
         state, cause = self.state, self._settle_root_cause()
@@ -178,6 +197,10 @@ class Coordinator:
             state.restarts,
             state.job.max_restarts,
         )
+        if self.recovery:
+            step = self.recovery.after_attempt(cause, self._participants, step)
+        elif cause and cause.cause not in (*PLANNED, Cause.SIGNAL):
+            state.announce("failure", str(cause), cause)
         if not isinstance(step, restarts.Restart):
             self._finish(step)
             return
@@ -185,6 +208,8 @@ class Coordinator:
             self._membership.expel(unfit, Verdict(cause))
         if cause and cause.cause is Cause.NODE_LOST:
             state.last_loss = cause  # with its advice, should no other node come
+        if not self.recovery and cause and cause.cause in (Cause.NODE_LOST, Cause.NODE_LEFT):
+            state.announce("swap", step.notice, cause, [cause.host])
         state.restarts += step.counts
         self._say(Say(step.notice))
         state.incidents.clear()
@@ -193,7 +218,8 @@ class Coordinator:
     def _finish(self, cause: Incident | None) -> None:
         state = self.state
         heeded = any(end.heeded_warning for each in state.statuses() for end in each.ends)
-        state.verdict = Verdict(cause, after_warning=heeded and cause is None)
+        wants_requeue = bool(self.recovery and self.recovery.wants_requeue)
+        state.verdict = Verdict(cause, heeded and cause is None, wants_requeue)
         # Before any node can leave: its next command may be a new job on the same port.
         state.out.append(ReleasePorts())
         self._take(Trigger.VERDICT)
@@ -201,17 +227,10 @@ class Coordinator:
 
     # Within a phase
 
-    def _check_store(self) -> None:
-        """A stopped store would leave every rank in its init, with nobody to blame."""
-        since, limit = self._store_stopped_since, self.state.job.timeouts.heartbeat
-        if since is not None and self.state.now - since >= limit:
-            self._lose_store(f"was stopped by a signal for {limit:g} s")
-            self.state.out.append(KillStore())
-
-    def _lose_store(self, how: str) -> None:
-        state, self._store_stopped_since = self.state, None
+    def _on_store_lost(self, what: str) -> None:
+        state = self.state
         if state.phase is Phase.RUNNING:
-            state.note(state.job.head, Cause.STORE_DIED, f"the store's process {how}")
+            state.note(state.job.head, Cause.STORE_DIED, what)
             state.has_news = True
 
     def _look_for_hangs(self) -> None:
@@ -224,8 +243,10 @@ class Coordinator:
         finding = watch.review(self.snapshots(), state.now)
         if isinstance(finding, Incident):
             state.incidents[state.job.head.id, finding.rank, finding.cause] = finding
-        else:
-            self._say(finding)
+        elif finding:
+            state.say(finding.text)
+            if finding.text.startswith("warning: "):
+                state.announce("hang", finding.text.removeprefix("warning: "))
 
     def _watch_the_ending(self) -> None:
         state = self.state
@@ -245,7 +266,8 @@ class Coordinator:
         """As it is to be reported, now that every rank has ended."""
         state, nodes = self.state, self.snapshots()
         if cause := state.root_cause():
-            cause = post_mortem.explain(cause, list(state.incidents.values()), nodes, state.now)
+            known, has_restarts = list(state.incidents.values()), state.job.max_restarts > 0
+            cause = post_mortem.explain(cause, known, nodes, state.now, has_restarts)
         state.history.close(cause, nodes)
         stacks = state.history.attempts[-1].stacks
         if cause and cause.cause is Cause.HANG and stacks:
@@ -255,5 +277,4 @@ class Coordinator:
 
     def _say(self, notice: Say | None) -> None:
         if notice:
-            self.state.out.append(notice)
-            self.state.history.note(notice.text.partition("\n")[0], self.state.now)
+            self.state.say(notice.text)

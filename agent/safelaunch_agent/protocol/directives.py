@@ -70,5 +70,8 @@ class Directives:
         self._serial += directive != self._sent
         self._sent, self._sent_at = directive, state.now
         for node_id, member in state.roster.members.items():
-            addressed = replace(directive, serial=self._serial, placement=member.placement)
+            heard = member.status.clock if state.job.recovery else None
+            addressed = replace(
+                directive, serial=self._serial, placement=member.placement, last_heard=heard
+            )
             state.out.append(SendDirective(node_id, addressed))

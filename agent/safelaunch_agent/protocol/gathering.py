@@ -24,12 +24,12 @@ class Gathering:
     def is_complete(self) -> bool | Incident:
         """An incident once it is no use waiting."""
         state = self._state
-        head, members, timeouts = state.job.head, state.roster.members, state.job.timeouts
-        if len(members) >= head.min_nodes and head.id in members:
+        head, roster, timeouts = state.job.head, state.roster, state.job.timeouts
+        if roster.size >= head.min_nodes and head.id in roster.members:
             if state.attempt >= 0 or self._last_call_is_over():
                 return True
             if state.reminder.due(state.now):
-                have = f"{len(members)} of up to {head.max_nodes} nodes are here"
+                have = f"{roster.size} of up to {self._most_nodes()} nodes are here"
                 limit = f"{timeouts.last_call:g} s (last_call_timeout)"
                 state.out.append(Say(f"waiting for more nodes for {limit}; {have}"))
             return False
@@ -55,14 +55,15 @@ class Gathering:
         addresses = (member.node.head_address for member in state.roster.members.values())
         reached_at = next(filter(None, addresses), None)
         state.checking = job.check is not Check.NONE and not state.roster.all_checked()
+        host = state.roster.choose()[0].node  # of the store
         state.roster.place(
             Placement(
                 state.attempt,
                 state.restarts,
                 job.max_restarts,
                 job.run_id,
-                job.master_addr or reached_at or "127.0.0.1",
-                job.store_port,
+                job.master_addr or host.address or reached_at or "127.0.0.1",
+                host.store_port or job.store_port,
                 head_address=reached_at,
                 checking=state.checking,
             )
@@ -80,6 +81,13 @@ class Gathering:
         elif self._last_call_is_over():
             state.note(spares[0].node, Cause.NODE_JOINED, "joined the job")
 
+    def _most_nodes(self) -> int:
+        """At its start `--recover` waits for its spares too, so that those are the last nodes."""
+        state = self._state
+        if state.job.recovery and state.attempt < 0:
+            return len(state.job.recovery.nodes) - len(state.departed) - len(state.absent)
+        return state.job.head.max_nodes
+
     def _describe_missing(self) -> str:
         return (
             f"{self._state.roster.describe_missing()}, listening on {self._state.job.listening_on}"
@@ -89,5 +97,5 @@ class Gathering:
         state = self._state
         if self._last_call_since is None:
             self._last_call_since = state.now
-        full = len(state.roster.members) >= state.job.head.max_nodes
+        full = state.roster.size >= self._most_nodes()
         return full or state.now - self._last_call_since >= state.job.timeouts.last_call

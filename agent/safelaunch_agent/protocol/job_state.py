@@ -1,19 +1,31 @@
 """What the parts of the coordinator know in common."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from safelaunch_agent.diagnosis.failures.root_cause import root_cause
 from safelaunch_agent.model.history import History
 from safelaunch_agent.model.incidents import Cause, Incident, Verdict
-from safelaunch_agent.model.instructions import CoordinatorInstruction
+from safelaunch_agent.model.instructions import Announce, CoordinatorInstruction, Say
+from safelaunch_agent.model.job_events import JobEvent
+from safelaunch_agent.model.job_history import AnyEntry
 from safelaunch_agent.model.job_spec import Check
 from safelaunch_agent.model.messages import NodeInfo, NodeStatus
 from safelaunch_agent.model.phases import Phase, Stage
 from safelaunch_agent.model.reminder import Reminder
+from safelaunch_agent.model.report import root_cause_of
 from safelaunch_agent.model.timeouts import Timeouts
-from safelaunch_agent.protocol.roster import Roster
+from safelaunch_agent.protocol.roster import Member, Roster
 
 PLANNED = (Cause.NODE_JOINED, Cause.NODE_LEFT, Cause.RESTART_REQUESTED)
+
+
+@dataclass(frozen=True)
+class RecoveryTerms:
+    nodes: tuple[str, ...]  # all that are to have an agent
+    batch_host: str
+    no_requeue: str = ""  # why the job cannot be requeued
+    past: Sequence[AnyEntry] = ()
 
 
 @dataclass(frozen=True)
@@ -29,6 +41,8 @@ class JobTerms:
     max_restarts: int = 0
     check: Check = Check.NONE
     agents: int | None = None  # how many were started, if no other can ever join
+    recovery: RecoveryTerms | None = None  # if so, the head has no ranks and no store
+    past_restarts: int = 0
 
 
 @dataclass
@@ -46,6 +60,8 @@ class JobState:
     incidents: dict[tuple[str, int | None, Cause], Incident] = field(default_factory=dict)
     departed: dict[str, Verdict] = field(default_factory=dict)  # by node id: why it is out
     leaving: set[str] = field(default_factory=set)  # members that have had a stop signal
+    losses: list[tuple[Member, Incident]] = field(default_factory=list)  # for --recover to take
+    absent: set[str] = field(default_factory=set)  # nodes that --recover no longer waits for
     last_loss: Incident | None = None  # of a node, since the last attempt began
     stop_signal: int | None = None
     preemption_grace: float = 0.0
@@ -77,8 +93,23 @@ class JobState:
     @property
     def is_short_for_good(self) -> bool:
         """Too few nodes are left, even if all that were started are yet to come."""
-        agents, gone = self.job.agents, len(self.departed) + len(self.leaving)
+        agents, gone = self.job.agents, len(self.departed) + len(self.leaving) + len(self.absent)
         return agents is not None and agents - gone < self.job.head.min_nodes
+
+    @property
+    def all_left_in_order(self) -> bool:
+        causes = (each.root_cause for each in self.departed.values())
+        lost = any(each and each.cause is Cause.NODE_LOST for each in causes)
+        return not lost and len(self.departed) > (self.job.agents or 0)  # the head is one more
+
+    def say(self, text: str) -> None:
+        self.out.append(Say(text))
+        self.history.note(text.partition("\n")[0], self.now)
+
+    def announce(
+        self, event: str, text: str, cause: Incident | None = None, nodes: Iterable[str] = ()
+    ) -> None:
+        self.out.append(Announce(JobEvent(event, text, root_cause_of(cause), tuple(nodes))))
 
     def can_replace_nodes(self) -> bool:
         head = self.job.head

@@ -2,10 +2,12 @@
 
 from msgspec.structs import replace
 
+from safelaunch_agent.model.events import HungUp
 from safelaunch_agent.model.incidents import EXIT_BAD_INPUT, Cause, Incident, Verdict, stop_request
 from safelaunch_agent.model.instructions import SendDirective
 from safelaunch_agent.model.messages import AgentKilled, Directive, NodeInfo, NodeStatus
 from safelaunch_agent.model.phases import Phase, Stage
+from safelaunch_agent.model.timeouts import TIME_TO_KILL
 from safelaunch_agent.protocol import signals
 from safelaunch_agent.protocol.job_state import JobState
 from safelaunch_agent.protocol.roster import Member
@@ -59,13 +61,20 @@ class Membership:
             if words.clear or member.stage >= Stage.CLEAR:
                 self.expel(member, Verdict(loss))
 
+    def on_hang_up(self, event: HungUp) -> None:
+        member = self._state.roster.members.get(event.node_id)
+        if member and event.refused:
+            member.refused = member.hung_up  # unless it has been heard since
+        elif member:
+            member.hung_up, member.heard = not member.killed, self._state.now
+
     def drop_silent_nodes(self) -> None:
         state = self._state
         impatient = state.stop_signal is not None or state.phase is Phase.FINISHED
         timeouts = state.job.timeouts
         recently = state.now - timeouts.silence_limit(impatient=True)
-        for member in [each for each in state.roster.members.values() if each.heard < recently]:
-            if timeouts.is_lost(state.now - member.heard, impatient or member.hung_up):
+        for member in [*state.roster.members.values()]:
+            if (member.heard < recently or member.refused) and self._is_lost(member, impatient):
                 limit = timeouts.silence_limit(impatient)
                 what = (
                     "the agent is gone"
@@ -74,11 +83,20 @@ class Membership:
                 )
                 self.expel(member, Verdict(self._note_loss(member, what)))
 
+    def _is_lost(self, member: Member, impatient: bool) -> bool:
+        job, silence = self._state.job, self._state.now - member.heard
+        if not job.recovery:
+            return job.timeouts.is_lost(silence, impatient or member.hung_up)
+        # Another attempt will follow, so the node's ranks must be dead for certain.
+        if member.refused:
+            return silence > TIME_TO_KILL
+        return job.timeouts.is_lost(silence - TIME_TO_KILL, impatient or member.killed)
+
     def find_dispensable(self, cause: Incident) -> Member | None:
         """The node on which the incident lies, if the job can do without it."""
         state, head = self._state, self._state.job.head
         reporters = {key[0] for key, each in state.incidents.items() if str(each) == str(cause)}
-        for member in state.roster.placed if len(state.roster.members) > head.min_nodes else ():
+        for member in state.roster.placed if state.roster.size > head.min_nodes else ():
             owns_rank = cause.rank is not None and cause.rank in member.snapshot().ranks
             reported = cause.rank is None and member.node.id in reporters
             if (owns_rank or reported) and member.node.id != head.id:
@@ -117,7 +135,8 @@ class Membership:
         if node.id != state.job.head.id and can_go:
             if member.placement and state.phase is Phase.RUNNING:
                 state.note(node, Cause.NODE_LEFT, request.what)
-            if member.stage >= Stage.CLEAR and state.stop_signal is None:
+            is_idle = member.stage >= Stage.CLEAR and not member.status.hosts_store
+            if is_idle and state.stop_signal is None:
                 self.expel(member, Verdict(request))
         else:
             state.stop_signal = state.stop_signal or number
@@ -139,6 +158,8 @@ class Membership:
         if why and why.cause in (Cause.NODE_LOST, Cause.SIGNAL):
             kind = Cause.NODE_LEFT if why.cause is Cause.SIGNAL else why.cause
             state.last_loss = Incident(kind, member.node.host, why.what)
+            if state.job.recovery and not state.verdict:
+                state.losses.append((member, state.last_loss))
         if member.status.stage is not Stage.LEAVING:  # else it has a verdict, and reads no more
             self._send_away(member.node, verdict)
 

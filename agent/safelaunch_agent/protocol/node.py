@@ -15,6 +15,8 @@ from safelaunch_agent.model.events import (
     Refused,
     Signalled,
     Source,
+    StoreExited,
+    StoreSeen,
     Swept,
     Tick,
 )
@@ -22,6 +24,7 @@ from safelaunch_agent.model.gpus import Gpu
 from safelaunch_agent.model.history import History
 from safelaunch_agent.model.incidents import Cause, Incident, Verdict, stop_request
 from safelaunch_agent.model.instructions import (
+    CheckSpare,
     Exit,
     NodeInstruction,
     Say,
@@ -37,7 +40,9 @@ from safelaunch_agent.model.reminder import Reminder
 from safelaunch_agent.model.timeouts import Timeouts
 from safelaunch_agent.protocol import signals
 from safelaunch_agent.protocol.local_ranks import LocalRanks
+from safelaunch_agent.protocol.store_watch import StoreWatch
 
+LONGEST_UNCHECKED = 60.0  # for a spare
 WRONG_SECRET = (
     "the head breaks off every handshake, most likely because the secrets differ; "
     "give all nodes the same SAFELAUNCH_SECRET or --secret-file"
@@ -52,8 +57,10 @@ class Node:
         timeouts: Timeouts,
         stop_signals: Collection[int],
         now: float,
+        recovers: bool = False,
     ) -> None:
         """`head` names the head in notices, and is None on the head itself."""
+        self._recovers = recovers and head is not None
         self._info = info
         self._head = head
         self._timeouts = timeouts
@@ -75,9 +82,20 @@ class Node:
         self._interrupts: Counter[Source] = Counter()
         self._forwarder = signals.Forwarder()
         self._verdict: Verdict | None = None
+        self.has_lost_head = False
+        self._store = StoreWatch(timeouts.heartbeat, self._out.append, self._on_store_lost)
+        self._next_check = now
         self._sent: NodeStatus | None = None
         self._sent_at = now
         self._serial = 0
+
+    def silence(self, now: float) -> float:
+        """The head's."""
+        return now - self._heard
+
+    @property
+    def restarts(self) -> int:
+        return self._directive.placement.restarts if self._directive.placement else 0
 
     def handle(self, events: Sequence[NodeEvent], now: float) -> list[NodeInstruction]:
         """Takes in all that has happened, and then decides once."""
@@ -122,8 +140,14 @@ class Node:
                 self._swept, self._ranks = self._ranks, None
                 self._keep_history(now)
                 self._faults = []
+            case StoreSeen() | StoreExited():
+                self._store.hear(event, now)
             case Tick():
                 self._watch_head(now)
+                self._store.check(now)
+                if self._is_spare and now >= self._next_check:
+                    self._next_check = now + min(2 * self._timeouts.heartbeat, LONGEST_UNCHECKED)
+                    self._out.append(CheckSpare())
             case _:
                 if self._ranks:
                     self._ranks.handle(event, now)
@@ -140,7 +164,11 @@ class Node:
             return
         if directive.phase is not self._directive.phase:
             self._reminder = Reminder(now)
-        self._directive, self._heard = directive, now
+        # The head's count starts when it last heard us, and ours must not start later.
+        since = directive.last_heard if self._recovers else None
+        self._directive, self._heard = directive, now if since is None else max(since, self._heard)
+        if self._store.is_open and directive.phase is Phase.CLOSING:
+            self._store.close()
         for number in self._forwarder.catch_up(directive.signals, now):
             if self._ranks:
                 self._ranks.notify(number)
@@ -155,7 +183,18 @@ class Node:
                     self._info, first_rank, self._timeouts, self._out.append, now
                 )
                 self.history.begin(placement.attempt)
+                if self._recovers and placement.node_rank == 0:
+                    self._store.open()
                 self._out.append(StartRanks(placement))
+
+    @property
+    def _is_spare(self) -> bool:
+        directive = self._directive
+        return self._recovers and directive.phase is Phase.RUNNING and not directive.placement
+
+    def _on_store_lost(self, what: str) -> None:
+        if self._directive.phase is Phase.RUNNING:
+            self._faults.append(Incident(Cause.STORE_DIED, self._info.host, what))
 
     def _watch_head(self, now: float) -> None:
         if self._head is None or self._verdict:
@@ -164,7 +203,7 @@ class Node:
         if self._timeouts.is_lost(now - self._heard, impatient):
             limit = self._timeouts.silence_limit(impatient)
             self._conclude_alone(f"the head was silent for {limit:g} s", now)
-        elif self._ranks and self._ranks.stage < Stage.REAPED:
+        elif self._recovers or (self._ranks and self._ranks.stage < Stage.REAPED):
             self._reminder = Reminder(now)
         elif self._reminder.due(now):
             if self._directive.phase is Phase.GATHERING:
@@ -186,7 +225,7 @@ class Node:
             known.append(stop_request(self._info.host, self._stop_signal, self._stopped_by_ctl))
         if self._directive.phase is not Phase.SWEEPING or self._directive.script_follows:
             known.append(Incident(Cause.NODE_LOST, self._head or self._info.host, what))
-        self._verdict = Verdict(root_cause(known))
+        self._verdict, self.has_lost_head = Verdict(root_cause(known)), True
         if self._ranks:  # a dead head's store waits only as long as a stop usually takes
             grace = min(self._directive.preemption_grace, self._ranks.stopping.time_stopping(now))
             self._directive = replace(self._directive, preemption_grace=grace)
@@ -197,7 +236,7 @@ class Node:
 
     def _drive(self, ranks: LocalRanks, now: float) -> None:
         directive = self._directive
-        kill_now = self._interrupted_twice or directive.kill_now
+        kill_now = self._interrupted_twice or directive.kill_now or self._is_given_up(now)
         ranks.advance(directive, now)
         stopping = bool(
             directive.phase is Phase.STOPPING
@@ -218,6 +257,11 @@ class Node:
             if sweep != self._sweep:
                 self._sweep = sweep
                 self._out.append(sweep)
+
+    def _is_given_up(self, now: float) -> bool:
+        """Then the next attempt may start, and no rank of ours must save anything beside it."""
+        sent_away = self._verdict is not None and not self.has_lost_head
+        return self._recovers and (sent_away or self._timeouts.is_lost(now - self._heard, False))
 
     @property
     def _interrupted_twice(self) -> bool:
@@ -243,6 +287,8 @@ class Node:
             stopped_by_ctl=self._stopped_by_ctl,
             kill_now=self._interrupted_twice,
             signals=self._forwarder.counts,
+            hosts_store=self._store.is_open,
+            unfit=self._faults[0] if self._faults and self._is_spare else None,
         )
         if ranks := self._ranks:
             status = replace(

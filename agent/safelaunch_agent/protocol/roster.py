@@ -12,18 +12,21 @@ from safelaunch_agent.model.phases import Stage
 from safelaunch_agent.model.wording import numbered, some_of
 
 
-@dataclass
+@dataclass(eq=False)
 class Member:
     status: NodeStatus
     heard: float
     placement: Placement | None = None
+    place: int | None = None  # the node rank that it is to keep
     hung_up: bool = False
+    refused: bool = False  # and nothing listens at its agent's port
     killed: bool = False  # its guard is cleaning up in the agent's place
     status_at: float = 0.0
     checked: bool = False  # it has passed the preflight
 
     def hear(self, status: NodeStatus, now: float) -> None:
         self.status, self.status_at, self.heard, self.hung_up = status, now, now, False
+        self.refused = False
 
     def snapshot(self) -> NodeSnapshot:
         first = self.placement.first_rank if self.placement else 0
@@ -50,10 +53,20 @@ class Member:
 
 
 class Roster:
-    def __init__(self, head: NodeInfo) -> None:
+    def __init__(self, head: NodeInfo, head_has_ranks: bool = True) -> None:
         self._head = head
+        self._rankless = None if head_has_ranks else head.id
         self.members: dict[str, Member] = {}
         self._by_node_rank: dict[int, Member] = {}
+
+    @property
+    def nodes(self) -> list[Member]:
+        """The members that can run ranks."""
+        return [member for node_id, member in self.members.items() if node_id != self._rankless]
+
+    @property
+    def size(self) -> int:
+        return len(self.members) - (self._rankless in self.members)
 
     @property
     def placed(self) -> list[Member]:
@@ -61,7 +74,7 @@ class Roster:
 
     @property
     def spares(self) -> list[Member]:
-        return [member for member in self.members.values() if not member.placement]
+        return [member for member in self.nodes if not member.placement]
 
     def conflict(self, node: NodeInfo) -> str | None:
         """Why the node cannot be part of this job, and what to do about it."""
@@ -99,8 +112,8 @@ class Roster:
         wanted = self._head.min_nodes
         if self._head.node_rank is not None:
             return numbered("node rank", set(range(wanted)) - set(self._by_node_rank))
-        present = some_of(member.node.host for member in self.members.values())
-        return f"{wanted - len(self.members)} of {wanted} nodes (here so far: {present})"
+        present = some_of(member.node.host for member in self.nodes)
+        return f"{wanted - self.size} of {wanted} nodes (here so far: {present})"
 
     def describe_unfinished(self) -> str:
         late = [member for member in self.placed if member.stage < Stage.CLEAR]
@@ -112,7 +125,17 @@ class Roster:
         return f"{hosts} to clean up" if late else "the store to close"
 
     def choose(self) -> list[Member]:
-        return sorted(self.members.values(), key=self._order)[: self._head.max_nodes]
+        """In the order of their node ranks."""
+        chosen = sorted(self.nodes, key=self._order)[: self._head.max_nodes]
+        return _keeping_places(chosen) if self._rankless else chosen
+
+    def exchange(self, member: Member) -> Member:
+        """It trades places with its neighbour, which is returned."""
+        placed = sorted(self.placed, key=self._order)
+        index = placed.index(member)
+        other = placed[index - 1 if index else 1]
+        member.place, other.place = other.place, member.place
+        return other
 
     def all_checked(self) -> bool:
         return all(member.checked for member in self.choose())
@@ -126,6 +149,7 @@ class Roster:
         given: Counter[str] = Counter()
         for node_rank, member in enumerate(chosen):
             role = member.node.role
+            member.place = node_rank
             member.placement = replace(
                 job,
                 node_rank=node_rank,
@@ -144,9 +168,16 @@ class Roster:
             return 0, node.node_rank, ""
         if node.id == self._head.id:
             return 0, 0, ""
-        if member.placement:
-            return 1, member.placement.node_rank, ""
+        if member.place is not None:
+            return 1, member.place, ""
         return 2, 0, re.sub(r"\d+", lambda digits: digits[0].zfill(12), node.sort_key)
+
+
+def _keeping_places(members: list[Member]) -> list[Member]:
+    """Newcomers fill the gaps, and so do the last nodes of a job that has shrunk."""
+    keepers = {each.place: each for each in members if each.place in range(len(members))}
+    others = (each for each in members if keepers.get(each.place) is not each)
+    return [keepers.get(place) or next(others) for place in range(len(members))]
 
 
 def _size(node: NodeInfo) -> str:

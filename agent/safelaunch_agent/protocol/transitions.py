@@ -12,6 +12,9 @@ one asks for. The store is closed in CLOSING alone, and every way into CLOSING n
 be CLEAR or lost. That is why the store outlives every rank. (One that is frozen, and so serves
 nobody, is killed sooner.)
 
+Under `--recover` the head is the batch script's `safelaunch`, which has no ranks. The table is the
+same, but node rank 0 hosts the store, and `recovering.py` decides what follows an attempt.
+
 The barrier and the destroy are no phases: they happen while the job is RUNNING, in `barrier.py`.
 """
 

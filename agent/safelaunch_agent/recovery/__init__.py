@@ -1,4 +1,5 @@
-"""What follows an attempt or a job: a restart, a requeue, or the end.
+"""What follows an attempt or a job: a restart, a swap, a requeue, or the end.
 
-No I/O. It imports only `model`.
+Under `--recover`, `evidence.py` sums a failed attempt up, `blame.py` finds whose fault it is, and
+`cures.py` picks the cheapest cure. No I/O. It imports only `model`.
 """

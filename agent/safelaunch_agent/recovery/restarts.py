@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from safelaunch_agent.model.incidents import Cause, Incident
-from safelaunch_agent.model.job_spec import Check
+from safelaunch_agent.model.job_spec import Check, JobSpec
 
 MEMBERSHIP_CHANGES = {Cause.NODE_JOINED, Cause.NODE_LEFT, Cause.NODE_LOST}
 NO_FAILURES = {*MEMBERSHIP_CHANGES, Cause.RESTART_REQUESTED}
@@ -41,6 +41,19 @@ def decide(attempt: EndedAttempt, restarts: int, max_restarts: int) -> Restart |
     if cause and isinstance(step, Restart) and attempt.short_for_good:
         return replace(cause, details=(*cause.details, NONE_CAN_COME))
     return step
+
+
+def meets_again(spec: JobSpec, restarts: int) -> int | None:
+    """After a node has lost its head: the restarts used up, if it is to look for another.
+
+    Only etcd outlives any one node. As for any loss, it is free if the job is elastic.
+    """
+    rendezvous = spec.rendezvous
+    if not rendezvous.backend or not rendezvous.backend.name.startswith("etcd"):
+        return None
+    if rendezvous.min_nodes < rendezvous.max_nodes:
+        return restarts
+    return restarts + 1 if restarts < spec.max_restarts else None
 
 
 def _after_script(

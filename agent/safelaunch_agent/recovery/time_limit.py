@@ -5,6 +5,7 @@ SLURM's own `--signal` was rejected: it may come a minute early or late.
 
 import math
 import signal
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from safelaunch_agent.model.events import Signalled, Source
@@ -28,6 +29,7 @@ class TimeLimit:
     def __init__(self, job: SlurmJob) -> None:
         self._job = job
         self._looked = self._warned = False
+        self._signals: Mapping[int, int] = {}
         self._signalled_at = -math.inf
 
     def look(self, seconds_left: float) -> AfterLook:
@@ -44,15 +46,17 @@ class TimeLimit:
         self._warned &= until_warning <= poll  # else the limit has grown, and a new warning is due
         return AfterLook(poll if self._warned else min(poll, until_warning))
 
-    def note_signal(self, now: float) -> None:
-        """The ranks have been passed one, whoever sent it."""
-        self._signalled_at = now
+    def note_signals(self, counts: Mapping[int, int], now: float) -> None:
+        """How many of each the ranks have been passed, whoever sent them."""
+        if counts != self._signals:
+            self._signals, self._signalled_at = counts, now
 
     def after_job(self, verdict: Verdict, stopped: bool, now: float) -> Requeue | Say | None:
-        """Only a job that ended well after a SIGUSR1, and that nobody has stopped, is requeued."""
+        """Due if the job ended well after a SIGUSR1, or needs other nodes; never after a stop."""
         job = self._job
         recent = self._warned or now - self._signalled_at < OUTSIDE_WARNING_LASTS
-        if job.max_requeues is None or stopped or not (verdict.after_warning and recent):
+        due = verdict.wants_requeue or (verdict.after_warning and recent)
+        if job.max_requeues is None or stopped or not due:
             return None
         if job.requeues >= job.max_requeues:
             return Say(f"warning: not requeued, since --max-requeues is {job.max_requeues}")

@@ -14,6 +14,9 @@ class Allocation:
     requeues: int
     end_time: float | None  # by the wall clock, from the SLURM versions that tell it
     gpus_on_node: int
+    node_list: str = ""
+    own_node: str = ""  # empty in salloc's shell
+    cluster: str = ""
 
     @classmethod
     def from_environment(cls, variables: Mapping[str, str]) -> "Allocation | None":
@@ -34,6 +37,9 @@ class Allocation:
             number(variables, "SLURM_RESTART_COUNT"),
             number(variables, "SLURM_JOB_END_TIME") or None,
             number(variables, "SLURM_GPUS_ON_NODE"),
+            variables.get("SLURM_JOB_NODELIST", ""),
+            variables.get("SLURMD_NODENAME", ""),
+            variables.get("SLURM_CLUSTER_NAME", ""),
         )
 
     @property

@@ -3,7 +3,10 @@
 import math
 import os
 import re
+import signal
 import subprocess
+from collections.abc import Collection
+from dataclasses import dataclass
 
 from safelaunch_agent.slurm import hostlist
 
@@ -19,13 +22,13 @@ def run(*command: str, timeout: float = COMMAND_TIMEOUT) -> str:
     ours = {
         key: value
         for key, value in os.environ.items()
-        if not key.startswith(("SQUEUE_", "SCANCEL_"))
+        if not key.startswith(("SQUEUE_", "SCANCEL_", "SINFO_"))
     }
     try:
         done = subprocess.run(
             command,
             capture_output=True,
-            text=True,
+            errors="replace",
             timeout=timeout,
             env=ours | {"SLURM_TIME_FORMAT": "%s"},
             stdin=subprocess.DEVNULL,
@@ -68,8 +71,77 @@ def preemption_grace(job: str) -> float | None:
     return max(int(match[2]) - int(match[1]), 0) if match else None
 
 
-def requeue(job: str) -> None:
+@dataclass(frozen=True)
+class JobFacts:
+    state: str
+    requeues: int
+    may_requeue: bool
+    batch_host: str  # empty under salloc
+    nodes: list[str]  # while it is completing, only those that still are
+    size: int  # it shrinks when a node is DOWN
+    wait_status: int  # of the batch script, once that has ended
+    submitted: float  # or requeued
+    started: float
+
+
+def job_facts(job: str) -> JobFacts:
+    names = "State RestartCnt Requeue BatchFlag BatchHost NodeList tres-alloc exit_code"
+    wanted = ",".join(f"{name}:0|" for name in [*names.split(), "SubmitTime", "StartTime"])
+    text = run("squeue", "--noheader", "--states=all", f"--jobs={job}", f"--Format={wanted}")
+    try:
+        state, count, requeue, batch, host, nodes, tres, status, *times = text.split("|")
+        size = re.search(r"\bnode=(\d+)", tres)
+        return JobFacts(
+            state,
+            int(count),
+            requeue == batch == "1",
+            host if batch == "1" else "",
+            hostlist.expand(nodes),
+            int(size[1]) if size else 0,
+            int(status),
+            *(float(each) if each.isdecimal() else 0.0 for each in times[:2]),
+        )
+    except (ValueError, TypeError):
+        raise SlurmError(f"squeue describes the job as {text.strip()!r}") from None
+
+
+def node_states(nodes: Collection[str]) -> dict[str, tuple[str, str]]:
+    """Of those that are out of service or do not answer: the state, and the reason for it."""
+    wanted = "--states=down,drain,fail,no_respond"
+    text = run("sinfo", "--all", "--noheader", "--Node", wanted, "--format=%N|%T|%E")
+    rows = (line.split("|", 2) for line in text.splitlines() if line.count("|") >= 2)
+    return {name: (state, reason) for name, state, reason in rows if name in nodes}
+
+
+def has_no_kill(job: str) -> bool:
+    """As far as it shows. SLURM does not tell, so sbatch's command line goes unseen."""
+    if os.environ.get("SBATCH_NO_KILL", "off") != "off":
+        return True
+    script = run("scontrol", "write", "batch_script", job, "-")
+    heading = re.match(r"(?:[ \t]*(?:#.*)?\r?\n)*", script)  # sbatch reads no further
+    option = r"(?m)^#SBATCH(?:[^#\n]*)\s(-k|--no-k(i(ll?)?)?)(\s|$)"
+    return bool(heading and re.search(option, heading[0]))
+
+
+def requeue(job: str, without: Collection[str] = ()) -> str:
+    """Returns why the nodes could not be excluded, if so. Call it in a thread of its own.
+
+    Their list can be set only while the job is pending, so after SLURM's SIGTERM is on its way.
+    """
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # the commands inherit this
+    earlier = hostlist.expand(_field(job, "%x").replace("(null)", "")) if without else []
     run("scontrol", "requeue", job)
+    try:
+        if not set(without) <= set(earlier):
+            merged = ",".join(dict.fromkeys([*earlier, *without]))
+            run("scontrol", "update", f"JobId={job}", f"ExcNodeList={merged}")
+    except SlurmError as error:
+        return str(error)
+    return ""
+
+
+def cancel(job: str) -> None:
+    run("scancel", job)
 
 
 def running_steps(job: str) -> tuple[str | None, list[str]]:

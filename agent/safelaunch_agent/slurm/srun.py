@@ -30,7 +30,12 @@ READ_BY_SCRIPTS = ("SLURM_CPUS_PER_TASK",)
 
 
 def one_task_per_node(
-    allocation: Allocation, most: int, name: str, wait: int, program: Sequence[str]
+    allocation: Allocation,
+    most: int,
+    name: str,
+    wait: int,
+    program: Sequence[str],
+    no_kill: bool = False,
 ) -> list[str]:
     parts, gpus = [], _gpus_per_node(allocation)
     for group, available in enumerate(allocation.groups):
@@ -48,6 +53,7 @@ def one_task_per_node(
                 "--overlap",
                 "--kill-on-bad-exit=0",  # the agents end each other, and in order
                 f"--wait={wait}",
+                *["--no-kill"] * no_kill,
                 *program,
             ]
     return ["srun", *parts[1:]]

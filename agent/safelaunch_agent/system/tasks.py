@@ -45,6 +45,25 @@ async def in_thread(function: Callable[..., T], *args: Any) -> T:
     return await outcome
 
 
+class InOrder:
+    """Blocking calls that the loop does not wait for, one after another."""
+
+    def __init__(self) -> None:
+        self._last: asyncio.Task[None] | None = None
+
+    def add(self, function: Callable[[], None]) -> None:
+        async def run(earlier: asyncio.Task[None] | None) -> None:
+            if earlier:
+                await earlier
+            await in_thread(function)
+
+        self._last = spawn(run(self._last))
+
+    async def finish(self, seconds: float) -> bool:
+        """Whether all were done in that time."""
+        return not self._last or bool((await asyncio.wait([self._last], timeout=seconds))[0])
+
+
 async def first_of(one: Awaitable[T], other: Awaitable[U]) -> T | U:
     """The result of whichever ends first, or of `one` in a tie. The loser is cancelled."""
     rivals: list[asyncio.Future[Any]] = [asyncio.ensure_future(one), asyncio.ensure_future(other)]

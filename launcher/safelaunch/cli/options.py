@@ -10,6 +10,7 @@ MEETING = "How the nodes meet"
 PROGRAM = "What to run"
 ENDING = "Failure and the ending"
 HANGS = "Hangs and reports"
+RECOVERY = "Recovery"
 SLURM = "SLURM's time limit"
 OUTPUT = "Output"
 CHECKS = "Before a run"
@@ -180,6 +181,18 @@ class Options:
         "end"
     )
     report: Annotated[str | None, ours(HANGS, "Write how the job ended as JSON.", "PATH")] = None
+
+    recover: Annotated[
+        bool, ours(RECOVERY, "Restart, swap spares in and requeue, until the job has finished.")
+    ] = False
+    history_dir: Annotated[
+        str | None,
+        ours(RECOVERY, "Where its history is kept; else ~/.local/state/safelaunch.", "DIR"),
+    ] = None
+    on_event: Annotated[
+        str | None,
+        ours(RECOVERY, "Run this shell command with each event as JSON on its stdin.", "COMMAND"),
+    ] = None
 
     warn_before: Annotated[
         float, ours(SLURM, "Send the ranks SIGUSR1 this long before the limit.", "S")

@@ -16,8 +16,22 @@ from safelaunch_agent.output.console import say_now
 SWITCH_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 # Paths, and what is matched against output or put into it. All else travels as text.
 ANY_BYTES = {
-    *("secret_file", "report", "log_dir", "metrics_file", "log_line_prefix_template"),
+    *(
+        "secret_file",
+        "report",
+        "log_dir",
+        "metrics_file",
+        "history_dir",
+        "on_event",
+        "log_line_prefix_template",
+    ),
     *("duplicate_stdout_filters", "duplicate_stderr_filters"),
+}
+UNDER_RECOVER: dict[str, Any] = {
+    "max_restarts": 100,
+    "heartbeat_timeout": 30.0,
+    "hang_timeout": 1800.0,  # gloo's own timeout, and three times NCCL's
+    "requeue": True,
 }
 WANTED = {bool: "1 or 0", int: "a whole number", float: "a number of seconds"}
 
@@ -32,13 +46,14 @@ def parse(arguments: Sequence[str], legacy: bool = False) -> Options:
         if flag.field not in ANY_BYTES and os.fsencode(text).decode(errors="replace") != text:
             raise LaunchError(f"{source} is {text!r}, which is no UTF-8; type it again")
         values[flag.field] = _convert(text, source, flag.kind)
-    return Options(script or None, **values)
+    return Options(script or None, **(UNDER_RECOVER if values.get("recover") else {}) | values)
 
 
-def sources(arguments: Sequence[str], legacy: bool) -> dict[str, str]:
+def sources(arguments: Sequence[str], legacy: bool, recovers: bool) -> dict[str, str]:
     """Where each option that is not at its default came from, by its field in `Options`."""
     typed, _ = normalise(arguments, flags(legacy))
-    return {
+    implied = UNDER_RECOVER if recovers else {}
+    return dict.fromkeys(implied, "--recover") | {
         flag.field: "the command line" if source in typed else source
         for flag, source, _ in _given(typed)
     }

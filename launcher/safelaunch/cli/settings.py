@@ -125,6 +125,7 @@ def job_spec(
         preload=() if options.check else _modules_to_preload(options, command),
         check=Check.ONLY if options.check else Check.FIRST if options.preflight else Check.NONE,
         metrics_file=_metrics_file(options),
+        on_event=options.on_event,
         timer_file=os.environ.get("TORCHELASTIC_TIMER_FILE", "") if has_timer else None,
         health_check_port=None if health_port is None else int(health_port),
     )

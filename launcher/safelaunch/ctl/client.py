@@ -20,6 +20,7 @@ from safelaunch_agent.slurm import commands, srun
 IDENTIFY_TIMEOUT, ANSWER_TIMEOUT, STEP_TIMEOUT = 2.0, 15.0, 60.0
 LOCAL_PAUSE, REMOTE_PAUSE = 1.0, 10.0  # a look through SLURM costs its controller a step
 EXIT_NO_JOB = 3
+SLURM_ID = r"\d+(_\d+)?"
 
 
 class ControlError(Exception):
@@ -54,7 +55,7 @@ def ask(job: str | None, verb: Verb, signal: int = 0, only_here: bool = False) -
             if not os.path.exists(agents[0].socket):
                 raise NoJob("the job has just ended")
             raise ControlError("the job's head does not answer; see the job's log")
-    elif job and not only_here and re.fullmatch(r"\d+(_\d+)?", job):
+    elif job and not only_here and re.fullmatch(SLURM_ID, job):
         answer = _ask_through_slurm(job, verb, signal)
     else:
         wanted = f"job {job}" if job else "job"

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal as signals
 import sys
 from pathlib import Path
@@ -11,7 +12,7 @@ import msgspec
 import typer
 from rich.console import Console
 
-from safelaunch.ctl import client, report_view, status_view
+from safelaunch.ctl import client, history_view, report_view, status_view
 from safelaunch.ctl.client import ControlError
 from safelaunch_agent.model.ctl_messages import Verb
 from safelaunch_agent.model.stacks import describe_stacks
@@ -95,12 +96,26 @@ def signal(
 
 @app.command()
 def report(
-    path: Annotated[Path, typer.Argument(metavar="PATH", help="A file that --report has written.")],
+    path: Annotated[
+        Path,
+        typer.Argument(
+            metavar="PATH|JOB",
+            help="A file that --report has written, or the SLURM id of a job with --recover.",
+        ),
+    ],
     trace: Annotated[
         Path | None, typer.Option(help="Write its timeline here, as a Chrome trace for Perfetto.")
     ] = None,
+    history_dir: Annotated[
+        Path | None, typer.Option(envvar="SAFELAUNCH_HISTORY_DIR", help="As the job was given it.")
+    ] = None,
 ) -> None:
-    """Show a saved report."""
+    """Show a saved report, or a job's history."""
+    if re.fullmatch(client.SLURM_ID, str(path)) and not path.is_file():
+        if trace:
+            raise ControlError("--trace needs a file that --report has written")
+        _print(history_view.describe(str(path), history_dir))
+        return
     saved = report_view.load(path)
     if trace:
         if os.path.exists(trace) and trace.samefile(path):

@@ -9,12 +9,10 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import msgspec
-
 from safelaunch.cli import settings
 from safelaunch.cli.options import Options
 from safelaunch.cli.rendezvous import Size
-from safelaunch.start.handover import VARIABLE, Handover
+from safelaunch.start import handover
 from safelaunch.start.head_link import HeadLink
 from safelaunch_agent.model.job_spec import FORWARDED_SIGNALS
 from safelaunch_agent.model.launch_error import LaunchError
@@ -46,26 +44,19 @@ def plan(
             "srun is not on PATH; start the agents with `srun safelaunch ...` instead"
         )
     name = f"safelaunch-{secrets.token_hex(4)}"
-    survives_loss = size.least < size.most or options.max_restarts > 0
+    survives_loss = size.least < size.most or options.max_restarts > 0 or options.recover
     # Only for an agent that is frozen, and would keep srun waiting after the others have left.
     wait = 0 if survives_loss else round(min(timeouts.last_straggler, 3600))
     program = sys.executable, "-m", "safelaunch.launch" if legacy else "safelaunch"
-    command = srun.one_task_per_node(allocation, size.most, name, wait, program)
+    most = allocation.nodes if options.recover else size.most
+    command = srun.one_task_per_node(allocation, most, name, wait, program, options.recover)
     return Srun(command, allocation.job_id, name)
 
 
 def run(planned: Srun, options: Options, arguments: Sequence[str], secret: bytes) -> int:
     stop_signals = settings.stop_signals(options)
     link = HeadLink(linux.not_ignored([*stop_signals, *FORWARDED_SIGNALS]))
-    handover = Handover(
-        [os.fsencode(each) for each in arguments],
-        link.port,
-        link.token,
-        secret,
-        srun.hidden_variables(),
-        _log_file(),
-    )
-    environment = srun.environment() | {VARIABLE: msgspec.json.encode(handover).decode()}
+    environment = handover.environment(arguments, link.port, link.token, secret)
     parent = os.getpid()
 
     # In a session of its own, so that Ctrl-C reaches the agents once, through us.
@@ -86,7 +77,3 @@ def run(planned: Srun, options: Options, arguments: Sequence[str], secret: bytes
             return 128 + number
     # srun gives the highest code of all, which may be that of a node that the job did without.
     return exit_code(process.returncode) if link.exit_code is None else link.exit_code
-
-
-def _log_file() -> bytes | None:
-    return os.readlink(b"/proc/self/fd/2") if os.path.isfile("/proc/self/fd/2") else None

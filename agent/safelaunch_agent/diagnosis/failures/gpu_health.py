@@ -85,11 +85,17 @@ def add_to(cause: Incident, nodes: Sequence[NodeSnapshot]) -> Incident:
         f"{_name(gpu)} on {host}{_owners(gpu)}: {'; '.join(_signs(gpu)) or 'NVML sees no fault'}"
         for host, gpu in found[:GPUS_SHOWN]
     ]
-    hosts = dict.fromkeys(host for host, gpu in found if _is_broken(gpu) and gpu.ranks)
+    hosts = dict.fromkeys(node.host for node in nodes if describe_breakdown(node.status.gpus))
     advice = f"{NODES}: exclude {some_of(hosts)} (--exclude), and tell its administrator"
     return replace(
         cause, details=(*cause.details, *lines), advice=advice if hosts else cause.advice
     )
+
+
+def describe_breakdown(gpus: Sequence[Gpu]) -> str:
+    """Of the first that is broken and that the job uses; empty if there is none."""
+    broken = (gpu for gpu in gpus if gpu.ranks and _is_broken(gpu))
+    return next((f"{_name(gpu)}: {'; '.join(_signs(gpu))}" for gpu in broken), "")
 
 
 def _name(gpu: Gpu) -> str:

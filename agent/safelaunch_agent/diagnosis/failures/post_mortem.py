@@ -38,17 +38,24 @@ SIGNAL_CURES = {
     signal.SIGBUS: "check that /dev/shm is not full, and that no mapped file has shrunk",
     signal.SIGABRT: "native code has given up: start from what it printed last on this rank",
 }
-GENERAL_CURE = "start from the output of this rank; if the fault is transient, add --max-restarts"
+GENERAL_CURE = "start from the output of this rank"
+IF_TRANSIENT = "; if the fault is transient, add --max-restarts"
 
 
 def explain(
-    cause: Incident, known: Sequence[Incident], nodes: Sequence[NodeSnapshot], now: float
+    cause: Incident,
+    known: Sequence[Incident],
+    nodes: Sequence[NodeSnapshot],
+    now: float,
+    has_restarts: bool = False,
 ) -> Incident:
     if cause.cause is Cause.SIGNAL:
         return replace(cause, what=f"{cause.what}; {_describe_stop(nodes)}")
     if cause.cause is Cause.BAD_INPUT:
         return cause
     found = cause if cause.cause is Cause.HANG else _look_deeper(cause, known, nodes, now)
+    if found.advice == GENERAL_CURE and not has_restarts:
+        found = replace(found, advice=GENERAL_CURE + IF_TRANSIENT)
     return gpu_health.add_to(found, nodes)
 
 

@@ -60,4 +60,5 @@ def end_of(rank: RankState) -> RankEnd:
     else:
         error = rank.error or rank.exit.fatal_error
         how = error.text if error and returncode else describe_end(returncode)
-    return RankEnd(rank.rank, returncode, how, rank.moments, rank.warned and rank.heeds_warning)
+    heeded, step = rank.warned and rank.heeds_warning, rank.progress.beat.step
+    return RankEnd(rank.rank, returncode, how, rank.moments, heeded, rank.last_progress, step)

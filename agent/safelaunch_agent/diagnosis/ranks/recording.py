@@ -37,6 +37,7 @@ def record(rank: RankState, event: RankEvent, stopping: bool, now: float) -> Non
             rank.stopped_since, rank.traced = None, False
             if rank.progress.hear(beat, now) and not stopping:
                 rank.evidence = Evidence()
+                rank.last_progress = now if beat.initialised or beat.calls_heartbeat else None
         case RankSaid():
             _record_news(rank, event, now)
         case SpeakerLeft():

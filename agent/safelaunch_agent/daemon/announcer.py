@@ -1,0 +1,85 @@
+"""Passes a job's events to `--on-event`, and its history to disk. Neither can hold the job up."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from safelaunch_agent.model import history_summary, job_history
+from safelaunch_agent.model.incidents import Verdict
+from safelaunch_agent.model.job_events import JobEvent
+from safelaunch_agent.model.job_history import AnyEntry, JobEnded, Requeued
+from safelaunch_agent.model.job_spec import JobSpec
+from safelaunch_agent.model.report import root_cause_of
+from safelaunch_agent.output import history_folder
+from safelaunch_agent.output.event_command import EventCommand
+from safelaunch_agent.system.tasks import InOrder
+
+LAST_WAIT = 10.0
+
+
+class Announcer:
+    def __init__(self, spec: JobSpec, say: Callable[[str], None]) -> None:
+        self._say = say
+        self._job = spec.slurm_job.id if spec.slurm_job else spec.rendezvous.run_id
+        self._requeues = spec.slurm_job.requeues if spec.slurm_job else 0
+        self._command = EventCommand(spec.on_event) if spec.on_event else None
+        self._folder = Path(spec.recovery.history_folder) if spec.recovery else None
+        self.history: list[AnyEntry] = list(spec.recovery.past) if spec.recovery else []
+        self._commands, self._writes = InOrder(), InOrder()
+        self._has_complained = False
+
+    @property
+    def bad_nodes(self) -> dict[str, str]:
+        return job_history.bad_nodes(self.history)
+
+    def announce(self, event: JobEvent) -> None:
+        if self._command:
+            stamped = replace(event, job=self._job, time=time.time())
+            self._commands.add(partial(self._run, self._command, stamped))
+
+    def record(self, entry: AnyEntry) -> None:
+        if self._folder:
+            self.history.append(replace(entry, time=time.time(), requeues=self._requeues))
+            self._writes.add(partial(self._write, self._folder, self.history[-1]))
+
+    def note_requeue(self, why: str, verdict: Verdict, detection: float = 0.0) -> None:
+        self.record(Requeued(why, detection))
+        cause = root_cause_of(verdict.root_cause)
+        self.announce(JobEvent("requeue", why, cause, tuple(self.bad_nodes)))
+
+    def note_end(self, verdict: Verdict) -> None:
+        self.record(JobEnded(verdict.outcome, verdict.exit_code))
+        cause, text = root_cause_of(verdict.root_cause), verdict.describe().partition("\n")[0]
+        self.announce(JobEvent("end", text, cause, tuple(self.bad_nodes), verdict.exit_code))
+
+    def in_brief(self) -> str:
+        return history_summary.in_brief(self._job, self.history) if self.history else ""
+
+    async def finish_writing(self) -> None:
+        if not await self._writes.finish(LAST_WAIT):
+            self._say(f"warning: the history in {self._folder} is incomplete, as its disk hangs")
+
+    async def finish(self) -> None:
+        await self.finish_writing()
+        if self._command and not await self._commands.finish(LAST_WAIT):
+            self._say(
+                f"warning: --on-event was killed, as the job has waited {LAST_WAIT:g} s for it"
+            )
+            command, self._command = self._command, None
+            command.kill()
+
+    def _run(self, command: EventCommand, event: JobEvent) -> None:
+        trouble = self._command and command.run(event)
+        if trouble and self._command:
+            self._say(f"warning: --on-event {trouble}, for the event {event.event!r}")
+
+    def _write(self, folder: Path, entry: AnyEntry) -> None:
+        try:
+            history_folder.write(folder, entry)
+        except OSError as error:
+            if not self._has_complained:
+                self._say(f"warning: cannot write the history in {folder}: {error.strerror}")
+            self._has_complained = True

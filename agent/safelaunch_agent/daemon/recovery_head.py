@@ -1,0 +1,101 @@
+"""The head's errands under `--recover`: it runs srun, and finds out what the coordinator asks."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import subprocess
+from collections.abc import Callable
+
+from safelaunch_agent.model.events import (
+    CheckpointsSeen,
+    CoordinatorEvent,
+    HungUp,
+    NodesUnfit,
+    StepEnded,
+)
+from safelaunch_agent.model.job_spec import JobSpec, Recovery
+from safelaunch_agent.model.messages import NodeInfo
+from safelaunch_agent.model.wording import exit_code, printable
+from safelaunch_agent.net import named_port
+from safelaunch_agent.probes import checkpoints
+from safelaunch_agent.slurm import commands
+from safelaunch_agent.system import helpers, linux
+from safelaunch_agent.system.tasks import in_thread, spawn, wait_at_most, within
+
+SHORTEST_POLL, LONGEST_POLL = 1.0, 30.0
+FIRST_PROBE, PROBES = 0.05, 7  # each waits twice as long as the last
+TIME_TO_FLUSH = 2.0
+
+
+class RecoveryHead:
+    def __init__(
+        self, spec: JobSpec, recovery: Recovery, post: Callable[[CoordinatorEvent], None]
+    ) -> None:
+        assert recovery.step
+        self._post = post
+        self._nodes = frozenset(recovery.nodes)
+        self._timeouts = spec.timeouts
+        self._places = checkpoints.places(spec.command.arguments[1:])
+        self._looking = asyncio.Lock()
+        self._step_ended = asyncio.Event()
+        head = os.getpid()
+        # In a session of its own, so that Ctrl-C reaches the agents once, through us.
+        self._srun = subprocess.Popen(
+            recovery.step.argv,
+            env=recovery.step.environment,
+            start_new_session=True,
+            preexec_fn=lambda: linux.signal_at_parents_death(signal.SIGTERM, head),
+        )
+        helpers.pids.add(self._srun.pid)
+        spawn(self._await_step())
+        self._polling = spawn(self._poll_nodes())
+
+    def look_for_checkpoints(self) -> None:
+        spawn(self._look())
+
+    def probe(self, node: NodeInfo) -> None:
+        """After a hang-up. A port that is closed proves the agent's death, and spares the wait."""
+        spawn(self._probe(node))
+
+    async def end_step(self, all_left_in_order: bool) -> None:
+        """srun carries the agents' last output, but would wait for ever for one that is lost."""
+        self._polling.cancel()
+        patience = self._timeouts.last_straggler if all_left_in_order else TIME_TO_FLUSH
+        if not await wait_at_most(self._step_ended, patience):
+            self._srun.kill()  # its own helper then cancels the step
+            await self._step_ended.wait()
+
+    async def _await_step(self) -> None:
+        returncode = await in_thread(self._srun.wait)
+        self._step_ended.set()
+        self._post(StepEnded(exit_code(returncode)))
+
+    async def _poll_nodes(self) -> None:
+        while True:
+            with contextlib.suppress(commands.SlurmError):  # the agents' silence tells it too
+                states = await in_thread(commands.node_states, self._nodes)
+                unfit = {
+                    name: printable(f"SLURM has it {state.rstrip('*~#%$@^!-')} ({reason})")
+                    for name, (state, reason) in states.items()
+                    if state.startswith(("down", "drain", "fail"))
+                }
+                if unfit:
+                    self._post(NodesUnfit(unfit))
+            await asyncio.sleep(min(max(self._timeouts.heartbeat / 2, SHORTEST_POLL), LONGEST_POLL))
+
+    async def _look(self) -> None:
+        async with self._looking:  # so that the answers come in order
+            newest = 0
+            with contextlib.suppress(TimeoutError):
+                search = in_thread(checkpoints.newest, self._places)
+                newest = await within(2 * checkpoints.TIME_TO_LOOK, search)
+            self._post(CheckpointsSeen(newest))
+
+    async def _probe(self, node: NodeInfo) -> None:
+        for count in range(PROBES):  # its store may outlive the agent for a moment
+            await asyncio.sleep(FIRST_PROBE * 2**count)
+            error = await named_port.try_connecting(node.address or "127.0.0.1", node.store_port)
+            if isinstance(error, ConnectionRefusedError):
+                self._post(HungUp(node.id, refused=True))
+                return

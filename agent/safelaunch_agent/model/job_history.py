@@ -1,0 +1,90 @@
+"""What `--recover` writes down, so that a job's history outlasts its restarts and requeues."""
+
+import enum
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+FORMAT_VERSION = 1
+
+
+class Sign(enum.Enum):
+    """What says, without any history, whose fault a failure is."""
+
+    NONE = "none"
+    HARDWARE = "hardware"
+    FAILED_CHECK = "failed check"
+    SCRIPT_BLAMES_NODE = "script blames node"
+    SCRIPT_SAYS_STOP = "script says stop"
+
+
+class Failure(Struct, frozen=True):
+    """As much of one as it takes to tell a bad node from bad code."""
+
+    error: str  # its kind and its line: equal for failures that are the same
+    rank: int | None
+    nodes: dict[str, int]  # those that failed by themselves, each with its node rank
+    size: int  # how many nodes the attempt had
+    progressed: bool  # since the failure before
+    at_a_line: bool = True  # not so for a kill, which strikes anywhere
+    sign: Sign = Sign.NONE
+
+
+class Entry(Struct, frozen=True, kw_only=True, tag_field="entry", tag=True):
+    format_version: int = FORMAT_VERSION
+    time: float = 0.0  # by the writer's wall clock
+    requeues: int = 0  # SLURM's count, which tells the allocations apart
+
+
+class AllocationBegan(Entry, frozen=True):
+    command: str
+    batch_host: str
+
+
+class AttemptBegan(Entry, frozen=True):
+    checking: bool = False
+
+
+class AttemptEnded(Entry, frozen=True):
+    cause: str = ""
+    cure: str = ""
+    start_up: float = 0.0  # seconds until the last rank had joined its group
+    detection: float = 0.0  # from the last progress until the failure was known
+    stopping: float = 0.0  # from then until now
+    failure: Failure | None = None
+    step: int | None = None
+    saved: bool = False  # a checkpoint was seen to change
+
+
+class NodesJudged(Entry, frozen=True):
+    bad_nodes: dict[str, str]  # all of them, each with the reason
+
+
+class Requeued(Entry, frozen=True):
+    why: str
+    detection: float = 0.0  # for an attempt that has no end of its own
+
+
+class JobEnded(Entry, frozen=True):
+    outcome: str
+    exit_code: int
+
+
+AnyEntry = AllocationBegan | AttemptBegan | AttemptEnded | NodesJudged | Requeued | JobEnded
+
+
+def in_order(entries: Iterable[AnyEntry]) -> list[AnyEntry]:
+    """Without what a head has written after others gave it up and had the job requeued."""
+    ordered: list[AnyEntry] = []
+    over = -1
+    for entry in sorted(entries, key=lambda each: (each.requeues, each.time)):
+        if entry.requeues > over:
+            ordered.append(entry)
+        if isinstance(entry, Requeued):
+            over = entry.requeues
+    return ordered
+
+
+def bad_nodes(entries: Iterable[AnyEntry]) -> dict[str, str]:
+    judged = [each.bad_nodes for each in entries if isinstance(each, NodesJudged)]
+    return dict(judged[-1]) if judged else {}

@@ -1,0 +1,40 @@
+"""Runs the command of `--on-event`. An event's text goes to its stdin, and nowhere else."""
+
+import contextlib
+import os
+import signal
+import subprocess
+
+import msgspec
+
+from safelaunch_agent.model.job_events import JobEvent
+from safelaunch_agent.model.wording import describe_end
+
+TIME_LIMIT = 30.0
+
+
+class EventCommand:
+    def __init__(self, command: str) -> None:
+        self._command = command
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def run(self, event: JobEvent) -> str:
+        """Blocks. Returns what went wrong, if anything."""
+        try:
+            self._process = process = subprocess.Popen(
+                self._command, shell=True, stdin=subprocess.PIPE, start_new_session=True
+            )
+        except OSError as error:
+            return f"could not be started: {error.strerror}"
+        try:
+            process.communicate(msgspec.json.encode(event) + b"\n", TIME_LIMIT)
+        except subprocess.TimeoutExpired:
+            self.kill()
+            return f"was killed after {TIME_LIMIT:g} s"
+        return describe_end(process.returncode) if process.returncode else ""
+
+    def kill(self) -> None:
+        if (process := self._process) and process.returncode is None:
+            with contextlib.suppress(OSError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()

@@ -1,0 +1,45 @@
+"""A job's history on disk. Each entry is a file that appears whole, so no writer can damage it."""
+
+import contextlib
+import os
+import time
+import uuid
+from pathlib import Path
+
+import msgspec
+
+from safelaunch_agent.model.job_history import AnyEntry, in_order
+from safelaunch_agent.output.report_file import replace_file
+
+
+def default_root() -> Path:
+    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    return Path(state, "safelaunch")
+
+
+def folder_of(root: Path, cluster: str, job: str) -> Path:
+    """Clusters that share a home directory count their jobs each by itself."""
+    return root / f"{job}@{cluster}"
+
+
+def find(root: Path, job: str) -> list[Path]:
+    return sorted(root.glob(f"{job}@*"))
+
+
+def read(folder: Path) -> list[AnyEntry]:
+    """An entry that cannot be read is left out: a node that dies may leave its file empty."""
+    entries: list[AnyEntry] = []
+    for file in folder.glob("[0-9]*.json"):
+        with contextlib.suppress(OSError, ValueError, msgspec.DecodeError):
+            entries.append(msgspec.json.decode(file.read_bytes(), type=AnyEntry))
+    return in_order(entries)
+
+
+def write(folder: Path, entry: AnyEntry) -> None:
+    name = f"{entry.requeues:03}-{entry.time:.6f}-{uuid.uuid4().hex[:4]}.json"
+    replace_file(folder / name, msgspec.json.encode(entry) + b"\n")
+
+
+def set_aside(folder: Path) -> None:
+    """SLURM's ids come round again."""
+    folder.rename(folder.with_name(f"until-{time.time():.0f}-{folder.name}"))

@@ -1,0 +1,114 @@
+"""Under `--recover`: which nodes the job does without, and why."""
+
+from collections.abc import Iterable, Mapping
+
+from safelaunch_agent.model import job_history
+from safelaunch_agent.model.incidents import Cause, Incident, Verdict
+from safelaunch_agent.model.instructions import Record
+from safelaunch_agent.model.job_history import NodesJudged
+from safelaunch_agent.model.phases import Phase
+from safelaunch_agent.model.wording import counted, some_of
+from safelaunch_agent.protocol.job_state import JobState, RecoveryTerms
+from safelaunch_agent.protocol.membership import Membership
+from safelaunch_agent.protocol.roster import Member
+
+TOGETHER = 3.0  # nodes that were last heard within this time were lost for one reason
+
+
+class BadNodes:
+    def __init__(self, state: JobState, terms: RecoveryTerms, membership: Membership) -> None:
+        self._state = state
+        self._terms = terms
+        self._membership = membership
+        self.reasons = job_history.bad_nodes(terms.past)  # by the node's name
+        self._recorded = dict(self.reasons)
+        self._came: set[str] = set()
+        self._lost: list[Member] = []
+        self._told_of_maintenance = False
+
+    def hear_slurm(self, unfit: Mapping[str, str]) -> None:
+        if len(unfit) > 1 and 2 * len(unfit) > len(self._terms.nodes):
+            # Maintenance, most likely. SLURM lets the job finish, and has no better nodes to give.
+            if not self._told_of_maintenance:
+                self._state.say(f"warning: most nodes are going out of service: {some_of(unfit)}")
+            self._told_of_maintenance = True
+        else:
+            self.reasons |= unfit
+
+    def review(self) -> None:
+        """Sends bad spares away at once. A bad node that has ranks ends the attempt."""
+        state = self._state
+        for member, loss in state.losses:
+            self._note_loss(member, loss)
+        state.losses.clear()
+        for member in state.roster.nodes:
+            node = member.node
+            self._came.add(node.name)
+            if member.status.unfit and not member.placement:
+                self.reasons.setdefault(node.name, member.status.unfit.what)
+            if node.name not in self.reasons:
+                continue
+            if state.phase is Phase.GATHERING or not member.placement:
+                self.send_away(member)
+                self._warn(member, self.reasons[node.name])
+            elif state.phase is Phase.RUNNING and not _is_finishing(state):
+                state.note(node, Cause.NODE_LEFT, self.reasons[node.name])
+        state.absent = self.missing & self.reasons.keys()
+        for name in state.absent:
+            state.last_loss = state.last_loss or Incident(Cause.NODE_LOST, name, self.reasons[name])
+        self.record()
+
+    @property
+    def missing(self) -> set[str]:
+        return set(self._terms.nodes) - self._came
+
+    def send_away(self, member: Member) -> None:
+        why = Incident(Cause.NODE_BROKEN, member.node.host, self.reasons[member.node.name])
+        self._membership.expel(member, Verdict(why))
+        self._state.last_loss = why
+
+    def clear(self, names: Iterable[str]) -> None:
+        for name in names:
+            self.reasons.pop(name, None)
+
+    def find_common_cause(self) -> Incident | None:
+        """Nodes that all go at once have not each broken down."""
+        state, home = self._state, self._terms.batch_host
+        latest = max((each.heard for each in self._lost), default=0.0)
+        together = [each for each in self._lost if each.heard >= latest - TOGETHER]
+        in_touch = [
+            each for each in state.roster.nodes if not each.hung_up and each.heard > latest + 0.5
+        ]
+        gone = [*together, *(each for each in state.roster.nodes if each not in in_touch)]
+        if not together or len(gone) < 2 or any(each.node.name != home for each in in_touch):
+            return None
+        silent = not any(each.hung_up or each.killed for each in together)
+        if in_touch and not silent:
+            return None
+        self.clear(each.node.name for each in together)
+        if in_touch and home:
+            self.reasons[home] = "the batch host lost touch with all other nodes"
+            return Incident(Cause.NODE_LOST, home, self.reasons[home])
+        return Incident(Cause.NODE_LOST, state.job.head.host, "all agents were lost at once")
+
+    def record(self) -> None:
+        if self.reasons != self._recorded:
+            self._recorded = dict(self.reasons)
+            self._state.out.append(Record(NodesJudged(dict(self.reasons))))
+
+    def _note_loss(self, member: Member, loss: Incident) -> None:
+        self._came.add(member.node.name)
+        if loss.cause is Cause.NODE_LOST and self._state.stop_signal is None:
+            self._lost.append(member)
+            self.reasons.setdefault(member.node.name, loss.what)
+            if self._state.phase is Phase.GATHERING or not member.placement:
+                self._warn(member, loss.what)
+
+    def _warn(self, member: Member, why: str) -> None:
+        state = self._state
+        spares = counted(max(state.roster.size - state.job.head.max_nodes, 0), "spare")
+        state.say(f"warning: going on without {member.node.name}: {why}; {spares} left")
+
+
+def _is_finishing(state: JobState) -> bool:
+    return any(each.finishing for each in state.statuses())

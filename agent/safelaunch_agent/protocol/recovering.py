@@ -1,0 +1,242 @@
+"""Under `--recover`: puts each ended attempt to `recovery`, and carries its cure out."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from safelaunch_agent.diagnosis.failures import gpu_health
+from safelaunch_agent.model.events import CheckpointsSeen, NodesUnfit, RecoveryEvent
+from safelaunch_agent.model.incidents import Cause, Incident
+from safelaunch_agent.model.instructions import LookForCheckpoints, Record
+from safelaunch_agent.model.job_history import AttemptBegan, AttemptEnded, Failure, JobEnded, Sign
+from safelaunch_agent.model.job_spec import Check
+from safelaunch_agent.model.phases import Stage
+from safelaunch_agent.model.wording import counted, some_of
+from safelaunch_agent.protocol.bad_nodes import BadNodes
+from safelaunch_agent.protocol.job_state import PLANNED, JobState, RecoveryTerms
+from safelaunch_agent.protocol.membership import Membership
+from safelaunch_agent.protocol.roster import Member
+from safelaunch_agent.recovery import blame, cures, evidence
+from safelaunch_agent.recovery.blame import Blame, Finding
+from safelaunch_agent.recovery.cures import Cure
+from safelaunch_agent.recovery.progress import Progress
+from safelaunch_agent.recovery.restarts import Restart
+
+FINAL = (Cause.SIGNAL, Cause.BAD_INPUT)
+
+Step = Restart | Incident | None
+
+
+class Recovering:
+    def __init__(self, state: JobState, terms: RecoveryTerms, membership: Membership) -> None:
+        self._state = state
+        self._terms = terms
+        self.bad_nodes = BadNodes(state, terms, membership)
+        ends = [n for n, each in enumerate(terms.past) if isinstance(each, JobEnded)]
+        since = terms.past[max(ends, default=0) :]  # a batch script may run one job after another
+        past = [each for each in since if isinstance(each, AttemptEnded)]
+        self._failures = [each.failure for each in past if each.failure]
+        self._progress = Progress(past)
+        self._attempt = sum(isinstance(each, AttemptBegan) for each in terms.past) - 1
+        self._began = state.now
+        self._noticed: float | None = None
+        self._looks = 0  # for checkpoints, not yet answered
+        self._newest_checkpoint = 0
+        self._saved = False
+        self._trial = False  # a suspect has another node's ranks
+        self._failed_at: float | None = None
+        self.wants_requeue = False
+
+    def hear(self, event: RecoveryEvent) -> None:
+        state = self._state
+        if isinstance(event, NodesUnfit):
+            self.bad_nodes.hear_slurm(event.reasons)
+        elif isinstance(event, CheckpointsSeen):
+            self._looks -= 1
+            is_closing_look = self._noticed is not None and not self._looks
+            self._saved |= is_closing_look and event.newest > self._newest_checkpoint
+            self._newest_checkpoint = max(self._newest_checkpoint, event.newest)
+        elif state.attempt < 0 and not state.verdict:
+            what = f"srun exited with code {event.exit_code} before the job could start"
+            # If no agent ever came, what is wrong is the same on all nodes.
+            came = state.roster.size or state.departed
+            cause = Cause.NODE_LOST if came else Cause.BAD_INPUT
+            failed = Incident(cause, state.job.head.host, what, event.exit_code or 1)
+            state.incidents[state.job.head.id, None, cause] = failed
+
+    @property
+    def awaits_evidence(self) -> bool:
+        return self._looks > 0
+
+    def lets_others_fail(self) -> bool:
+        """In a trial the suspect may only have been the first to reach an error that all reach."""
+        state = self._state
+        if not self._trial or state.stop_signal or state.restart_is_planned:
+            return False
+        self._failed_at = state.now if self._failed_at is None else self._failed_at
+        waited = state.now - self._failed_at
+        running = any(not each.incidents and each.stage < Stage.REAPED for each in state.statuses())
+        return running and waited < min(state.job.timeouts.heartbeat / 2, 30.0)
+
+    def begin_attempt(self) -> None:
+        state = self._state
+        self._attempt += 1
+        self._began, self._noticed, self._failed_at, self._saved = state.now, None, None, False
+        state.out.append(Record(AttemptBegan(state.checking)))
+        self._look_for_checkpoints()
+
+    def note_failure(self) -> None:
+        """Now, since what a script saves while it is being stopped is no sign of progress."""
+        self._noticed = self._state.now
+        self._look_for_checkpoints()
+
+    def after_attempt(self, cause: Incident | None, nodes: Sequence[Member], usual: Step) -> Step:
+        """`usual` is what would follow without `--recover`."""
+        state = self._state
+        self.bad_nodes.review()
+        snapshots = [each.snapshot() for each in nodes]
+        ended = evidence.timing_of(snapshots, self._began, self._noticed, state.now)
+        trained = state.now - self._began - ended.start_up - ended.detection - ended.stopping
+        self._progress.note(ended.step, self._saved, trained)
+        ended, self._trial = replace(ended, saved=self._saved), False
+        out = [each for each in nodes if not self._is_fit(each)]
+        if cause is None or self._is_final() or (cause.cause in PLANNED and not out):
+            step, cure = usual, usual.notice if cause and isinstance(usual, Restart) else ""
+        else:
+            if out:
+                cause, finding = self._blame_losses(cause, out)
+            else:
+                ended = replace(ended, failure=self._sum_up(cause, nodes))
+                finding = blame.judge(self._failures)
+            step, cure = self._cure(cause, finding, nodes, ended.failure)
+        self.bad_nodes.record()
+        state.out.append(Record(replace(ended, cause=str(cause or ""), cure=cure)))
+        return step
+
+    def after_gathering(self, cause: Incident) -> Incident:
+        """Too few nodes have come, or stayed."""
+        if self._is_final():
+            return cause
+        bad = self.bad_nodes
+        cause = bad.find_common_cause() or cause
+        if len(bad.missing) == len(self._terms.nodes):  # it is not for each of them to answer for
+            return cause
+        bad.reasons = dict.fromkeys(sorted(bad.missing), "its agent never joined") | bad.reasons
+        bad.record()
+        self.wants_requeue = not self._terms.no_requeue
+        return replace(cause, details=(*cause.details, self._describe_want_of_nodes()))
+
+    def _is_final(self) -> bool:
+        state = self._state
+        only_checks = state.checking and state.job.check is Check.ONLY
+        return only_checks or any(each.cause in FINAL for each in state.incidents.values())
+
+    def _is_fit(self, member: Member) -> bool:
+        node, state = member.node, self._state
+        is_staying = node.id in state.roster.members and node.id not in state.leaving
+        return is_staying and node.name not in self.bad_nodes.reasons
+
+    def _look_for_checkpoints(self) -> None:
+        self._looks += 1
+        self._state.out.append(LookForCheckpoints())
+
+    def _blame_losses(self, cause: Incident, out: Sequence[Member]) -> tuple[Incident, Finding]:
+        """Whatever else has failed beside a node that went, it says nothing about the code."""
+        bad, first = self.bad_nodes, out[0].node
+        if common := bad.find_common_cause():
+            return common, Finding(Blame.NODE, "the nodes cannot be reached")
+        if cause.cause not in (Cause.NODE_LOST, Cause.NODE_LEFT):
+            cause = Incident(Cause.NODE_LOST, first.host, bad.reasons.get(first.name, "has left"))
+        names = tuple(each.node.name for each in out)
+        verb = "are" if len(names) > 1 else "is"
+        return cause, Finding(Blame.NODE, f"{some_of(names)} {verb} out of service", names)
+
+    def _sum_up(self, cause: Incident, nodes: Sequence[Member]) -> Failure:
+        records = [
+            evidence.NodeRecord(
+                each.node.name,
+                each.place or 0,
+                (snapshot := each.snapshot()).ranks,
+                snapshot.status.incidents,
+                gpu_health.describe_breakdown(snapshot.status.gpus),
+            )
+            for each in nodes
+        ]
+        progressed, self._progress.since_last_failure = self._progress.since_last_failure, False
+        failure = evidence.failure_of(cause, records, self._state.checking, progressed)
+        self._failures.append(failure)
+        if failure.sign is Sign.HARDWARE:
+            self.bad_nodes.reasons |= {
+                each.name: each.breakdown for each in records if each.breakdown
+            }
+        return failure
+
+    def _cure(
+        self, cause: Incident, finding: Finding, nodes: Sequence[Member], failure: Failure | None
+    ) -> tuple[Restart | Incident, str]:
+        state, job, bad = self._state, self._state.job, self.bad_nodes
+        blamed = finding.nodes if finding.blame is not Blame.CODE else ()
+        fit = [
+            each
+            for each in state.roster.nodes
+            if self._is_fit(each) and each.node.name not in blamed
+        ]
+        restarts_left = state.restarts < job.max_restarts
+        means = cures.Means(
+            len(nodes), job.head.min_nodes, len(fit), restarts_left, not self._terms.no_requeue
+        )
+        cure = cures.choose(finding.blame, means)
+        if finding.blame is Blame.CODE:
+            bad.clear(finding.nodes)
+        elif failure and (finding.blame is Blame.NODE or cure is Cure.SWAP):
+            for name in blamed:
+                bad.reasons.setdefault(name, f"{finding.evidence}; last, {cause}")
+        for member in nodes:
+            if member.node.id in state.roster.members and member.node.name in bad.reasons:
+                bad.send_away(member)
+
+        text = f"{self._act(cure, finding, nodes)}, since {finding.evidence}"
+        if cure is Cure.STOP and finding.blame is not Blame.CODE:
+            text = (
+                self._describe_want_of_nodes()
+                if finding.blame is Blame.NODE
+                else f"stopping, since --max-restarts is {job.max_restarts}"
+            )
+        if cure in (Cure.STOP, Cure.REQUEUE):
+            self.wants_requeue = cure is Cure.REQUEUE
+            state.announce("failure", f"{cause}; {text}", cause)
+            return replace(cause, details=(*cause.details, text)), text
+        counts = finding.blame is not Blame.NODE
+        text += f" (restart {state.restarts + 1} of {job.max_restarts})" * counts
+        state.say(f"attempt {self._attempt} failed: {cause.in_full()}")
+        state.announce("failure", f"{cause}; {text}", cause)
+        if cure in (Cure.SWAP, Cure.SHRINK):
+            state.announce("swap", text, cause, blamed)
+        return Restart(text, counts), text
+
+    def _act(self, cure: Cure, finding: Finding, nodes: Sequence[Member]) -> str:
+        """Says what is done. The roster itself puts spares into the gaps."""
+        roster, names = self._state.roster, some_of(finding.nodes)
+        match cure:
+            case Cure.RESTART:
+                return "restarting in place"
+            case Cure.EXCHANGE:
+                self._trial = True
+                suspect = next(each for each in nodes if each.node.name in finding.nodes)
+                return f"exchanging the ranks of {names} and {roster.exchange(suspect).node.name}"
+            case Cure.SWAP:
+                spares = (each.node.name for each in roster.choose() if not each.placement)
+                return f"swapping {some_of(spares)} in for {names}"
+            case Cure.SHRINK:
+                return f"going on with {counted(roster.size, 'node')} for want of a spare"
+            case Cure.REQUEUE:
+                return "requeueing for want of a spare"
+        return "stopping: it is the code or the data"
+
+    def _describe_want_of_nodes(self) -> str:
+        why_not = self._terms.no_requeue
+        return (
+            f"stopping, since no spare is left and {why_not}"
+            if why_not
+            else "requeueing for want of a spare"
+        )

@@ -1,0 +1,104 @@
+"""Sums an attempt up for the history: who failed and how, and where its time went."""
+
+import signal
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from safelaunch_agent.model import gpu_faults
+from safelaunch_agent.model.incidents import EXIT_BAD_NODE, EXIT_DO_NOT_RESTART, Cause, Incident
+from safelaunch_agent.model.job_history import AttemptEnded, Failure, Sign
+from safelaunch_agent.model.node_snapshot import NodeSnapshot
+
+OWN_FAULTS = (Cause.RANK_FAILED, Cause.OUT_OF_MEMORY, Cause.STORE_DIED, Cause.NODE_BROKEN)
+VICTIMS = (Cause.LOST_PEER, Cause.TIMED_OUT)
+
+
+@dataclass(frozen=True)
+class NodeRecord:
+    """One node's part in the attempt."""
+
+    name: str
+    node_rank: int
+    ranks: range
+    incidents: Sequence[Incident]
+    broken_gpu: str = ""
+
+    @property
+    def breakdown(self) -> str:
+        """What proves that the node is broken; empty if nothing does."""
+        proofs = (
+            each.what
+            for each in self.incidents
+            if each.cause is Cause.NODE_BROKEN
+            or gpu_faults.is_nodes_fault("\n".join((each.what, *each.details)))
+        )
+        return self.broken_gpu or next(proofs, "")
+
+
+def failure_of(
+    cause: Incident, nodes: Sequence[NodeRecord], checking: bool, progressed: bool
+) -> Failure:
+    # As it was reported: the post-mortem adds where a rank last stood, which may be anywhere.
+    reported = (each for node in nodes for each in node.incidents if str(each) == str(cause))
+    first = next(reported, cause)
+    error, unsigned = _error_of(first), Sign.FAILED_CHECK if checking else Sign.NONE
+    signs: Mapping[Sign, list[NodeRecord]] = {
+        Sign.SCRIPT_SAYS_STOP: _exited_with(EXIT_DO_NOT_RESTART, nodes),
+        Sign.HARDWARE: [node for node in nodes if node.breakdown],
+        Sign.SCRIPT_BLAMES_NODE: _exited_with(EXIT_BAD_NODE, nodes),
+    }
+    sign = next((each for each in signs if signs[each]), unsigned)
+    culprits = signs.get(sign) or [node for node in nodes if _has_failed(node, cause, error)]
+    places = {node.name: node.node_rank for node in culprits}
+    return Failure(error, cause.rank, places, len(nodes), progressed, _is_at_a_line(first), sign)
+
+
+def _exited_with(code: int, nodes: Sequence[NodeRecord]) -> list[NodeRecord]:
+    return [node for node in nodes if any(each.exit_code == code for each in node.incidents)]
+
+
+def _has_failed(node: NodeRecord, cause: Incident, error: str) -> bool:
+    accused = () if cause.cause in VICTIMS else (cause.rank, *cause.suspects)
+    return any(rank in node.ranks for rank in accused if rank is not None) or any(
+        each.cause in OWN_FAULTS or (each.cause not in VICTIMS and _error_of(each) == error)
+        for each in node.incidents
+    )
+
+
+def _error_of(incident: Incident) -> str:
+    """Without the message, which often holds a time, an address or a step."""
+    is_named_by_cause = incident.cause in (Cause.HANG, Cause.OUT_OF_MEMORY, Cause.STORE_DIED)
+    kind = incident.cause.value if is_named_by_cause else incident.what.partition(":")[0]
+    return (
+        f"{kind} at {incident.frames[-1]}" if _is_at_a_line(incident) and incident.frames else kind
+    )
+
+
+def _is_at_a_line(incident: Incident) -> bool:
+    from_outside = incident.exit_code - 128 in (signal.SIGKILL, signal.SIGTERM)
+    return not from_outside and incident.cause is not Cause.STORE_DIED
+
+
+def timing_of(
+    nodes: Sequence[NodeSnapshot], began: float, noticed: float | None, now: float
+) -> AttemptEnded:
+    """`noticed` is None after a success."""
+    ends = [(node, end) for node in nodes for end in node.status.ends]
+    joined = [
+        node.on_heads_clock(end.moments["initialised"])
+        for node, end in ends
+        if "initialised" in end.moments
+    ]
+    stop = now if noticed is None else noticed
+    never_joined = not joined and any("initialising" in end.moments for _, end in ends)
+    ready = stop if never_joined else min(max(joined, default=began), stop)
+    # The median, since a rank that only serves the others makes no progress in a healthy job.
+    progress = [node.on_heads_clock(end.last_progress) for node, end in ends if end.last_progress]
+    last = statistics.median(progress) if progress and noticed is not None else stop
+    return AttemptEnded(
+        start_up=max(ready - began, 0.0),
+        detection=max(stop - max(last, ready), 0.0),
+        stopping=now - stop,
+        step=max((end.step for _, end in ends if end.step is not None), default=None),
+    )

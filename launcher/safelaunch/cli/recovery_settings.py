@@ -1,0 +1,136 @@
+"""Checks `--recover` against the allocation, and opens the job's history."""
+
+import os
+import shlex
+import shutil
+import time
+from pathlib import Path
+
+from safelaunch.cli.options import Options
+from safelaunch.cli.rendezvous import names_no_place
+from safelaunch_agent.model.job_history import (
+    AllocationBegan,
+    AnyEntry,
+    JobEnded,
+    NodesJudged,
+    Requeued,
+    bad_nodes,
+)
+from safelaunch_agent.model.job_spec import Recovery
+from safelaunch_agent.model.launch_error import LaunchError
+from safelaunch_agent.output import history_folder
+from safelaunch_agent.output.console import say_now
+from safelaunch_agent.slurm import commands, hostlist
+from safelaunch_agent.slurm.allocation import Allocation
+from safelaunch_agent.slurm.commands import JobFacts, SlurmError
+from safelaunch_agent.slurm.step import Step
+
+CLOCK_SKEW = 60.0  # between SLURM's controller and a node
+
+
+def check(options: Options, allocation: Allocation | None, step: Step | None) -> None:
+    if allocation is None:
+        raise LaunchError("--recover needs a SLURM job; elsewhere, use --max-restarts")
+    if step:
+        raise LaunchError("--recover starts srun itself; write `exec safelaunch`, without srun")
+    if (
+        not names_no_place(options)
+        or options.master_port
+        or options.local_addr
+        or options.local_cluster
+    ):
+        raise LaunchError(
+            "--recover places the nodes itself; drop the options for an address, a port, "
+            "a node rank or a local cluster"
+        )
+    if len(allocation.groups) > 1:
+        raise LaunchError("--recover needs nodes that are alike; ask for no heterogeneous job")
+    for command in ("squeue", "sinfo", "scontrol"):
+        if not shutil.which(command):
+            raise LaunchError(f"--recover needs {command}, which is not on PATH; add it")
+
+
+def ask_slurm(allocation: Allocation) -> JobFacts:
+    try:
+        return commands.job_facts(allocation.job_id)
+    except SlurmError as error:
+        raise LaunchError(f"--recover cannot look job {allocation.job_id} up: {error}") from None
+
+
+def plan(options: Options, allocation: Allocation, facts: JobFacts) -> Recovery:
+    root = Path(options.history_dir or history_folder.default_root()).absolute()
+    no_requeue = ""
+    if not facts.may_requeue:
+        no_requeue = "SLURM does not let the job be requeued"
+    elif not options.requeue:
+        no_requeue = "--requeue is switched off"
+    elif allocation.requeues >= options.max_requeues:
+        no_requeue = f"--max-requeues is {options.max_requeues}"
+    return Recovery(
+        tuple(facts.nodes or hostlist.expand(allocation.node_list)),
+        allocation.own_node,
+        facts.batch_host,
+        str(history_folder.folder_of(root, allocation.cluster, allocation.job_id)),
+        no_requeue,
+    )
+
+
+def warn_of_gaps(allocation: Allocation, facts: JobFacts) -> None:
+    if not facts.batch_host:
+        say_now("warning: outside sbatch, --recover cannot requeue, and needs salloc --no-kill")
+        return
+    if not facts.may_requeue:
+        say_now("warning: this job cannot be requeued for other nodes; add: #SBATCH --requeue")
+    try:
+        if not commands.has_no_kill(allocation.job_id):
+            say_now(
+                "warning: SLURM ends the whole job when one node fails, unless sbatch was given "
+                "--no-kill; add: #SBATCH --no-kill"
+            )
+    except SlurmError as error:
+        say_now(f"warning: cannot see whether the job has --no-kill: {error}")
+
+
+def open_history(recovery: Recovery, options: Options, facts: JobFacts) -> list[AnyEntry]:
+    """What is on record, and then this allocation's start."""
+    folder = Path(recovery.history_folder)
+    past = history_folder.read(folder)
+    try:
+        if past and not facts.requeues and _is_of_an_earlier_job(past, facts):
+            history_folder.set_aside(folder)
+            past = []
+        words = os.fsencode(shlex.join(options.command or ())).decode(errors="replace")
+        began = AllocationBegan(words, facts.batch_host, time=time.time(), requeues=facts.requeues)
+        new = [*_missing_end(past, facts), began]
+        for entry in new:
+            history_folder.write(folder, entry)
+    except OSError as error:
+        raise LaunchError(
+            f"cannot keep the job's history in {folder}: {error.strerror}; "
+            "give --history-dir a folder that all nodes can write to"
+        ) from None
+    return [*past, *new]
+
+
+def _is_of_an_earlier_job(past: list[AnyEntry], facts: JobFacts) -> bool:
+    return past[-1].requeues > 0 or past[0].time < facts.started - CLOCK_SKEW
+
+
+def _missing_end(past: list[AnyEntry], facts: JobFacts) -> list[AnyEntry]:
+    """For an allocation of which nothing was left to write one. SLURM knows when it requeued."""
+    starts = [each for each in past if isinstance(each, AllocationBegan)]
+    if (
+        not starts
+        or past[-1].requeues == facts.requeues
+        or isinstance(past[-1], Requeued | JobEnded)
+    ):
+        return []
+    host, requeues = starts[-1].batch_host, past[-1].requeues
+    when = max(facts.submitted, past[-1].time + 0.001)
+    lost = Requeued(
+        f"by SLURM, after the head on {host} had vanished", time=when + 0.001, requeues=requeues
+    )
+    if host in facts.nodes:  # it has come back into service
+        return [lost]
+    bad = bad_nodes(past) | {host: "the batch host was lost"}
+    return [NodesJudged(bad, time=when, requeues=requeues), lost]

@@ -1,0 +1,30 @@
+"""Finds the history of a job that has run with `--recover`, and shows it."""
+
+import datetime
+from pathlib import Path
+
+from safelaunch.ctl.client import ControlError, NoJob
+from safelaunch_agent.model import history_summary
+from safelaunch_agent.model.job_history import FORMAT_VERSION
+from safelaunch_agent.output import history_folder
+
+
+def describe(job: str, root: Path | None) -> str:
+    """Of each cluster that has had a job with this id."""
+    root = root or history_folder.default_root()
+    histories = {each: history_folder.read(each) for each in history_folder.find(root, job)}
+    pages = []
+    for folder, entries in histories.items():
+        if any(each.format_version > FORMAT_VERSION for each in entries):
+            raise ControlError(f"{folder} is from a newer safelaunch; upgrade")
+        if entries:
+            began = datetime.datetime.fromtimestamp(entries[0].time)
+            cluster = folder.name.partition("@")[2]
+            heading = f"on the cluster {cluster}, from {began:%Y-%m-%d %H:%M:%S}"
+            pages.append(history_summary.in_full(job, entries).replace("\n", f"\n{heading}\n", 1))
+    if not pages:
+        raise NoJob(
+            f"{root} has no history of job {job}; only --recover keeps one, "
+            "and the job may have been given another --history-dir"
+        )
+    return "\n\n".join(pages)

@@ -1,0 +1,55 @@
+"""What the tests of --recover share."""
+
+import re
+import shlex
+
+import psutil
+import pytest
+
+from harness import CASES, CTL
+
+on_four_nodes = pytest.mark.parametrize("slurm", ["fragile"], indirect=True)
+HEADING = "#SBATCH --no-kill --requeue"
+
+
+def submit(slurm, *options, code="", nodes=3, heading=HEADING, script=CASES / "recovering_job.py"):
+    slurm.lab.env["TMPDIR"] = "/dev/shm"  # each node's own: nobody cleans up on one that is killed
+    words = ["safelaunch", "--recover", "--nnodes=2", *options, str(script), *[code] * bool(code)]
+    return slurm.sbatch(f"{heading}\nexec {shlex.join(words)}", f"--nodes={nodes}")
+
+
+def places(run, count):
+    """Each rank with its node, once `count` have started: those of the latest attempt."""
+    started = run.expect(r"rank (\d+) of (\d+) on (node\d+)", count)[:count]
+    return {int(rank): node for rank, _, node in started[-int(started[-1][1]) :]}
+
+
+def finish(slurm, run):
+    (slurm.lab.folder / "finish").touch()
+    return run.finish()
+
+
+def history(slurm, run):
+    report = slurm.login(CTL, "report", run.job)
+    assert report.finish() == 0
+    return report.output
+
+
+def bad_nodes(slurm, run):
+    return re.findall(r"(?m)^  (node\d+): ", history(slurm, run))
+
+
+def agent_on(slurm, node):
+    (agent,) = [
+        each
+        for each in slurm.lab.processes()
+        if each.cmdline()[1:] == ["-m", "safelaunch"] and each.environ()["SLURMD_NODENAME"] == node
+    ]
+    return agent
+
+
+def helper_of(agent, name):
+    """The first: a store's standby is its child."""
+    return next(
+        each for each in psutil.Process(agent.pid).children() if name in str(each.cmdline())
+    )

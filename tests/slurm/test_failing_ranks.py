@@ -1,0 +1,52 @@
+"""--recover, when ranks fail: is it the node, or the code?"""
+
+import pytest
+from recovering import bad_nodes, finish, history, on_four_nodes, submit
+
+from harness import without_torch
+
+pytestmark = [without_torch, on_four_nodes]
+
+
+@pytest.mark.parametrize("nodes", [2, 3], ids=["exchange", "spare"])
+def test_an_error_that_follows_its_rank_ends_the_job_after_three_attempts(slurm, nodes):
+    run = submit(slurm, code="rank == 1 and {}['label']", nodes=nodes)
+    assert run.finish() == 1
+    assert run.output.count("rank 1 of 2 on node02") == 2 and run.output.count("rank 1 of 2") == 3
+    assert "root cause: rank 1 on node0" in run.notices[-1]
+    assert "the code or the data, since the same error has come 3 times" in run.output
+    assert bad_nodes(slurm, run) == []
+
+
+def test_an_error_that_stays_with_its_node_has_a_spare_swapped_in(slurm):
+    run = submit(slurm, code="node == 'node02' and os.abort()")
+    run.expect("rank 1 of 2 on node03")
+    assert finish(slurm, run) == 0
+    assert "restarting in place, since nothing points at node02 (restart 1 of 100)" in run.output
+    assert "node03 in for node02, since node02 alone has failed 2 times" in run.output
+    assert bad_nodes(slurm, run) == ["node02"]
+
+
+def test_a_job_that_saves_between_its_crashes_goes_on(slurm):
+    crash = "time.sleep(1); pathlib.Path('model.pt').touch(); 1 / 0"
+    run = submit(slurm, code=f"if restarts < 4 and rank == restarts % 2: {crash}")
+    run.expect("restart 4 of 100")
+    assert finish(slurm, run) == 0
+    assert "succeeded, after 5 attempts" in history(slurm, run)
+    assert bad_nodes(slurm, run) == []
+
+
+def test_a_script_can_forbid_a_restart_and_is_told_what_its_job_lacks(slurm):
+    run = submit(slurm, code="sys.exit(93)", heading="#SBATCH --no-requeue")
+    assert run.finish() == 93
+    assert "add: #SBATCH --no-kill" in run.output and "add: #SBATCH --requeue" in run.output
+    assert "after 1 attempt" in run.output and "has exited with code 93" in run.output
+
+
+def test_a_dry_run_shows_the_defaults_and_what_overrides_them(slurm):
+    run = submit(slurm, "--dry-run", "--hang-timeout=60")
+    assert run.finish() == 0
+    assert "keeps 2 nodes going, with 1 spare" in run.output and "--no-kill" in run.output
+    assert "--max-restarts 100, from --recover" in run.output
+    assert "--hang-timeout 60.0, from the command line" in run.output
+    assert not (slurm.lab.folder / ".state").exists()

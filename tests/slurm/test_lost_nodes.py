@@ -1,0 +1,119 @@
+"""--recover, when a node fails."""
+
+import json
+import signal
+
+import pytest
+from recovering import (
+    agent_on,
+    bad_nodes,
+    finish,
+    helper_of,
+    history,
+    on_four_nodes,
+    places,
+    submit,
+)
+
+from harness import CTL, without_torch
+
+pytestmark = [without_torch, on_four_nodes]
+
+SOON = "--heartbeat-timeout=5"
+DEAF = "signal.signal(signal.SIGTERM, signal.SIG_IGN)"
+
+
+def test_a_spare_takes_the_place_of_a_killed_node_and_the_story_is_told(slurm):
+    run = submit(slurm, "--nnodes=3", "--on-event=cat >>events", nodes=4)
+    assert places(run, 3) == {0: "node01", 1: "node02", 2: "node03"}
+    status = slurm.login(CTL, "status", "--json", run.job)
+    assert status.finish() == 0
+    states = [each["state"] for each in json.loads(status.lines[-1])["nodes"]]
+    assert states == ["running", "running", "running", "spare"]
+    slurm.control("kill", "node02")
+    assert places(run, 6) == {0: "node01", 1: "node04", 2: "node03"}
+    assert finish(slurm, run) == 0
+    assert "swapping node04 in for node02, since node02 is out of service" in run.output
+    assert "succeeded, after 2 attempts in 1 allocation" in run.notices[-1]
+    assert "attempt 0 ended: node02: the agent" in history(slurm, run)
+    assert bad_nodes(slurm, run) == ["node02"]
+    events = list(map(json.loads, (slurm.lab.folder / "events").read_text().splitlines()))
+    assert [each["event"] for each in events] == ["failure", "swap", "end"]
+    assert events[1]["nodes"] == ["node02"] and events[2]["exit_code"] == 0
+
+
+def test_the_store_moves_with_node_rank_0(slurm):
+    run = submit(slurm)
+    places(run, 2)
+    helper_of(agent_on(slurm, "node01"), "store_process").kill()
+    assert places(run, 4) == {0: "node01", 1: "node02"}
+    agent_on(slurm, "node01").kill()
+    assert places(run, 6) == {0: "node03", 1: "node02"}
+    assert finish(slurm, run) == 0
+    assert "node01: the store's process was killed by SIGKILL" in run.output
+    assert run.output.count("with 10.77.0.3") == 2
+
+
+@pytest.mark.parametrize("fault", ["cut", "frozen agent"])
+def test_a_silent_nodes_ranks_are_dead_before_the_next_attempt(slurm, fault):
+    run = submit(slurm, SOON, code=f"node == 'node02' and {DEAF}")
+    places(run, 2)
+    if fault == "cut":
+        slurm.control("cut", "node02")
+    else:
+        agent_on(slurm, "node02").send_signal(signal.SIGSTOP)
+    assert places(run, 4) == {0: "node01", 1: "node03"}
+    assert finish(slurm, run) == 0
+    starts = dict(map(str.split, (slurm.lab.folder / "starts").read_text().splitlines()))
+    assert (slurm.lab.folder / "pulse-node02").stat().st_mtime < float(starts["node03"])
+    assert bad_nodes(slurm, run) == ["node02"]
+
+
+def test_a_broken_spare_is_dropped_and_a_job_without_one_shrinks(slurm):
+    run = submit(slurm, SOON, "--nnodes=1:2", nodes=4)
+    places(run, 2)
+    helper_of(agent_on(slurm, "node03"), "guard_process").kill()
+    run.expect("warning: going on without node03: the guard was killed; 1 spare left")
+    slurm.set_state("node02", "drain")
+    assert places(run, 4) == {0: "node01", 1: "node04"}
+    slurm.set_state("node04", "down")
+    assert places(run, 5) == {0: "node01"}
+    assert finish(slurm, run) == 0
+    assert "node02: SLURM has it draining (a bad fan)" in run.output
+    assert "going on with 1 node for want of a spare" in run.output
+    assert bad_nodes(slurm, run) == ["node03", "node02", "node04"]
+
+
+def test_without_a_spare_the_job_is_requeued_and_keeps_its_exclusions(slurm):
+    heading = "#SBATCH -k --requeue --exclude=node04"
+    run = submit(slurm, code="node == 'node02' and sys.exit(94)", nodes=2, heading=heading)
+    run.expect("rank 1 of 2 on node03")
+    assert "ExcNodeList=node[02,04]" in slurm.ask("scontrol", "show", "job", run.job)
+    assert finish(slurm, run) == 0
+    assert "warning" not in run.output
+    assert "succeeded, after 2 attempts in 2 allocations" in history(slurm, run)
+    assert bad_nodes(slurm, run) == ["node02"]
+
+
+@pytest.mark.parametrize("fault", ["down", "cut"])
+def test_the_survivors_of_the_batch_host_have_the_job_requeued(slurm, fault):
+    run = submit(slurm, SOON)
+    places(run, 2)
+    if fault == "cut":
+        slurm.control("cut", "node01")
+    else:
+        slurm.set_state("node01", "down")
+    run.expect("rank 0 of 2 on node02")
+    assert finish(slurm, run) == 0
+    assert "requeued: node01: the batch host was lost" in history(slurm, run)
+    assert bad_nodes(slurm, run) == ["node01"]
+
+
+def test_a_cancelled_job_stays_so_and_blames_no_node(slurm):
+    run = submit(slurm)
+    places(run, 2)
+    slurm.ask("scancel", run.job)
+    run.finish()
+    assert "received SIGTERM" in run.notices[-1]
+    assert "stopped, after 1 attempt in 1 allocation" in history(slurm, run)
+    assert bad_nodes(slurm, run) == []
