@@ -1,4 +1,4 @@
-"""A trainer that saves when it is asked to stop, and resumes to exactly the same weights."""
+"""A trainer that saves now and then and when asked to stop, and resumes to the same weights."""
 
 import argparse
 import os
@@ -22,6 +22,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, fromfile_prefix_chars="@")
     parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--checkpoint", default="resumable.pt")
+    parser.add_argument("--save-every", type=int, default=100)
     args = parser.parse_args()
 
     dist.init_process_group("gloo")
@@ -38,17 +39,23 @@ def main() -> None:
     if dist.get_rank() == 0:
         print(f"starting at step {step}")
 
+    def save() -> None:
+        if dist.get_rank() == 0:
+            state = {"weights": layers.state_dict(), "optimizer": optimizer.state_dict()}
+            torch.save(state | {"step": step}, f"{args.checkpoint}.new")
+            os.replace(f"{args.checkpoint}.new", args.checkpoint)  # whole, or not at all
+
     while step < args.steps and not safelaunch.stop_requested():
         points, labels = batch_for(step)
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(points), labels).backward()
         optimizer.step()
         step += 1
+        if step % args.save_every == 0:
+            save()
 
+    save()
     if dist.get_rank() == 0:
-        state = {"weights": layers.state_dict(), "optimizer": optimizer.state_dict(), "step": step}
-        torch.save(state, f"{args.checkpoint}.new")
-        os.replace(f"{args.checkpoint}.new", args.checkpoint)
         print(f"saved at step {step}")
 
 

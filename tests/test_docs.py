@@ -39,7 +39,7 @@ def test_the_readmes_commands(lab, command):
 
 
 def test_the_batch_scripts_that_are_shown_are_those_that_the_tests_run():
-    page = (ROOT / "docs/slurm.md").read_text()
+    page = (ROOT / "docs/slurm.md").read_text() + (ROOT / "docs/recovery.md").read_text()
     scripts = [each.read_text() for each in sorted(ROOT.glob("examples/*.sbatch"))]
     assert sorted(re.findall(r"(?s)```bash\n(#!/bin/bash.*?)```", page)) == sorted(scripts)
     assert re.search(r"(?s)```bash\n(#!/bin/bash.*?)```", README)[1] in scripts

@@ -16,7 +16,7 @@ requeues = int(os.environ.get("SLURM_RESTART_COUNT", 0))
 print(f"rank {rank} of {os.environ['WORLD_SIZE']} on {node} with {os.environ['MASTER_ADDR']}")
 with open("starts", "a") as file:
     print(node, time.time(), file=file)
-exec(sys.argv[1] if sys.argv[1:] else "")
+exec(sys.argv[1])
 while not os.path.exists("finish"):
     pathlib.Path(f"pulse-{node}").touch()
     time.sleep(0.05)

@@ -1,5 +1,7 @@
 """When the ranks are warned of the allocation's end, and when the job is requeued."""
 
+import signal
+
 import pytest
 
 from safelaunch_agent.model.incidents import Verdict
@@ -55,5 +57,5 @@ def test_a_script_that_starts_late_gets_time_to_set_its_handler():
 )
 def test_requeueing(fields, verdict, stopped, since_signal, expected):
     time_limit = limit(**fields)
-    time_limit.note_signal(0)
+    time_limit.note_signals({signal.SIGUSR1: 1}, 0)
     assert time_limit.after_job(verdict, stopped, since_signal) == expected

@@ -17,6 +17,10 @@ def schedule(world):
     if world.trains:  # its own faults need a running rank, and some are to come alone
         plan = [(1 + random.random() * 3, RANK_FAULTS), *plan[1:]]
         plan += [(random.random() * 8, RANK_FAULTS)] * (count > 2)
+    if world.recovers and not world.trains:
+        plan = [(time, random.choice([FAULTS, NODE_FAULTS])) for time, _ in plan]
+        if random.random() < 0.3:
+            plan = [(0, [a_flaky_node, bad_code]), *plan[1:]]
     names = []
     for time, kinds in plan:
         fault = random.choice(kinds)
@@ -126,7 +130,25 @@ def _ask(world, host, request):
 
 
 def a_node_joins(world, host):
-    world.add_host(delay=0)
+    if not world.recovers:
+        world.add_host(delay=0)
+
+
+def a_flaky_node(world, host):
+    host.is_flaky = True
+
+
+def bad_code(world, host):
+    world.bad_rank = world.random.randrange(world.least * world.ranks)
+
+
+def a_drain(world, host):
+    if host is not world.head.host:
+        world.head.handle(events.NodesUnfit({host.name: "it is draining"}))
+
+
+def a_lasting_cut(world, host):
+    world.cuts |= {(host.name, "node0"), ("node0", host.name)}
 
 
 LONGEST = 14
@@ -138,3 +160,4 @@ FAULTS = [
     *(a_stop_signal, a_preemption, a_user_signal, a_node_joins, a_bad_gpu),
     *(a_ctl_stop, a_ctl_restart, a_ctl_signal),
 ]
+NODE_FAULTS = [a_drain, a_lasting_cut, the_agent_is_killed, the_agent_and_guard_are_killed]

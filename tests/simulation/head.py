@@ -5,21 +5,22 @@ import signal
 from safelaunch_agent.model import events
 from safelaunch_agent.model import instructions as do
 from safelaunch_agent.model.ctl_messages import Verb
+from safelaunch_agent.model.job_history import AttemptBegan
 from safelaunch_agent.model.job_spec import SlurmJob
 from safelaunch_agent.model.messages import AgentKilled, NodeStatus
 from safelaunch_agent.model.phases import Phase
 from safelaunch_agent.protocol import ctl_requests
 from safelaunch_agent.protocol.coordinator import Coordinator
-from safelaunch_agent.protocol.job_state import JobTerms
+from safelaunch_agent.protocol.job_state import JobTerms, RecoveryTerms
 from safelaunch_agent.recovery.time_limit import TimeLimit
-from simulation import hang_promises, promises
+from simulation import hang_promises, promises, recovery_promises
 
 WARN_BEFORE = 4.0
 
 
 class Store:
-    def __init__(self, head):
-        self._head = head
+    def __init__(self, owner):
+        self.owner = owner  # the head, or under --recover a host
         self.is_open, self.stopped_at = True, None
 
     @property
@@ -28,13 +29,13 @@ class Store:
 
     def set_stopped(self, stopped):
         if self.is_open and stopped != self.is_stopped:
-            self.stopped_at = self._head.world.now if stopped else None
-            self._head.handle(events.StoreSeen(stopped))
+            self.stopped_at = self.owner.world.now if stopped else None
+            self.owner.handle(events.StoreSeen(stopped))
 
     def end(self):
         if self.is_open:
             self.is_open = False
-            self._head.handle(events.StoreExited("ended"))
+            self.owner.handle(events.StoreExited("ended"))
 
 
 class Allocation:
@@ -80,11 +81,18 @@ class Head:
     def __init__(self, world, host):
         self.world, self.host = world, host
         limits = {"max_restarts": world.restarts, "check": world.check}
+        if world.recovers:
+            nodes = tuple(f"node{n + 1}" for n in range(world.size + world.spares))
+            no_requeue = world.random.choice(["", "", "it is forbidden"])
+            limits |= {"agents": len(nodes), "recovery": RecoveryTerms(nodes, "node1", no_requeue)}
+        self.history, self.places = [], {}
         job = JobTerms(host.info, world.timeouts, "run", "node0:1", 2, **limits)
         self.machine = Coordinator(job, host.clock())
         self.store = Store(self)
         self.store.is_open = False
-        self.allocation = Allocation(self) if world.random.random() < 0.15 else None
+        self.allocation = (
+            Allocation(self) if world.random.random() < 0.15 and not world.recovers else None
+        )
         self.exited = self.tick_is_due = False
         self.verdict = None
         self.notices = []
@@ -158,6 +166,13 @@ class Head:
             case do.KillStore():
                 promises.store_is_killed(world)
                 world.after(world.moment(), self.store.end)
+            case do.LookForCheckpoints():
+                world.after(world.moment(), self.handle, events.CheckpointsSeen(0))
+            case do.Record(entry):
+                self.history.append(entry)
+                if isinstance(entry, AttemptBegan):
+                    recovery_promises.attempt_starts(world)
+                    self.checks |= {state.attempt} if state.checking else set()
             case do.WriteReport(verdict):
                 self.verdict = verdict
                 promises.head_concludes(world, verdict)

@@ -1,13 +1,17 @@
 """One simulated machine: a real `Node`, with made-up ranks and a made-up guard."""
 
+import signal
+
 from safelaunch_agent.model import events
 from safelaunch_agent.model import instructions as do
+from safelaunch_agent.model.incidents import Cause, Incident
 from safelaunch_agent.model.messages import AgentKilled, Directive
 from safelaunch_agent.model.phases import Phase
 from safelaunch_agent.model.timeouts import IMPATIENT_SILENCE
 from safelaunch_agent.protocol import signals
 from safelaunch_agent.protocol.node import Node
 from simulation import promises
+from simulation.head import Store
 from simulation.rank import Rank
 from simulation.training import Training, TrainingRank
 
@@ -18,12 +22,15 @@ class Host:
         self._asleep = born - world.random.random() * 1000  # no two clocks agree
         self._pauses, self._paused_at, self._deferred = 0, None, []
         head = "node0" if world.hosts else None
-        self.machine = Node(info, head, world.timeouts, world.stop_signals, born - self._asleep)
+        self.machine = Node(
+            info, head, world.timeouts, world.stop_signals, born - self._asleep, world.recovers
+        )
         self.ranks, self.placements = [], {}
         self.has_descendants = self.killed = False
         self.guard_was_heard = False
         self.verdict = None
-        self.is_unfit = False
+        self.is_unfit = self.is_flaky = False
+        self.store = None
         self.signalled = self.signalled_in_time = False  # somebody has really told it to stop
         self.has_seen_stop = False  # by the agent's own judgement
         self.out_of_touch = False  # for long enough that either side may give the other up
@@ -56,6 +63,13 @@ class Host:
         self._pauses += 1
         if not self.paused:
             self._paused_at = self.world.now
+            if self.world.recovers and self.world.suspended_at is None:
+                patience = self.world.timeouts.heartbeat + self.world.timeouts.beat_interval
+                self.world.after(patience, self._guard_misses_agent, self._paused_at)
+
+    def _guard_misses_agent(self, since):
+        for rank in self.live_ranks if self._paused_at == since else ():
+            rank.exit(-signal.SIGKILL)
 
     def resume(self):
         self._pauses -= 1
@@ -108,15 +122,27 @@ class Host:
         world, head = self.world, self.world.head
         match instruction:
             case do.SendStatus(status):
+                if self is head.host and head.allocation:
+                    head.allocation.limit.note_signals(status.signals, world.now)
                 world.send(self, head.host, head.handle, status)
+            case do.OpenStore():
+                self.store = Store(self)
+                if self.name in head.machine.state.roster.members:
+                    head.store = self.store
+            case do.CloseStore() | do.KillStore():
+                if self.store is head.store:
+                    is_killed = isinstance(instruction, do.KillStore)
+                    (promises.store_is_killed if is_killed else promises.store_closes)(world)
+                world.after(world.moment(), self.store.end)
+            case do.CheckSpare() if self.is_unfit:
+                unfit = Incident(Cause.NODE_BROKEN, self.name, "a GPU is lost")
+                world.after(0, self.handle, events.Fault(unfit))
             case do.StartRanks(placement):
                 promises.ranks_start(self, placement)
                 self._start_ranks(placement)
             case do.SignalRank(local_rank, number, only_if_caught):
                 self.ranks[local_rank].signal(number, only_if_caught)
             case do.NotifyRank(local_rank, number):
-                if self is head.host and head.allocation:
-                    head.allocation.limit.note_signal(world.now)
                 self.ranks[local_rank].notify(number)
             case do.OrderRank(local_rank, order, call):
                 self.ranks[local_rank].obey(order, call)
@@ -135,6 +161,7 @@ class Host:
             case do.Exit(verdict):
                 self.verdict = verdict
                 promises.node_concludes(self, verdict)
+                self._lose_store()
                 if self is not head.host:
                     world.after(
                         world.slowest,
@@ -176,13 +203,22 @@ class Host:
         self.killed = True
         for rank in self.live_ranks:
             rank.dying = True
-        world.after(0 if with_guard else 1, self._end_ranks, with_guard)
+        world.after(0 if with_guard else 0.2 if world.recovers else 1, self._end_ranks, with_guard)
+        self._lose_store()
         if self is head.host:
             world.head_is_gone()
             return
         world.send(self, head.host, head.handle, events.HungUp(self.name))
+        if world.recovers:
+            refusal = events.HungUp(self.name, refused=True)
+            world.after(world.slowest, world.send, self, head.host, head.handle, refusal)
         if not with_guard:
             world.send(self, head.host, head.handle, AgentKilled(self.name, clear=False))
+
+    def _lose_store(self):
+        """SLURM ends all that an agent leaves."""
+        if self.store:
+            self.store.is_open = False
 
     def _end_ranks(self, with_guard):
         for rank in self.ranks:

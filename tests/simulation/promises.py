@@ -117,7 +117,9 @@ def head_concludes(world, verdict):
     assert not hides_stop, "a stop is reported as a planned restart"
     assert not world.only_fault("a_ctl_restart"), "a restart that was asked for fails the job"
     assert not world.only_victim("a_node_joins"), "a node's joining fails the job"
-    can_be_spared = world.only_victim("a_bad_gpu") and world.least < len(world.hosts)
+    can_be_spared = (
+        world.only_victim("a_bad_gpu") and world.least < len(world.hosts) - world.recovers
+    )
     assert not can_be_spared, "a node that the job can do without fails it"
 
 
@@ -131,6 +133,8 @@ def node_concludes(host, verdict):
     late = not host.placements and world.head.exited
     cut_off = host.is_out_of_touch() or host.missed_verdict or world.head.host.killed
     dropped = any(rank.fails_check for rank in host.ranks)
+    if world.recovers:
+        dropped = verdict.root_cause and verdict.root_cause.host == host.name
     if not (left or late or cut_off or dropped):
         assert verdict == world.head.verdict, f"{host.name} has another verdict than the head"
 

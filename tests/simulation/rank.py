@@ -61,7 +61,8 @@ class Rank:
             self.say(AsksForStop())
 
     def finish(self):
-        if self.fails_check:
+        is_doomed = self.running and (self.host.is_flaky or self.number == self.world.bad_rank)
+        if self.fails_check or (is_doomed and not self.checking):
             self.crash(1)
         elif self.running and self.world.head.store.is_stopped:
             self.later(1, self.finish)

@@ -1,7 +1,7 @@
 """Runs the production state machines in a made-up world, where one seed decides everything.
 
-Time, the network, the ranks and the store are simulated. The checks are in `promises.py` and
-`hang_promises.py`.
+Time, the network, the ranks and the store are simulated. The checks are in `promises.py`,
+`hang_promises.py` and `recovery_promises.py`.
 """
 
 import heapq
@@ -15,7 +15,7 @@ from safelaunch_agent.model import events
 from safelaunch_agent.model.job_spec import Check
 from safelaunch_agent.model.messages import NodeInfo
 from safelaunch_agent.model.timeouts import Timeouts
-from simulation import faults, hang_promises, promises
+from simulation import faults, hang_promises, promises, recovery_promises
 from simulation.head import Head
 from simulation.host import Host
 
@@ -47,6 +47,10 @@ class World:
         if self.trains:
             hang, only_warns = pick([HANG_TIMEOUT, math.inf]), self.random.random() < 0.25
             self.timeouts = replace(TIMEOUTS, hang=hang, only_warns=only_warns)
+        self.recovers = seed % 4 == 3 and self.size <= 8  # then node0 is a head with no ranks
+        self.spares = pick([0, 1, 1, 2]) if self.recovers else 0
+        self.restarts += 3 * self.recovers
+        self.bad_rank = None  # it fails wherever it runs
         self.trainings = {}  # by attempt
         self.culprit = None  # the rank that holds the job for good, and since when
         self.suspended_at, self._suspended_for = None, 0.0
@@ -59,14 +63,21 @@ class World:
             "has",
             f"{self.least}:{self.size} nodes, {self.restarts} restarts, loss {self.loss}, "
             f"check {self.check.value}, hang timeout {self.timeouts.hang}"
+            f"{f', recovers with {self.spares} spares' * self.recovers}"
             f"{', only warns' * self.timeouts.only_warns}{', trains' * self.trains}",
         )
         self.head = Head(self, self.add_host(delay=0))
         self.every_tick(self.head)
-        for _ in range(pick([self.size, self.size, self.least]) - 1):
+        for _ in range(
+            self.size + self.spares
+            if self.recovers
+            else pick([self.size, self.size, self.least]) - 1
+        ):
             self.add_host(delay=self.random.random())
         self.planned_faults, self.last_fault = faults.schedule(self)
-        if seed % 2 and "a_node_joins" not in self.planned_faults:  # as in one step of SLURM's
+        if (
+            seed % 2 and not self.recovers and "a_node_joins" not in self.planned_faults
+        ):  # as in one step of SLURM's
             state = self.head.machine.state
             state.job = replace(state.job, agents=len(self.hosts))
 
@@ -159,4 +170,6 @@ class World:
             promises.after_each_step(self)
         promises.at_the_end(self)
         hang_promises.at_the_end(self)
+        if self.recovers:
+            recovery_promises.at_the_end(self)
         return self

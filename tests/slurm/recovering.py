@@ -12,9 +12,10 @@ on_four_nodes = pytest.mark.parametrize("slurm", ["fragile"], indirect=True)
 HEADING = "#SBATCH --no-kill --requeue"
 
 
-def submit(slurm, *options, code="", nodes=3, heading=HEADING, script=CASES / "recovering_job.py"):
+def submit(slurm, *options, code="", nodes=3, heading=HEADING, command=()):
     slurm.lab.env["TMPDIR"] = "/dev/shm"  # each node's own: nobody cleans up on one that is killed
-    words = ["safelaunch", "--recover", "--nnodes=2", *options, str(script), *[code] * bool(code)]
+    command = map(str, command or (CASES / "recovering_job.py", code))
+    words = ["safelaunch", "--recover", "--nnodes=2", *options, *command]
     return slurm.sbatch(f"{heading}\nexec {shlex.join(words)}", f"--nodes={nodes}")
 
 

@@ -10,7 +10,7 @@ pytestmark = [without_torch, on_four_nodes]
 
 @pytest.mark.parametrize("nodes", [2, 3], ids=["exchange", "spare"])
 def test_an_error_that_follows_its_rank_ends_the_job_after_three_attempts(slurm, nodes):
-    run = submit(slurm, code="rank == 1 and {}['label']", nodes=nodes)
+    run = submit(slurm, "--heartbeat-timeout=10", code="rank == 1 and {}['label']", nodes=nodes)
     assert run.finish() == 1
     assert run.output.count("rank 1 of 2 on node02") == 2 and run.output.count("rank 1 of 2") == 3
     assert "root cause: rank 1 on node0" in run.notices[-1]
@@ -28,7 +28,7 @@ def test_an_error_that_stays_with_its_node_has_a_spare_swapped_in(slurm):
 
 
 def test_a_job_that_saves_between_its_crashes_goes_on(slurm):
-    crash = "time.sleep(1); pathlib.Path('model.pt').touch(); 1 / 0"
+    crash = "pathlib.Path('model.pt').touch(); 1 / 0"
     run = submit(slurm, code=f"if restarts < 4 and rank == restarts % 2: {crash}")
     run.expect("restart 4 of 100")
     assert finish(slurm, run) == 0

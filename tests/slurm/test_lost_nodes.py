@@ -88,7 +88,7 @@ def test_without_a_spare_the_job_is_requeued_and_keeps_its_exclusions(slurm):
     heading = "#SBATCH -k --requeue --exclude=node04"
     run = submit(slurm, code="node == 'node02' and sys.exit(94)", nodes=2, heading=heading)
     run.expect("rank 1 of 2 on node03")
-    assert "ExcNodeList=node[02,04]" in slurm.ask("scontrol", "show", "job", run.job)
+    assert "ExcNodeList=node04,node02" in slurm.ask("scontrol", "show", "job", run.job)
     assert finish(slurm, run) == 0
     assert "warning" not in run.output
     assert "succeeded, after 2 attempts in 2 allocations" in history(slurm, run)

@@ -79,7 +79,6 @@ class Agent:
         self._head: Head | None = None
         self._attempt: Attempt | None = None
         self._sweeping: asyncio.Task[None] | None = None
-        self._outliving: asyncio.Task[None] | None = None
         self._joined: Joined
 
         self._console = console = Console(spec.print_events)
@@ -98,7 +97,7 @@ class Agent:
         self._announcer = Announcer(spec, console.say)
         self._recovery: RecoveryNode | None = None
         if spec.recovery and has_ranks:
-            self._recovery = RecoveryNode(spec, spec.recovery, self._guard, console, self._post)
+            self._recovery = RecoveryNode(spec, self._guard, console, self._post, self._first_stop)
         self._launcher = LauncherLink()
         self._rank_socket = RankSocket(folder, spec.timeouts.beat_interval, console, self._post)
         self._ctl = CtlOnNode(
@@ -129,7 +128,7 @@ class Agent:
             if not self._verdict.done():
                 self._verdict.set_result(verdict)
             if self._recovery:  # the head speaks for the job
-                return await self._leave_to_head(verdict)
+                return await self._leave_to_head(self._recovery, verdict)
             if again := self._next_meeting(verdict):
                 return again
             if not self._head:
@@ -173,11 +172,15 @@ class Agent:
         spec, say = self._spec, self._console.say
         joining = Joining(spec, self._node_id, say, self._post, self._ctl.hear_head, cleanup)
         store_port = self._recovery.store_port if self._recovery else 0
+        if self._recovery:
+            self._recovery.batch_host.watch()
         joined = await first_of(
             joining.join(self._become_head, store_port), asyncio.shield(self._first_stop)
         )
         if isinstance(joined, Signalled):
             return Verdict(stop_request(HOST, joined.number, joined.by_ctl))
+        if self._recovery:
+            self._recovery.batch_host.stop_watching()
         self._joined, self._job_id, self._head = joined, joined.head_id, joined.head
         self._ctl.connect(self._job_id, joined.to_head.send)
         if joined.head_address:
@@ -205,9 +208,8 @@ class Agent:
         parts = self._guard, self._console, self._report, self._allocation, self._announcer
         return Head(self._spec, info, listener, keys, *parts, self._post)
 
-    async def _leave_to_head(self, verdict: Verdict) -> int:
-        if self._outliving:
-            await self._outliving
+    async def _leave_to_head(self, recovery: RecoveryNode, verdict: Verdict) -> int:
+        await recovery.batch_host.wait_until_settled()
         await self._write_last_lines(None if self._node else verdict)
         return 0 if self._node else verdict.exit_code
 
@@ -223,9 +225,7 @@ class Agent:
 
     async def _conclude_job(self, verdict: Verdict) -> None:
         allocation, announcer = self._allocation, self._announcer
-        if allocation and await allocation.requeue_if_due(
-            verdict, self._first_stop.done(), announcer
-        ):
+        if allocation and await allocation.requeue_if_due(verdict, self._first_stop, announcer):
             # Or the batch script's next line would start, as if the training were complete.
             await first_of(asyncio.shield(self._first_stop), asyncio.sleep(TERM_AFTER_REQUEUE))
         else:
@@ -298,14 +298,8 @@ class Agent:
                 case _:
                     assert self._recovery
                     self._recovery.perform(instruction)
-        if self._recovery and self._node.has_lost_head and not self._outliving:
-            # At once, and not when the ranks have ended: SLURM may soon kill us.
-            assert self._joined.endpoint
-            silence = self._node.silence(clock.now())
-            outliving = self._recovery.outlive_head(
-                self._joined.endpoint, silence, self._first_stop
-            )
-            self._outliving = spawn(outliving)
+        if self._recovery and self._node.has_lost_head:
+            self._recovery.batch_host.watch(self._node.silence(clock.now()))
 
     def _start_attempt(self, placement: Placement) -> None:
         if self._recovery:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Mapping
 
 from safelaunch_agent.daemon.announcer import Announcer
-from safelaunch_agent.model.events import NodeEvent, Preempted
+from safelaunch_agent.model.events import NodeEvent, Preempted, Signalled
 from safelaunch_agent.model.incidents import Verdict
 from safelaunch_agent.model.instructions import Requeue, Say
 from safelaunch_agent.model.job_spec import SlurmJob
@@ -15,7 +15,7 @@ from safelaunch_agent.model.wording import some_of
 from safelaunch_agent.recovery.time_limit import LONGEST_POLL, TimeLimit
 from safelaunch_agent.slurm import commands
 from safelaunch_agent.slurm.commands import SlurmError
-from safelaunch_agent.system.tasks import in_thread, spawn
+from safelaunch_agent.system.tasks import first_of, in_thread, spawn
 
 
 class AllocationWatch:
@@ -60,18 +60,24 @@ class AllocationWatch:
     def note_signals(self, counts: Mapping[int, int]) -> None:
         self._limit.note_signals(counts, time.monotonic())
 
-    async def requeue_if_due(self, verdict: Verdict, stopped: bool, announcer: Announcer) -> bool:
+    async def requeue_if_due(
+        self, verdict: Verdict, stop: asyncio.Future[Signalled], announcer: Announcer
+    ) -> bool:
         """If it returns True, SLURM's SIGTERM follows."""
-        step = self._limit.after_job(verdict, stopped, time.monotonic())
+        step = self._limit.after_job(verdict, stop.done(), time.monotonic())
         if isinstance(step, Say):
             self._say(step.text)
         if not isinstance(step, Requeue):
             return False
+        facts = await first_of(asyncio.shield(stop), self._await_facts())
+        # One that was cancelled meanwhile must stay so, and survivors may have requeued it.
+        if (
+            isinstance(facts, Signalled)
+            or facts.state != "RUNNING"
+            or facts.requeues != self._job.requeues
+        ):
+            return False
         try:
-            facts = await in_thread(commands.job_facts, self._job.id)
-            # One that was cancelled meanwhile must stay so, and survivors may have requeued it.
-            if (facts.state, facts.requeues) != ("RUNNING", self._job.requeues):
-                return False
             bad = announcer.bad_nodes
             self._say(step.notice + (f", without {some_of(bad)}" if bad else ""))
             announcer.note_requeue(str(verdict.root_cause or "the time limit was near"), verdict)
@@ -82,6 +88,15 @@ class AllocationWatch:
         except SlurmError as error:
             self._say(f"warning: SLURM did not requeue the job: {error}; submit it with --requeue")
         return False
+
+    async def _await_facts(self) -> commands.JobFacts:
+        """To leave while the controller is out of reach would be to end the job for good."""
+        while True:
+            try:
+                return await in_thread(commands.job_facts, self._job.id)
+            except SlurmError as error:
+                self._say(f"waiting for SLURM, to have the job requeued: {error}")
+                await asyncio.sleep(LONGEST_POLL)
 
     async def _ask_for_end(self) -> None:
         self._asked_at = time.monotonic()

@@ -7,7 +7,7 @@ import re
 import time
 from collections.abc import Iterable
 
-TIME_TO_LOOK = 1.0
+TIME_TO_LOOK = 0.5  # a restart waits for it
 SAVED = re.compile(
     r"\.(pt|pth|ckpt|safetensors|distcp|bin|pkl|npz|npy)$"
     r"|ckpt|checkpoint|snapshot|state|resum|latest|step|epoch|progress",

@@ -131,7 +131,7 @@ class Coordinator:
             outcome = state.root_cause() or self._gathering.is_complete()
             if isinstance(outcome, Incident):
                 self._finish(recovery.after_gathering(outcome) if recovery else outcome)
-            elif outcome:
+            elif outcome and not (recovery and recovery.awaits_evidence):
                 self._start()
         elif state.phase is not Phase.FINISHED:
             self._watch_the_ending()

@@ -46,6 +46,7 @@ class Recovering:
         self._trial = False  # a suspect has another node's ranks
         self._failed_at: float | None = None
         self.wants_requeue = False
+        self._look_for_checkpoints()
 
     def hear(self, event: RecoveryEvent) -> None:
         state = self._state
@@ -53,8 +54,7 @@ class Recovering:
             self.bad_nodes.hear_slurm(event.reasons)
         elif isinstance(event, CheckpointsSeen):
             self._looks -= 1
-            is_closing_look = self._noticed is not None and not self._looks
-            self._saved |= is_closing_look and event.newest > self._newest_checkpoint
+            self._saved |= event.newest > self._newest_checkpoint  # `begin_attempt` resets it
             self._newest_checkpoint = max(self._newest_checkpoint, event.newest)
         elif state.attempt < 0 and not state.verdict:
             what = f"srun exited with code {event.exit_code} before the job could start"
@@ -83,7 +83,6 @@ class Recovering:
         self._attempt += 1
         self._began, self._noticed, self._failed_at, self._saved = state.now, None, None, False
         state.out.append(Record(AttemptBegan(state.checking)))
-        self._look_for_checkpoints()
 
     def note_failure(self) -> None:
         """Now, since what a script saves while it is being stopped is no sign of progress."""
@@ -111,6 +110,8 @@ class Recovering:
             step, cure = self._cure(cause, finding, nodes, ended.failure)
         self.bad_nodes.record()
         state.out.append(Record(replace(ended, cause=str(cause or ""), cure=cure)))
+        if isinstance(step, Restart):
+            self._look_for_checkpoints()  # as the next attempt finds them
         return step
 
     def after_gathering(self, cause: Incident) -> Incident:
@@ -121,7 +122,8 @@ class Recovering:
         cause = bad.find_common_cause() or cause
         if len(bad.missing) == len(self._terms.nodes):  # it is not for each of them to answer for
             return cause
-        bad.reasons = dict.fromkeys(sorted(bad.missing), "its agent never joined") | bad.reasons
+        if cause.cause is Cause.JOIN_TIMEOUT:
+            bad.reasons = dict.fromkeys(sorted(bad.missing), "its agent never joined") | bad.reasons
         bad.record()
         self.wants_requeue = not self._terms.no_requeue
         return replace(cause, details=(*cause.details, self._describe_want_of_nodes()))

@@ -95,7 +95,8 @@ def timing_of(
     ready = stop if never_joined else min(max(joined, default=began), stop)
     # The median, since a rank that only serves the others makes no progress in a healthy job.
     progress = [node.on_heads_clock(end.last_progress) for node, end in ends if end.last_progress]
-    last = statistics.median(progress) if progress and noticed is not None else stop
+    lost = [node.heard for node in nodes if not node.status.ends]
+    last = min([statistics.median(progress or [stop]), *lost]) if noticed is not None else stop
     return AttemptEnded(
         start_up=max(ready - began, 0.0),
         detection=max(stop - max(last, ready), 0.0),

@@ -1,0 +1,53 @@
+"""What must hold under --recover, beside all the other promises."""
+
+from safelaunch_agent.model.job_history import AttemptBegan, AttemptEnded, bad_nodes
+
+NODE_FAULTS = (
+    *("a_drain", "a_lasting_cut", "the_agent_is_killed", "the_agent_and_guard_are_killed"),
+    "a_flaky_node",
+)
+PASSING_FAULTS = ("a_rank_crashes", "the_store_dies", "a_reconnect")
+
+
+def attempt_starts(world):
+    head, state = world.head, world.head.machine.state
+    assert not head.host.signalled_in_time, "a job that was stopped starts again"
+    assert state.restarts <= world.restarts, "too many restarts"
+    for host in world.hosts.values():
+        assert not host.live_ranks, f"a rank of {host.name} runs beside the next attempt"
+    now = {each.node.name: each.placement.node_rank for each in state.roster.placed}
+    assert head.host.name not in now, "the head is given ranks"
+    assert not now.keys() & bad_nodes(head.history).keys(), "a bad node is given ranks"
+    assert sorted(now.values()) == list(range(len(now))), "the node ranks have gaps"
+    before, head.places = head.places, now
+    moved = [name for name, place in before.items() if now.get(name, place) != place < len(now)]
+    cures = [each.cure for each in head.history if isinstance(each, AttemptEnded)]
+    assert not moved or cures[-1].startswith("exchanging"), "a node that stays loses its ranks"
+
+
+def at_the_end(world):
+    head = world.head
+    if not world.is_calm or head.verdict is None:
+        return
+    verdict, bad = head.verdict, bad_nodes(head.history)
+    attempts = sum(isinstance(each, AttemptBegan) and not each.checking for each in head.history)
+    failed_check = any(rank.fails_check for rank in world.all_ranks)  # one is enough
+    if not world.faults or (world.only_fault(*PASSING_FAULTS) and not failed_check):
+        assert verdict.root_cause is None, "a passing fault ends the job"
+        assert not bad, "a passing fault is blamed on a node"
+    if world.only_fault("bad_code"):
+        assert verdict.root_cause and not verdict.wants_requeue, "a crash loop goes on"
+        assert attempts == 3, "a crash loop takes other than three attempts"
+        assert not bad, "bad code is blamed on a node"
+    victim = next(filter(None, map(world.only_victim, NODE_FAULTS)), None)
+    if victim:
+        assert bad.keys() <= {victim.name}, "a good node is blamed"
+        has_enough = world.size + world.spares > world.least
+        # With no second node, nothing can tell a bad one from bad code.
+        is_untestable = victim.is_flaky and world.size + world.spares == 1
+        if has_enough:
+            assert verdict.root_cause is None, "a node that the job can do without ends it"
+        elif verdict.root_cause and not is_untestable:
+            assert victim.name in bad, "a bad node goes unnamed"
+            may_requeue = not head.machine.state.job.recovery.no_requeue
+            assert verdict.wants_requeue == may_requeue, "a job without a spare is not requeued"
