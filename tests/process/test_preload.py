@@ -103,3 +103,15 @@ def test_an_import_that_hangs_is_subject_to_the_hang_timeout(lab):
     run = lab.launch("--preload=common", "--hang-timeout=2", lab.script(""))
     assert run.finish() == 1
     assert "made no progress" in run.notices[-1]
+
+
+def test_a_fork_has_nothing_of_ours_left_to_import(lab):
+    """It would be paid again at each restart."""
+    lab.script("import sys\nloaded = set(sys.modules)", "early.py")
+    script = lab.script("""
+        import early, sys
+        print([name for name in sys.modules.keys() - early.loaded if "safelaunch" in name])
+    """)
+    lab.hide_torch()
+    run = lab.launch("--preload=early", script)
+    assert run.finish() == 0 and run.lines == ["[]"]

@@ -14,8 +14,9 @@ from collections.abc import Callable
 from typing import Any
 
 from safelaunch_agent.process import guard_messages as messages
-from safelaunch_agent.process import preloading
+from safelaunch_agent.process import preloading, store_process
 from safelaunch_agent.process.guard_process import GuardProcess, become_rank
+from safelaunch_agent.rank.startup import parts  # noqa: F401  # or each fork would import it
 from safelaunch_agent.system import linux
 
 
@@ -97,8 +98,6 @@ class ForkingGuard(GuardProcess):
             os.close(writer)
 
     def _become_store(self, request: messages.ForkStore, listener: int, lifeline: int) -> None:
-        from safelaunch_agent.process import store_process
-
         os.setsid()
         self._let_go(keep_console=False)
         store_process.serve(store_process.StoreConfig(request.patience, listener, lifeline))
