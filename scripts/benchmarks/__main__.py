@@ -3,10 +3,11 @@
 import argparse
 import statistics
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
-from benchmarks import jobs, scale, steps
+from benchmarks import jobs, recovery, scale, steps
 
 LAUNCHERS = "safelaunch", "torchrun"
 
@@ -59,6 +60,7 @@ REACTIONS = {
     ),
 }
 TABLES = ("reactions", "scale")
+NEEDS_ROOT = "recovery"  # so it runs only if it is named
 
 
 def summarise(values: Sequence[float], unit: str) -> str:
@@ -98,13 +100,25 @@ def print_scale(runs: int) -> None:
         print(f"| {nodes} | {' | '.join(cells)} |", flush=True)
 
 
+def print_recovery(runs: int) -> None:
+    print("\n| Under --recover | Result | Target |\n|---|---|---|")
+    for rank, title, most in ((1, "A node's agent", 5), (0, "The agent with the store", 15)):
+        times = [recovery.swap(rank) for _ in range(runs)]
+        verdict = f"{most} s: {'met' if max(times) <= most else 'MISSED'}"
+        print(f"| {title} dies | {summarise(times, 's')} | {verdict} |", flush=True)
+    with ThreadPoolExecutor() as pool:  # the steps mostly sleep, so the two can share the machine
+        ours, theirs = pool.map(recovery.share_of_kept_steps, LAUNCHERS)
+    verdict = f"90%: {'met' if ours >= 90 else 'MISSED'}"
+    print(f"| Time in steps that are kept | {ours:.1f}%; torchrun {theirs:.1f}% | {verdict} |")
+
+
 def main() -> None:
-    known = [*BENCHMARKS, *TABLES]
+    known = [*BENCHMARKS, *TABLES, NEEDS_ROOT]
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(known))
     args = parser.parse_args()
-    names = args.names or known
+    names = args.names or known[:-1]
     if unknown := set(names) - set(known):
         parser.error(f"there is no benchmark {unknown.pop()}")
     if compared := [each for name, each in BENCHMARKS.items() if name in names]:
@@ -115,6 +129,8 @@ def main() -> None:
         print_reactions(args.runs)
     if "scale" in names:
         print_scale(min(args.runs, 3))
+    if NEEDS_ROOT in names:
+        print_recovery(args.runs)
 
 
 if __name__ == "__main__":
