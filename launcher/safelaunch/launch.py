@@ -1,6 +1,10 @@
 """`python -m safelaunch.launch` stands in for `python -m torch.distributed.launch`."""
 
-from safelaunch.main import main
+from functools import partial
+
+import safelaunch.main
+
+main = partial(safelaunch.main.main, legacy=True)
 
 if __name__ == "__main__":
-    main(legacy=True)
+    main()

@@ -17,7 +17,7 @@ import psutil
 ROOT = Path(__file__).parents[2]
 TRAINING = ROOT / "tests/cases/checkpointed_training.py"
 NODES = 5  # two with ranks, and three spares
-STEP, GROUPS_TIMEOUT = 0.1, 10
+STEP, GROUPS_TIMEOUT, PATIENCE = 0.1, 10, 120
 FAULTS = ("kill a rank", "stall a rank", "kill a node", "kill a rank", "stall a rank", "cut a node")
 LINES = {
     "safelaunch": "exec safelaunch --nnodes 2 --recover --preload torch "
@@ -50,7 +50,10 @@ class Job:
         )
 
     def find(self, pattern: str, count: int = 0) -> list:
-        while len(found := re.findall(pattern, (self.folder / "log").read_text())) < count:
+        deadline = time.monotonic() + PATIENCE
+        while len(found := re.findall(pattern, log := (self.folder / "log").read_text())) < count:
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"no {pattern!r} in:\n{log[-3000:]}")
             time.sleep(0.05)
         return found
 

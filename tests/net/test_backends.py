@@ -78,3 +78,21 @@ def test_an_unknown_backend_gets_one_line(lab):
     assert run.finish() == 1
     (line,) = run.lines
     assert "'zookeeper' is not registered" in line
+
+
+def test_the_survivors_of_a_lost_head_meet_again_through_etcd(lab, etcd):
+    script = lab.script("""
+        import os, signal
+        restarts = os.environ["TORCHELASTIC_RESTART_COUNT"]
+        print("rank", os.environ["RANK"], "after", restarts)
+        restarts == "1" or signal.pause()
+    """)
+    options = "--nnodes=2", "--max-restarts=1", "--rdzv-backend=etcd", f"--rdzv-endpoint={etcd}"
+    job = Nodes(lab.launch(*options, script) for _ in range(2))
+    head, other = sorted(job, key=lambda run: run.expect(r"rank (\d) after 0"))
+    head.process.kill()
+    job = Nodes([other, lab.launch(*options, script)])
+    assert job.finish() == [0, 0]
+    assert sorted(run.expect(r"rank (\d) after 1")[0] for run in job) == ["0", "1"]
+    assert "looks for the other nodes again" in other.output
+    head.finish()

@@ -17,13 +17,14 @@ from safelaunch_agent.model.incidents import Cause, Verdict
 from safelaunch_agent.model.job_spec import Check
 from safelaunch_agent.model.messages import Directive, Hold, NodeStatus
 from safelaunch_agent.model.phases import Stage
-from safelaunch_agent.protocol import ctl_requests, node, signals, transitions
+from safelaunch_agent.protocol import ctl_requests, node, roster, signals, transitions
+from safelaunch_agent.protocol.bad_nodes import BadNodes
 from safelaunch_agent.protocol.coordinator import Coordinator
 from safelaunch_agent.protocol.membership import Membership
 from safelaunch_agent.protocol.roster import Member, Roster
 from safelaunch_agent.protocol.stopping import Stopping
 from safelaunch_agent.protocol.stuck_ranks import StuckRanks
-from safelaunch_agent.recovery import restarts
+from safelaunch_agent.recovery import blame, restarts
 from safelaunch_agent.recovery.time_limit import TimeLimit
 from simulation.world import World
 
@@ -372,3 +373,40 @@ def a_stopped_store_goes_unnoticed(patch):
 @bug("may still serve is killed", suffers("the_store_is_stopped"))
 def a_store_that_goes_on_stays_suspect(patch):
     _overlook_store(patch, stopped=False)
+
+
+# --recover
+
+
+def recovers(fault):
+    return lambda world: world.recovers and fault in world.planned_faults
+
+
+@bug("runs beside the next attempt", recovers("a_lasting_cut"))
+def a_node_that_is_cut_off_takes_its_time(patch):
+    patch.setattr(node.Node, "_is_given_up", lambda self, now: False)
+
+
+@bug("loses its ranks", recovers("a_drain"))
+def a_spare_is_put_last(patch):
+    patch.setattr(roster, "_keeping_places", list)
+
+
+@bug("other than three attempts", recovers("bad_code"))
+def a_crash_loop_gets_another_chance(patch):
+    patch.setattr(blame, "SAME_ERRORS", 4)
+
+
+@bug("bad code is blamed on a node", recovers("bad_code"))
+def a_suspect_is_never_cleared(patch):
+    patch.setattr(BadNodes, "clear", lambda self, names: None)
+
+
+@bug("a bad node is given ranks", recovers("a_flaky_node"))
+def a_bad_node_stays(patch):
+    patch.setattr(BadNodes, "send_away", lambda self, member: None)
+
+
+@bug("goes unnamed", recovers("a_flaky_node"))
+def ranks_are_not_exchanged(patch):
+    patch.setattr(Roster, "exchange", lambda self, member: member)

@@ -44,7 +44,9 @@ def agent_on(slurm, node):
     (agent,) = [
         each
         for each in slurm.lab.processes()
-        if each.cmdline()[1:] == ["-m", "safelaunch"] and each.environ()["SLURMD_NODENAME"] == node
+        if "python" in each.name()
+        and "safelaunch.main" in each.cmdline()[-1]
+        and each.environ()["SLURMD_NODENAME"] == node
     ]
     return agent
 

@@ -1,11 +1,11 @@
 """--recover, when ranks fail: is it the node, or the code?"""
 
 import pytest
-from recovering import bad_nodes, finish, history, on_four_nodes, submit
+from recovering import bad_nodes, finish, history, submit
 
 from harness import without_torch
 
-pytestmark = [without_torch, on_four_nodes]
+pytestmark = [without_torch, pytest.mark.parametrize("slurm", ["three nodes"], indirect=True)]
 
 
 @pytest.mark.parametrize("nodes", [2, 3], ids=["exchange", "spare"])
@@ -37,6 +37,7 @@ def test_a_job_that_saves_between_its_crashes_goes_on(slurm):
 
 
 def test_a_script_can_forbid_a_restart_and_is_told_what_its_job_lacks(slurm):
+    slurm.lab.script("raise SystemExit('the agent has imported this')", "selectors.py")
     run = submit(slurm, code="sys.exit(93)", heading="#SBATCH --no-requeue")
     assert run.finish() == 93
     assert "add: #SBATCH --no-kill" in run.output and "add: #SBATCH --requeue" in run.output
@@ -50,3 +51,18 @@ def test_a_dry_run_shows_the_defaults_and_what_overrides_them(slurm):
     assert "--max-restarts 100, from --recover" in run.output
     assert "--hang-timeout 60.0, from the command line" in run.output
     assert not (slurm.lab.folder / ".state").exists()
+
+
+@pytest.mark.parametrize(
+    ("line", "complaint"),
+    [
+        ("srun -N1 safelaunch --recover", "write `exec safelaunch`, without srun"),
+        ("safelaunch --recover --master-port=29500", "drop the options for an address"),
+        ("safelaunch --recover --nnodes=3", "the allocation has 2 node(s)"),
+        ("safelaunch --recover --history-dir=/proc/none", "cannot keep the job's history in"),
+        ("env -u SLURM_JOB_ID safelaunch --recover", "needs a SLURM job"),
+    ],
+)
+def test_what_cannot_work_is_refused(slurm, line, complaint):
+    run = slurm.sbatch(f"{line} {slurm.lab.script('')}", "--nodes=2")
+    assert run.finish() == 2 and complaint in run.notices[-1]

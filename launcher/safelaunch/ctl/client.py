@@ -4,7 +4,6 @@ import contextlib
 import os
 import re
 import subprocess
-import sys
 import time
 import uuid
 from collections.abc import Iterator
@@ -16,6 +15,7 @@ import zmq
 from safelaunch_agent.model.ctl_messages import SOCKET_NAME, CtlRequest, Identity, JobAnswer, Verb
 from safelaunch_agent.probes import procfs
 from safelaunch_agent.slurm import commands, srun
+from safelaunch_agent.system import helpers
 
 IDENTIFY_TIMEOUT, ANSWER_TIMEOUT, STEP_TIMEOUT = 2.0, 15.0, 60.0
 LOCAL_PAUSE, REMOTE_PAUSE = 1.0, 10.0  # a look through SLURM costs its controller a step
@@ -109,7 +109,13 @@ def _ask_through_slurm(job: str, verb: Verb, signal: int) -> JobAnswer:
     if plain_id is None:
         raise NoJob(f"cannot reach job {job}: it is not running")
     trouble = "no step of it runs safelaunch"
-    relay = sys.executable, "-m", "safelaunch.ctl", "relay", job, verb.value, str(signal)
+    relay = (
+        *helpers.python_command("safelaunch.ctl.commands"),
+        "relay",
+        job,
+        verb.value,
+        str(signal),
+    )
     for node in nodes:
         with contextlib.suppress(subprocess.TimeoutExpired):
             done = srun.run_beside_job(plain_id, node, relay, STEP_TIMEOUT)

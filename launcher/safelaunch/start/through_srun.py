@@ -5,7 +5,6 @@ import secrets
 import shutil
 import signal
 import subprocess
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -21,7 +20,7 @@ from safelaunch_agent.model.wording import exit_code, signal_name
 from safelaunch_agent.output.console import say_now
 from safelaunch_agent.slurm import commands, srun
 from safelaunch_agent.slurm.allocation import Allocation
-from safelaunch_agent.system import linux
+from safelaunch_agent.system import helpers, linux
 
 
 @dataclass(frozen=True)
@@ -47,7 +46,7 @@ def plan(
     survives_loss = size.least < size.most or options.max_restarts > 0 or options.recover
     # Only for an agent that is frozen, and would keep srun waiting after the others have left.
     wait = 0 if survives_loss else round(min(timeouts.last_straggler, 3600))
-    program = sys.executable, "-m", "safelaunch.launch" if legacy else "safelaunch"
+    program = helpers.python_command("safelaunch.launch" if legacy else "safelaunch.main")
     most = allocation.nodes if options.recover else size.most
     command = srun.one_task_per_node(allocation, most, name, wait, program, options.recover)
     return Srun(command, allocation.job_id, name)

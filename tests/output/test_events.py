@@ -1,0 +1,51 @@
+"""--on-event, without SLURM."""
+
+import json
+
+import pytest
+
+from harness import preloaded_torch, without_torch
+
+pytestmark = without_torch
+
+
+def events(lab):
+    return list(map(json.loads, (lab.folder / "events").read_text().splitlines()))
+
+
+@pytest.mark.quick
+def test_a_ranks_text_stays_text_and_a_failing_command_changes_nothing(lab):
+    text = "$(touch hacked) `touch hacked` '; touch hacked #"
+    script = lab.script(f"""
+        import os
+        assert os.environ["TORCHELASTIC_RESTART_COUNT"] == "1", {text!r}
+    """)
+    run = lab.launch("--max-restarts=1", "--on-event=cat >>events; exit 3", script)
+    assert run.finish() == 0
+    failure, end = events(lab)
+    assert failure["root_cause"]["what"] == f"AssertionError: {text}"
+    assert (failure["event"], end["event"], end["exit_code"]) == ("failure", "end", 0)
+    assert run.output.count("warning: --on-event exited with code 3") == 2
+    assert not (lab.folder / "hacked").exists()
+
+
+def test_a_command_that_hangs_holds_no_restart_up_and_is_not_left_behind(lab):
+    script = lab.script("raise SystemExit(7)")
+    run = lab.launch("--max-restarts=2", "--on-event=sleep 600 | cat", script)
+    assert run.finish() == 7
+    assert "restart 2 of 2" in run.notices[1] and "--on-event was killed" in run.notices[2]
+
+
+@preloaded_torch
+def test_a_hang_warning_is_an_event(lab):
+    gate = lab.gate()
+    script = lab.torch_script(f"""
+        rank and open("{gate}").read()
+        dist.barrier()
+    """)
+    command = "--on-event=tee -a events"
+    run = lab.launch("--nproc-per-node=2", "--hang-warning=2", command, script)
+    run.expect('"event":"hang"')
+    gate.write_text("")
+    assert run.finish() == 0
+    assert "rank 1 on" in events(lab)[0]["text"] and events(lab)[-1]["event"] == "end"

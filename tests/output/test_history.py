@@ -1,0 +1,56 @@
+"""A job's history on disk, and what `safelaunch-ctl report JOBID` makes of it."""
+
+import shutil
+
+import pytest
+
+from harness import CASES, CTL
+from safelaunch_agent.model.history_summary import time_spent
+from safelaunch_agent.model.job_history import (
+    AllocationBegan,
+    AttemptBegan,
+    AttemptEnded,
+    JobEnded,
+    NodesJudged,
+    Requeued,
+    bad_nodes,
+)
+from safelaunch_agent.output import history_folder
+
+HISTORY = [
+    AllocationBegan("train.py", "node01", time=1000),
+    AttemptBegan(time=1002),
+    NodesJudged({"node02": "the agent is gone"}, time=1100),
+    AttemptEnded("node02: the agent is gone", "swapping", 10, 30, 4, time=1146),
+    AttemptBegan(time=1147),
+    Requeued("node01: the batch host was lost", detection=50, time=1297),
+    AllocationBegan("train.py", "node03", time=1597, requeues=1),
+    AttemptBegan(time=1598, requeues=1),
+    AttemptEnded(start_up=10, time=1708, requeues=1),
+    JobEnded("succeeded", 0, time=1708, requeues=1),
+]
+
+
+def test_every_second_is_accounted_for():
+    spent = {"training": 300, "start-up": 23, "detection": 80, "restart": 5, "queue": 300}
+    assert time_spent(HISTORY) == spent and sum(spent.values()) == 1708 - 1000
+
+
+def test_a_killed_writer_and_a_head_that_was_given_up_damage_nothing(tmp_path):
+    late = NodesJudged({"node03": "was silent"}, time=1300)
+    for entry in (*HISTORY, late):
+        history_folder.write(tmp_path, entry)
+    (tmp_path / "000-1200.0-empty.json").touch()
+    (tmp_path / ".000-1200.0-draft.json.1234").write_text('{"entry": "Attem')
+    assert history_folder.read(tmp_path) == HISTORY
+    assert list(bad_nodes(history_folder.read(tmp_path))) == ["node02"]
+
+
+@pytest.mark.quick
+def test_a_history_of_format_1_opens_by_its_jobs_id(lab):
+    shutil.copytree(CASES / "history-format-1", lab.folder / "shared/7_2@mini")
+    found, missing = (lab.command(CTL, "report", job, "--history-dir=shared") for job in ("7_2", 7))
+    assert found.finish() == 0
+    assert found.lines[0] == "job 7_2 succeeded, after 3 attempts in 2 allocations"
+    assert "  node02: the agent is gone" in found.lines and "queue 5.0 min (42%)" in found.output
+    assert missing.finish() == 3 and "has no history of job 7;" in missing.output

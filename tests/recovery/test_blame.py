@@ -1,0 +1,120 @@
+"""Bad node or bad code, and the cure for each."""
+
+import random
+
+import pytest
+from msgspec.structs import replace
+
+from safelaunch_agent.model.job_history import AttemptEnded, Failure, Sign
+from safelaunch_agent.recovery.blame import Blame, judge
+from safelaunch_agent.recovery.cures import Cure, Means, choose
+from safelaunch_agent.recovery.progress import Progress
+
+SIGNS = {
+    "!": Sign.HARDWARE,
+    "?": Sign.FAILED_CHECK,
+    "%": Sign.SCRIPT_BLAMES_NODE,
+    "#": Sign.SCRIPT_SAYS_STOP,
+}
+
+
+def failures(story, size):
+    """`+xA1` is: after progress, the error x on node A alone, which had node rank 1.
+
+    The error k is a kill. `xA0B1` strikes two nodes, and `x` none. A last character is in `SIGNS`.
+    """
+    for word in story.split():
+        error, *places = word.strip("+!?%#")
+        nodes = {name: int(place) for name, place in zip(places[::2], places[1::2], strict=True)}
+        rank, sign = next(iter(nodes.values()), None), SIGNS.get(word[-1], Sign.NONE)
+        yield Failure(error, rank, nodes, size, word[0] == "+", error != "k", sign)
+
+
+@pytest.mark.parametrize(
+    ("story", "size", "blame", "nodes"),
+    [
+        ("xA1", 4, Blame.NOBODY, ""),
+        ("xA1 xA1", 4, Blame.SUSPECT, "A"),
+        ("xA1 yA1", 4, Blame.SUSPECT, "A"),
+        ("xA1 xA1 xE1", 4, Blame.CODE, "AE"),
+        ("xA1 xA1 xA0", 4, Blame.NODE, "A"),
+        ("xA1 yA1 zA0", 4, Blame.NODE, "A"),
+        ("xA0 xA0 xA0", 1, Blame.CODE, "A"),
+        ("xA0B1 xA0B1", 2, Blame.NOBODY, ""),
+        ("xA0B1 xA0 xB1", 2, Blame.CODE, "AB"),
+        ("x x x", 4, Blame.CODE, ""),
+        ("kA0 kB1 kC2", 4, Blame.CODE, "ABC"),
+        ("xA0 yB1 xC2 yA0", 4, Blame.NOBODY, ""),
+        ("xA0 yB1 xC2 yA0 xB1", 4, Blame.CODE, "ABC"),
+        # With progress between:
+        ("xA0B1 +xA0B1 +xA0B1 +xA0B1 +xA0B1", 2, Blame.NOBODY, ""),
+        ("xA0B1 xA0B1 +xA0B1 xA0B1", 2, Blame.NOBODY, ""),
+        ("+xA0B1 xA0B1 xA0B1", 2, Blame.CODE, "AB"),
+        ("xA1 +xA1", 4, Blame.NOBODY, ""),
+        ("xA1 +yA1 +xA1", 4, Blame.SUSPECT, "A"),
+        ("xA1 +xA1 +xA1 +xE1", 4, Blame.CODE, "AE"),
+        ("kA1 +kA1 +kA1 +kE1", 4, Blame.NOBODY, ""),
+        ("xA1 +xA1 +xA1 +xA0", 4, Blame.NOBODY, ""),
+        ("xA1 +xA1 +xA1 +xA0 +xA0", 4, Blame.NODE, "A"),
+        ("xA1 +yB2 +xA1 +zC3 +xA1", 4, Blame.NOBODY, ""),
+        ("xA1 +yB2 +xA1 +zC3 +xA1", 64, Blame.SUSPECT, "A"),
+        # With a sign:
+        ("xA1!", 4, Blame.NODE, "A"),
+        ("xA1! xB1! xC1!", 4, Blame.NODE, "C"),
+        ("xA1#", 4, Blame.CODE, ""),
+        ("xA1%", 4, Blame.NODE, "A"),
+        ("xA0B1C2%", 4, Blame.NOBODY, ""),
+        ("xA1% xE1% xF1%", 4, Blame.CODE, "AEF"),
+        ("xA1B2?", 4, Blame.NODE, "AB"),
+        ("xA0B1?", 2, Blame.CODE, ""),
+    ],
+)
+def test_whose_fault_it_is(story, size, blame, nodes):
+    finding = judge(list(failures(story, size)))
+    assert (finding.blame, "".join(finding.nodes)) == (blame, nodes)
+
+
+@pytest.mark.parametrize(
+    ("blame", "size", "fit_nodes", "restarts_left", "can_requeue", "cure"),
+    [
+        (Blame.NOBODY, 4, 5, True, True, Cure.RESTART),
+        (Blame.NOBODY, 4, 5, False, True, Cure.STOP),
+        (Blame.CODE, 4, 5, True, True, Cure.STOP),
+        (Blame.SUSPECT, 4, 4, True, True, Cure.SWAP),
+        (Blame.SUSPECT, 4, 3, True, True, Cure.EXCHANGE),
+        (Blame.SUSPECT, 1, 0, True, True, Cure.RESTART),
+        (Blame.NODE, 4, 4, False, True, Cure.SWAP),
+        (Blame.NODE, 4, 3, False, True, Cure.SHRINK),
+        (Blame.NODE, 3, 2, False, True, Cure.REQUEUE),
+        (Blame.NODE, 3, 2, True, False, Cure.STOP),
+    ],
+)
+def test_the_cheapest_cure(blame, size, fit_nodes, restarts_left, can_requeue, cure):
+    assert choose(blame, Means(size, min(size, 3), fit_nodes, restarts_left, can_requeue)) is cure
+
+
+def test_faults_that_strike_at_random_never_stop_a_job_that_gets_on():
+    for seed in range(200):
+        chance, history = random.Random(seed), []
+        size = chance.choice([2, 8, 512])
+        for _ in range(50):
+            place = chance.randrange(size)
+            history.append(Failure(chance.choice("xyk"), place, {f"n{place}": place}, size, True))
+            assert judge(history).blame in (Blame.NOBODY, Blame.SUSPECT), seed
+
+
+@pytest.mark.parametrize(
+    ("past", "step", "saved", "trained", "has_got_on"),
+    [
+        (AttemptEnded(), None, False, 599, False),
+        (AttemptEnded(), None, False, 600, True),
+        (AttemptEnded(), None, True, 1, True),
+        (AttemptEnded(saved=True), None, False, 9999, False),
+        (AttemptEnded(step=50), 50, False, 9999, False),
+        (AttemptEnded(step=50), 51, False, 1, True),
+    ],
+)
+def test_what_counts_as_progress(past, step, saved, trained, has_got_on):
+    progress = Progress([replace(past, failure=next(failures("x", 1)))])
+    progress.note(step, saved, trained)
+    assert progress.since_last_failure == has_got_on
