@@ -112,6 +112,5 @@ def test_a_fork_has_nothing_of_ours_left_to_import(lab):
         import early, sys
         print([name for name in sys.modules.keys() - early.loaded if "safelaunch" in name])
     """)
-    lab.hide_torch()
     run = lab.launch("--preload=early", script)
     assert run.finish() == 0 and run.lines == ["[]"]

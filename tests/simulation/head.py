@@ -168,7 +168,7 @@ class Head:
                 world.after(world.moment(), self.store.end)
             case do.LookForCheckpoints():
                 world.after(world.moment(), self.handle, events.CheckpointsSeen(0))
-            case do.Record(entry):
+            case do.AddToHistory(entry):
                 self.history.append(entry)
                 if isinstance(entry, AttemptBegan):
                     recovery_promises.attempt_starts(world)

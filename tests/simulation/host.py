@@ -69,7 +69,7 @@ class Host:
 
     def _guard_misses_agent(self, since):
         for rank in self.live_ranks if self._paused_at == since else ():
-            rank.exit(-signal.SIGKILL)
+            rank.crash(-signal.SIGKILL)
 
     def resume(self):
         self._pauses -= 1

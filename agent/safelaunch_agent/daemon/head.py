@@ -105,7 +105,6 @@ class Head:
             )
             if recovery
             else None,
-            past_restarts=spec.past_restarts,
         )
         self._coordinator = coordinator = Coordinator(job, clock.now())
         self._socket = HeadSocket(
@@ -206,7 +205,7 @@ class Head:
                     self._report.write(job_id, verdict, attempts, whole_job=True)
                 case instructions.Announce(event):
                     self._announcer.announce(event)
-                case instructions.Record(entry):
+                case instructions.AddToHistory(entry):
                     self._announcer.record(entry)
                 case instructions.LookForCheckpoints() if self._recovery:
                     self._recovery.look_for_checkpoints()

@@ -87,6 +87,7 @@ class Joining:
             rendezvous.node_rank,
             sort_key,
             head_address=address if address and not ip.is_loopback(address) else None,
+            past_restarts=spec.past_restarts,
         )
         if spec.recovery and address:
             own = ip.address_towards(address)

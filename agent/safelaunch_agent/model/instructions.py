@@ -61,7 +61,7 @@ class Announce:
 
 
 @dataclass(frozen=True)
-class Record:
+class AddToHistory:
     entry: AnyEntry
 
 
@@ -167,7 +167,7 @@ CoordinatorInstruction = (
     | ReleasePorts
     | WriteReport
     | Announce
-    | Record
+    | AddToHistory
     | LookForCheckpoints
     | StoreInstruction
 )

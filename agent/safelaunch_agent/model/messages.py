@@ -76,6 +76,7 @@ class NodeInfo(Struct, frozen=True):
     sort_key: str = ""
     head_address: str | None = None  # how this node reached the head, unless by loopback
     version: int = PROTOCOL_VERSION
+    past_restarts: int = 0  # under a head that was lost
     # Under --recover, where any node may have to host the store:
     slurm_name: Name = ""
     address: Name | None = None  # its own end of the way to the head, unless that is loopback

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from safelaunch_agent.model import job_history
 from safelaunch_agent.model.incidents import Cause, Incident, Verdict
-from safelaunch_agent.model.instructions import Record
+from safelaunch_agent.model.instructions import AddToHistory
 from safelaunch_agent.model.job_history import NodesJudged
 from safelaunch_agent.model.phases import Phase
 from safelaunch_agent.model.wording import counted, some_of
@@ -94,7 +94,7 @@ class BadNodes:
     def record(self) -> None:
         if self.reasons != self._recorded:
             self._recorded = dict(self.reasons)
-            self._state.out.append(Record(NodesJudged(dict(self.reasons))))
+            self._state.out.append(AddToHistory(NodesJudged(dict(self.reasons))))
 
     def _note_loss(self, member: Member, loss: Incident) -> None:
         self._came.add(member.node.name)

@@ -46,7 +46,7 @@ class Coordinator:
 
     def __init__(self, job: JobTerms, now: float) -> None:
         roster = Roster(job.head, head_has_ranks=not job.recovery)
-        self.state = JobState(job, roster, now, Reminder(now), restarts=job.past_restarts)
+        self.state = JobState(job, roster, now, Reminder(now))
         self._membership = Membership(self.state)
         self._gathering = Gathering(self.state)
         self._directives = Directives(self.state)

@@ -42,7 +42,6 @@ class JobTerms:
     check: Check = Check.NONE
     agents: int | None = None  # how many were started, if no other can ever join
     recovery: RecoveryTerms | None = None  # if so, the head has no ranks and no store
-    past_restarts: int = 0
 
 
 @dataclass

@@ -124,6 +124,7 @@ class Membership:
             state.incidents[node.id, None, refusal.cause] = refusal
         member = Member(status, state.now)
         state.roster.add(member)
+        state.restarts = max(state.restarts, node.past_restarts)
         return member
 
     def _on_stop_request(self, member: Member, number: int) -> None:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from safelaunch_agent.diagnosis.failures import gpu_health
 from safelaunch_agent.model.events import CheckpointsSeen, NodesUnfit, RecoveryEvent
 from safelaunch_agent.model.incidents import Cause, Incident
-from safelaunch_agent.model.instructions import LookForCheckpoints, Record
+from safelaunch_agent.model.instructions import AddToHistory, LookForCheckpoints
 from safelaunch_agent.model.job_history import AttemptBegan, AttemptEnded, Failure, JobEnded, Sign
 from safelaunch_agent.model.job_spec import Check
 from safelaunch_agent.model.phases import Stage
@@ -82,7 +82,7 @@ class Recovering:
         state = self._state
         self._attempt += 1
         self._began, self._noticed, self._failed_at, self._saved = state.now, None, None, False
-        state.out.append(Record(AttemptBegan(state.checking)))
+        state.out.append(AddToHistory(AttemptBegan(state.checking)))
 
     def note_failure(self) -> None:
         """Now, since what a script saves while it is being stopped is no sign of progress."""
@@ -109,7 +109,7 @@ class Recovering:
                 finding = blame.judge(self._failures)
             step, cure = self._cure(cause, finding, nodes, ended.failure)
         self.bad_nodes.record()
-        state.out.append(Record(replace(ended, cause=str(cause or ""), cure=cure)))
+        state.out.append(AddToHistory(replace(ended, cause=str(cause or ""), cure=cure)))
         if isinstance(step, Restart):
             self._look_for_checkpoints()  # as the next attempt finds them
         return step
