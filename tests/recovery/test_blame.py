@@ -3,7 +3,6 @@
 import random
 
 import pytest
-from msgspec.structs import replace
 
 from safelaunch_agent.model.job_history import AttemptEnded, Failure, Sign
 from safelaunch_agent.recovery.blame import Blame, judge
@@ -27,7 +26,7 @@ def failures(story, size):
         error, *places = word.strip("+!?%#")
         nodes = {name: int(place) for name, place in zip(places[::2], places[1::2], strict=True)}
         rank, sign = next(iter(nodes.values()), None), SIGNS.get(word[-1], Sign.NONE)
-        yield Failure(error, rank, nodes, size, word[0] == "+", error != "k", sign)
+        yield Failure(error, rank, nodes, size, word[0] == "+", error == "k", sign)
 
 
 @pytest.mark.parametrize(
@@ -61,6 +60,7 @@ def failures(story, size):
         # With a sign:
         ("xA1!", 4, Blame.NODE, "A"),
         ("xA1! xB1! xC1!", 4, Blame.NODE, "C"),
+        ("xA0B1C2!", 4, Blame.NOBODY, ""),
         ("xA1#", 4, Blame.CODE, ""),
         ("xA1%", 4, Blame.NODE, "A"),
         ("xA0B1C2%", 4, Blame.NOBODY, ""),
@@ -109,12 +109,14 @@ def test_faults_that_strike_at_random_never_stop_a_job_that_gets_on():
         (AttemptEnded(), None, False, 599, False),
         (AttemptEnded(), None, False, 600, True),
         (AttemptEnded(), None, True, 1, True),
-        (AttemptEnded(saved=True), None, False, 9999, False),
+        (AttemptEnded(saved=True), None, False, 3599, False),
+        (AttemptEnded(saved=True), None, False, 3600, True),
+        (AttemptEnded(progressed=True), None, False, 1, True),
         (AttemptEnded(step=50), 50, False, 9999, False),
         (AttemptEnded(step=50), 51, False, 1, True),
     ],
 )
 def test_what_counts_as_progress(past, step, saved, trained, has_got_on):
-    progress = Progress([replace(past, failure=next(failures("x", 1)))])
+    progress = Progress([past])
     progress.note(step, saved, trained)
     assert progress.since_last_failure == has_got_on

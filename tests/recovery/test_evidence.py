@@ -57,15 +57,14 @@ def test_errors_are_the_same_by_their_type_and_line():
 @pytest.mark.parametrize(
     ("view", "duty"),
     [
-        (SlurmsView("RUNNING", False, True, False, 0), Duty.WAIT),
-        (SlurmsView("RUNNING", False, True, False, 0, "draining"), Duty.WAIT),
-        (SlurmsView("RUNNING", False, True, False, 0, "allocated*"), Duty.REQUEUE),
-        (SlurmsView("RUNNING", False, False, True, 0), Duty.REQUEUE),
-        (SlurmsView("RUNNING", True, False, True, 0), Duty.LEAVE),
-        (SlurmsView("COMPLETING", False, False, True, 9), Duty.REQUEUE),
-        (SlurmsView("COMPLETING", False, False, False, 9), Duty.LEAVE),  # the user's kill
-        (SlurmsView("COMPLETING", False, False, True, 15), Duty.LEAVE),  # scancel, with no exec
-        (SlurmsView("COMPLETING", False, False, True, 0), Duty.LEAVE),
+        (SlurmsView("RUNNING", False, True, 0), Duty.WAIT),
+        (SlurmsView("RUNNING", False, True, 0, "draining"), Duty.WAIT),
+        (SlurmsView("RUNNING", False, True, 0, "allocated*"), Duty.REQUEUE),
+        (SlurmsView("RUNNING", False, False, 0), Duty.REQUEUE),
+        (SlurmsView("RUNNING", True, False, 0), Duty.LEAVE),
+        (SlurmsView("COMPLETING", False, False, 9, "down"), Duty.REQUEUE),
+        (SlurmsView("COMPLETING", False, False, 9), Duty.LEAVE),  # only the head was killed
+        (SlurmsView("COMPLETING", False, False, 15, "down"), Duty.LEAVE),  # scancel, with no exec
     ],
 )
 def test_what_a_survivor_does(view, duty):

@@ -32,7 +32,9 @@ class Rank:
         random = self.world.random
         if self.manner == "asks":
             self.later(self.world.moment(), self.ask_for_stop)
-        self.later(0.5 + random.random() * random.choice([2, 2, 6]), self.finish)
+        outlasts_cut = self.world.recovers and self.attempt == 0 and not self.checking
+        longest = random.choice([2, 6, 24] if outlasts_cut else [2, 2, 6])
+        self.later(0.5 + random.random() * longest, self.finish)
 
     @property
     def running(self):

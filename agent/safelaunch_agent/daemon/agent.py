@@ -230,7 +230,7 @@ class Agent:
             await first_of(asyncio.shield(self._first_stop), asyncio.sleep(TERM_AFTER_REQUEUE))
         else:
             announcer.note_end(verdict)
-            await announcer.finish()
+        await announcer.finish()
 
     async def _write_last_lines(self, verdict: Verdict | None) -> None:
         """The verdict is the last line. Only a signal cuts the wait for a slow reader short."""

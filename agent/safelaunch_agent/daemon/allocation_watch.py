@@ -7,9 +7,11 @@ import time
 from collections.abc import Callable, Mapping
 
 from safelaunch_agent.daemon.announcer import Announcer
+from safelaunch_agent.daemon.requeueing import requeue
 from safelaunch_agent.model.events import NodeEvent, Preempted, Signalled
 from safelaunch_agent.model.incidents import Verdict
 from safelaunch_agent.model.instructions import Requeue, Say
+from safelaunch_agent.model.job_history import Requeued
 from safelaunch_agent.model.job_spec import SlurmJob
 from safelaunch_agent.model.wording import some_of
 from safelaunch_agent.recovery.time_limit import LONGEST_POLL, TimeLimit
@@ -67,27 +69,20 @@ class AllocationWatch:
         step = self._limit.after_job(verdict, stop.done(), time.monotonic())
         if isinstance(step, Say):
             self._say(step.text)
-        if not isinstance(step, Requeue):
+
+        async def is_due() -> bool:
+            """Not if it has been cancelled, or survivors have requeued it."""
+            facts = await first_of(asyncio.shield(stop), self._await_facts())
+            ours = "RUNNING", self._job.requeues
+            return not isinstance(facts, Signalled) and (facts.state, facts.requeues) == ours
+
+        if not isinstance(step, Requeue) or not await is_due():
             return False
-        facts = await first_of(asyncio.shield(stop), self._await_facts())
-        # One that was cancelled meanwhile must stay so, and survivors may have requeued it.
-        if (
-            isinstance(facts, Signalled)
-            or facts.state != "RUNNING"
-            or facts.requeues != self._job.requeues
-        ):
-            return False
-        try:
-            bad = announcer.bad_nodes
-            self._say(step.notice + (f", without {some_of(bad)}" if bad else ""))
-            announcer.note_requeue(str(verdict.root_cause or "the time limit was near"), verdict)
-            await announcer.finish()
-            if trouble := await in_thread(commands.requeue, self._job.id, bad):
-                self._say(f"warning: SLURM did not exclude {some_of(bad)}: {trouble}")
-            return True
-        except SlurmError as error:
-            self._say(f"warning: SLURM did not requeue the job: {error}; submit it with --requeue")
-        return False
+        bad, why = announcer.bad_nodes, str(verdict.root_cause or "the time limit was near")
+        self._say(step.notice + (f", without {some_of(bad)}" if bad else ""))
+        announcer.note_requeue(why, verdict)
+        await announcer.finish()  # before SLURM's SIGTERM can hit the command
+        return await requeue(self._job.id, Requeued(why), is_due, announcer, self._say)
 
     async def _await_facts(self) -> commands.JobFacts:
         """To leave while the controller is out of reach would be to end the job for good."""

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from safelaunch_agent.model import history_summary, job_history
 from safelaunch_agent.model.incidents import Verdict
 from safelaunch_agent.model.job_events import JobEvent
-from safelaunch_agent.model.job_history import AnyEntry, JobEnded, Requeued
+from safelaunch_agent.model.job_history import AnyEntry, JobEnded
 from safelaunch_agent.model.job_spec import JobSpec
 from safelaunch_agent.model.report import root_cause_of
 from safelaunch_agent.output import history_folder
@@ -45,8 +45,7 @@ class Announcer:
             self.history.append(replace(entry, time=time.time(), requeues=self._requeues))
             self._writes.add(partial(self._write, self._folder, self.history[-1]))
 
-    def note_requeue(self, why: str, verdict: Verdict, detection: float = 0.0) -> None:
-        self.record(Requeued(why, detection))
+    def note_requeue(self, why: str, verdict: Verdict) -> None:
         cause = root_cause_of(verdict.root_cause)
         self.announce(JobEvent("requeue", why, cause, tuple(self.bad_nodes)))
 
@@ -58,12 +57,9 @@ class Announcer:
     def in_brief(self) -> str:
         return history_summary.in_brief(self._job, self.history) if self.history else ""
 
-    async def finish_writing(self) -> None:
+    async def finish(self) -> None:
         if not await self._writes.finish(LAST_WAIT):
             self._say(f"warning: the history in {self._folder} is incomplete, as its disk hangs")
-
-    async def finish(self) -> None:
-        await self.finish_writing()
         if self._command and not await self._commands.finish(LAST_WAIT):
             self._say(
                 f"warning: --on-event was killed, as the job has waited {LAST_WAIT:g} s for it"

@@ -7,9 +7,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from safelaunch_agent.daemon.announcer import Announcer
+from safelaunch_agent.daemon.requeueing import requeue
 from safelaunch_agent.model.events import Signalled
 from safelaunch_agent.model.incidents import Cause, Incident, Verdict
-from safelaunch_agent.model.job_history import NodesJudged
+from safelaunch_agent.model.job_history import NodesJudged, Requeued
 from safelaunch_agent.model.job_spec import JobSpec
 from safelaunch_agent.net import named_port
 from safelaunch_agent.output import history_folder
@@ -90,7 +91,6 @@ class BatchHostWatch:
                 facts.state,
                 was_requeued=facts.requeues != job.requeues,
                 has_batch_host=host in facts.nodes,
-                has_shrunk=facts.size < len(self._recovery.nodes),
                 script_status=facts.wait_status,
                 batch_host_state=states[host][0] if host in states else "",
             )
@@ -107,18 +107,18 @@ class BatchHostWatch:
         bad.pop(recovery.own_node, None)  # a head that is cut off takes the others for lost
         announcer.record(NodesJudged(bad))
         verdict = Verdict(Incident(Cause.NODE_LOST, host, bad[host]))
-        try:
-            if recovery.no_requeue:
-                self._say(f"{verdict.describe()}\n  stopping, since {recovery.no_requeue}")
-                announcer.note_end(verdict)
-                await announcer.finish()
+        if recovery.no_requeue:
+            self._say(f"{verdict.describe()}\n  stopping, since {recovery.no_requeue}")
+            announcer.note_end(verdict)
+            await announcer.finish()
+            with contextlib.suppress(commands.SlurmError):  # the next survivor tries too
                 await in_thread(commands.cancel, job.id)  # or it would hold its nodes to the end
-                return
-            self._say(f"requeueing job {job.id}, since its batch host, {host}, is lost")
-            announcer.note_requeue(str(verdict.root_cause), verdict, waited)
-            await announcer.finish_writing()  # not its command: SLURM may be counting down
-            if trouble := await in_thread(commands.requeue, job.id, bad):
-                self._say(f"warning: SLURM did not exclude {host}: {trouble}")
-        except commands.SlurmError as error:
-            self._say(f"warning: SLURM did not requeue the job: {error}")
+            return
+        why = str(verdict.root_cause)
+        self._say(f"requeueing job {job.id}, since its batch host, {host}, is lost")
+        if await requeue(job.id, Requeued(why, waited), self._is_due, announcer, self._say):
+            announcer.note_requeue(why, verdict)  # only now, as SLURM may be counting down to KILL
         await announcer.finish()
+
+    async def _is_due(self) -> bool:
+        return await self._ask_slurm() is Duty.REQUEUE

@@ -26,7 +26,7 @@ class Failure(Struct, frozen=True):
     nodes: dict[str, int]  # those that failed by themselves, each with its node rank
     size: int  # how many nodes the attempt had
     progressed: bool  # since the failure before
-    at_a_line: bool = True  # not so for a kill, which strikes anywhere
+    from_outside: bool = False  # a kill, which says nothing about the rank that it strikes
     sign: Sign = Sign.NONE
 
 
@@ -54,6 +54,7 @@ class AttemptEnded(Entry, frozen=True):
     failure: Failure | None = None
     step: int | None = None
     saved: bool = False  # a checkpoint was seen to change
+    progressed: bool = False  # since the last failure, which may be this attempt's
 
 
 class NodesJudged(Entry, frozen=True):

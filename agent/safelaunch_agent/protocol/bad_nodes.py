@@ -24,16 +24,20 @@ class BadNodes:
         self._recorded = dict(self.reasons)
         self._came: set[str] = set()
         self._lost: list[Member] = []
-        self._told_of_maintenance = False
+        self._put_up_with: set[str] = set()
 
     def hear_slurm(self, unfit: Mapping[str, str]) -> None:
-        if len(unfit) > 1 and 2 * len(unfit) > len(self._terms.nodes):
-            # Maintenance, most likely. SLURM lets the job finish, and has no better nodes to give.
-            if not self._told_of_maintenance:
-                self._state.say(f"warning: most nodes are going out of service: {some_of(unfit)}")
-            self._told_of_maintenance = True
-        else:
+        """SLURM lets a job finish on a draining node, so that is left only for a better one."""
+        terms = self._terms
+        is_maintenance = len(unfit) > 1 and 2 * len(unfit) > len(terms.nodes)
+        fit_nodes = len(set(terms.nodes) - self.reasons.keys() - unfit.keys())
+        has_cure = fit_nodes >= self._state.job.head.min_nodes or not terms.no_requeue
+        if has_cure and not is_maintenance:
             self.reasons |= unfit
+        elif news := unfit.keys() - self._put_up_with - self.reasons.keys():
+            self._put_up_with |= news
+            names, why = some_of(sorted(news)), unfit[min(news)]
+            self._state.say(f"warning: staying on {names} for want of better nodes: {why}")
 
     def review(self) -> None:
         """Sends bad spares away at once. A bad node that has ranks ends the attempt."""
@@ -76,11 +80,11 @@ class BadNodes:
         state, home = self._state, self._terms.batch_host
         latest = max((each.heard for each in self._lost), default=0.0)
         together = [each for each in self._lost if each.heard >= latest - TOGETHER]
-        in_touch = [
-            each for each in state.roster.nodes if not each.hung_up and each.heard > latest + 0.5
-        ]
-        gone = [*together, *(each for each in state.roster.nodes if each not in in_touch)]
-        if not together or len(gone) < 2 or any(each.node.name != home for each in in_touch):
+        lately = state.now - min(TOGETHER, 0.75 * state.job.timeouts.heartbeat)
+        nodes = state.roster.nodes
+        in_touch = [each for each in nodes if not each.hung_up and each.heard > lately]
+        gone = len(together) + len(nodes) - len(in_touch)
+        if not together or gone < 2 or any(each.node.name != home for each in in_touch):
             return None
         silent = not any(each.hung_up or each.killed for each in together)
         if in_touch and not silent:

@@ -245,7 +245,7 @@ class Coordinator:
             state.incidents[state.job.head.id, finding.rank, finding.cause] = finding
         elif finding:
             state.say(finding.text)
-            if finding.text.startswith("warning: "):
+            if watch.has_warned:
                 state.announce("hang", finding.text.removeprefix("warning: "))
 
     def _watch_the_ending(self) -> None:

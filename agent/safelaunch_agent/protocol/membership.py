@@ -12,10 +12,13 @@ from safelaunch_agent.protocol import signals
 from safelaunch_agent.protocol.job_state import JobState
 from safelaunch_agent.protocol.roster import Member
 
+ONE_SIGNAL_WITHIN = 30.0  # SLURM's reaches all nodes in that time
+
 
 class Membership:
     def __init__(self, state: JobState) -> None:
         self._state = state
+        self._signalled_at: dict[str, float] = {}
 
     def take_heartbeat(self, status: NodeStatus) -> bool:
         """The short way, for a status with nothing new. Still ranks keep until the next review."""
@@ -133,6 +136,8 @@ class Membership:
         is_spare = not member.placement and state.phase is not Phase.GATHERING
         state.leaving.add(node.id)
         can_go = is_spare or (state.can_replace_nodes() and not state.is_short_for_good)
+        if state.job.recovery:  # which finds other nodes, unless the signal is for the whole job
+            can_go = state.stop_signal is None and not self._most_are_signalled(node)
         if node.id != state.job.head.id and can_go:
             if member.placement and state.phase is Phase.RUNNING:
                 state.note(node, Cause.NODE_LEFT, request.what)
@@ -143,6 +148,16 @@ class Membership:
             state.stop_signal = state.stop_signal or number
             state.kill_now |= member.status.kill_now
             state.incidents[node.id, None, request.cause] = request
+
+    def _most_are_signalled(self, node: NodeInfo) -> bool:
+        state, times = self._state, self._signalled_at
+        if node.id in times:  # it has been counted
+            return False
+        times[node.id] = state.now
+        while state.now - times[oldest := next(iter(times))] > ONE_SIGNAL_WITHIN:
+            del times[oldest]
+        left = len(times.keys() & state.departed.keys())
+        return 2 * len(times) > state.roster.size + left
 
     def _note_loss(self, member: Member, what: str) -> Incident:
         """A node whose ranks have all ended takes no work with it."""

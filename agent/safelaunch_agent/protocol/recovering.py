@@ -8,7 +8,7 @@ from safelaunch_agent.diagnosis.failures import gpu_health
 from safelaunch_agent.model.events import CheckpointsSeen, NodesUnfit, RecoveryEvent
 from safelaunch_agent.model.incidents import Cause, Incident
 from safelaunch_agent.model.instructions import AddToHistory, LookForCheckpoints
-from safelaunch_agent.model.job_history import AttemptBegan, AttemptEnded, Failure, JobEnded, Sign
+from safelaunch_agent.model.job_history import AttemptBegan, AttemptEnded, Failure, JobEnded
 from safelaunch_agent.model.job_spec import Check
 from safelaunch_agent.model.phases import Stage
 from safelaunch_agent.model.wording import counted, some_of
@@ -21,8 +21,6 @@ from safelaunch_agent.recovery.blame import Blame, Finding
 from safelaunch_agent.recovery.cures import Cure
 from safelaunch_agent.recovery.progress import Progress
 from safelaunch_agent.recovery.restarts import Restart
-
-FINAL = (Cause.SIGNAL, Cause.BAD_INPUT)
 
 Step = Restart | Incident | None
 
@@ -96,42 +94,57 @@ class Recovering:
         snapshots = [each.snapshot() for each in nodes]
         ended = evidence.timing_of(snapshots, self._began, self._noticed, state.now)
         trained = state.now - self._began - ended.start_up - ended.detection - ended.stopping
-        self._progress.note(ended.step, self._saved, trained)
+        self._progress.note(ended.step, self._saved, trained, not (cause or state.checking))
         ended, self._trial = replace(ended, saved=self._saved), False
         out = [each for each in nodes if not self._is_fit(each)]
-        if cause is None or self._is_final() or (cause.cause in PLANNED and not out):
+        if cause is None or self._is_final(nodes) or (cause.cause in PLANNED and not out):
             step, cure = usual, usual.notice if cause and isinstance(usual, Restart) else ""
         else:
             if out:
                 cause, finding = self._blame_losses(cause, out)
             else:
-                ended = replace(ended, failure=self._sum_up(cause, nodes))
-                finding = blame.judge(self._failures)
+                finding = self._judge(cause, nodes)
+                ended = replace(ended, failure=self._failures[-1])
             step, cure = self._cure(cause, finding, nodes, ended.failure)
         self.bad_nodes.record()
-        state.out.append(AddToHistory(replace(ended, cause=str(cause or ""), cure=cure)))
+        state.out.append(
+            AddToHistory(
+                replace(
+                    ended,
+                    cause=str(cause or ""),
+                    cure=cure,
+                    progressed=self._progress.since_last_failure,
+                )
+            )
+        )
         if isinstance(step, Restart):
             self._look_for_checkpoints()  # as the next attempt finds them
         return step
 
     def after_gathering(self, cause: Incident) -> Incident:
         """Too few nodes have come, or stayed."""
-        if self._is_final():
+        if self._is_final(()):
             return cause
         bad = self.bad_nodes
         cause = bad.find_common_cause() or cause
-        if len(bad.missing) == len(self._terms.nodes):  # it is not for each of them to answer for
-            return cause
         if cause.cause is Cause.JOIN_TIMEOUT:
+            if 2 * len(bad.missing) > len(self._terms.nodes):  # other nodes would fare no better
+                return cause
             bad.reasons = dict.fromkeys(sorted(bad.missing), "its agent never joined") | bad.reasons
         bad.record()
         self.wants_requeue = not self._terms.no_requeue
         return replace(cause, details=(*cause.details, self._describe_want_of_nodes()))
 
-    def _is_final(self) -> bool:
+    def _is_final(self, nodes: Sequence[Member]) -> bool:
         state = self._state
+        causes = {each.cause for each in state.incidents.values()}
+        # Ranks that cannot start are their node's fault, if they have started elsewhere or before.
+        ends = (end for each in nodes for end in each.snapshot().status.ends)
+        can_start = state.attempt > 0 or any(end.returncode is not None for end in ends)
         only_checks = state.checking and state.job.check is Check.ONLY
-        return only_checks or any(each.cause in FINAL for each in state.incidents.values())
+        return (
+            only_checks or Cause.SIGNAL in causes or (Cause.BAD_INPUT in causes and not can_start)
+        )
 
     def _is_fit(self, member: Member) -> bool:
         node, state = member.node, self._state
@@ -153,25 +166,15 @@ class Recovering:
         verb = "are" if len(names) > 1 else "is"
         return cause, Finding(Blame.NODE, f"{some_of(names)} {verb} out of service", names)
 
-    def _sum_up(self, cause: Incident, nodes: Sequence[Member]) -> Failure:
-        records = [
-            evidence.NodeRecord(
-                each.node.name,
-                each.place or 0,
-                (snapshot := each.snapshot()).ranks,
-                snapshot.status.incidents,
-                gpu_health.describe_breakdown(snapshot.status.gpus),
-            )
-            for each in nodes
-        ]
+    def _judge(self, cause: Incident, nodes: Sequence[Member]) -> Finding:
+        records = list(map(_record_of, nodes))
         progressed, self._progress.since_last_failure = self._progress.since_last_failure, False
-        failure = evidence.failure_of(cause, records, self._state.checking, progressed)
-        self._failures.append(failure)
-        if failure.sign is Sign.HARDWARE:
-            self.bad_nodes.reasons |= {
-                each.name: each.breakdown for each in records if each.breakdown
-            }
-        return failure
+        self._failures.append(evidence.failure_of(cause, records, self._state.checking, progressed))
+        finding = blame.judge(self._failures)
+        if finding.blame is Blame.NODE:
+            broken = (each for each in records if each.breakdown and each.name in finding.nodes)
+            self.bad_nodes.reasons |= {each.name: each.breakdown for each in broken}
+        return finding
 
     def _cure(
         self, cause: Incident, finding: Finding, nodes: Sequence[Member], failure: Failure | None
@@ -183,6 +186,8 @@ class Recovering:
             for each in state.roster.nodes
             if self._is_fit(each) and each.node.name not in blamed
         ]
+        if finding.blame is Blame.NODE and not blamed:  # all are out of reach
+            fit = []
         restarts_left = state.restarts < job.max_restarts
         means = cures.Means(
             len(nodes), job.head.min_nodes, len(fit), restarts_left, not self._terms.no_requeue
@@ -242,3 +247,15 @@ class Recovering:
             if why_not
             else "requeueing for want of a spare"
         )
+
+
+def _record_of(member: Member) -> evidence.NodeRecord:
+    snapshot = member.snapshot()
+    answered = [gpu for gpu in snapshot.status.gpus if not gpu.silent]  # a slow driver is no proof
+    return evidence.NodeRecord(
+        member.node.name,
+        member.place or 0,
+        snapshot.ranks,
+        snapshot.status.incidents,
+        gpu_health.describe_breakdown(answered),
+    )

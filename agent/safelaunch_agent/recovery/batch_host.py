@@ -20,7 +20,6 @@ class SlurmsView:
     state: str  # the job's
     was_requeued: bool
     has_batch_host: bool  # among its nodes
-    has_shrunk: bool
     script_status: int
     batch_host_state: str = ""  # empty while it is in service
 
@@ -33,5 +32,4 @@ def duty_of_survivor(view: SlurmsView) -> Duty:
         return Duty.REQUEUE if is_silent or not view.has_batch_host else Duty.WAIT
     # On a node that is set DOWN and still answers, SLURM kills the script, and so ends the job.
     was_killed = view.script_status == signal.SIGKILL and view.state in ("COMPLETING", "FAILED")
-    lost = was_killed and view.has_shrunk and not view.has_batch_host
-    return Duty.REQUEUE if lost else Duty.LEAVE
+    return Duty.REQUEUE if was_killed and view.batch_host_state.startswith("down") else Duty.LEAVE

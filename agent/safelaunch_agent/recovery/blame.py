@@ -40,17 +40,17 @@ def judge(failures: Sequence[Failure]) -> Finding:
     nodes, names = tuple(last.nodes), some_of(last.nodes)
     if last.sign is Sign.SCRIPT_SAYS_STOP:
         return Finding(Blame.CODE, f"the script has exited with code {EXIT_DO_NOT_RESTART}")
-    if last.sign is Sign.HARDWARE:
-        return Finding(Blame.NODE, f"{names} has broken down", nodes)
+    singled_out = len(nodes) == 1 or 0 < 2 * len(nodes) <= last.size
+    if last.sign is Sign.HARDWARE and singled_out:
+        return Finding(Blame.NODE, f"the fault lies with {names}", nodes)
     stuck = _since_last_progress(failures)
     same = list(takewhile(lambda each: each.error == last.error, reversed(failures)))
     if found := _stays_with_node(failures, stuck) or _crash_loop(stuck, same):
         return found
-    singled_out = len(nodes) == 1 or 0 < 2 * len(nodes) <= last.size
     if last.sign is Sign.FAILED_CHECK:
         if singled_out:
-            return Finding(Blame.NODE, f"{names} has failed its check", nodes)
-        return Finding(Blame.CODE, "the check has failed, and singles out no node")
+            return Finding(Blame.NODE, f"only {names} failed before the script ran", nodes)
+        return Finding(Blame.CODE, "it fails before the script runs, and singles out no node")
     if last.sign is Sign.SCRIPT_BLAMES_NODE and singled_out:
         evidence = f"the script has exited with code {EXIT_BAD_NODE} on {names}"
         return Finding(Blame.NODE, evidence, nodes)
@@ -77,7 +77,7 @@ def _follows_rank(same: Sequence[Failure]) -> Finding | None:
     last = same[0]
     run = list(takewhile(lambda each: each.rank == last.rank and _lone_node(each), same))
     nodes = _nodes_of(run[::-1])
-    if last.rank is None or not last.at_a_line or len(run) < SAME_ERRORS or len(nodes) < 2:
+    if last.rank is None or last.from_outside or len(run) < SAME_ERRORS or len(nodes) < 2:
         return None
     where = f"whichever node had rank {last.rank} ({some_of(nodes)})"
     return Finding(Blame.CODE, f"the same error has come {len(run)} times, on {where}", nodes)

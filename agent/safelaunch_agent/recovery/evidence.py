@@ -10,7 +10,13 @@ from safelaunch_agent.model.incidents import EXIT_BAD_NODE, EXIT_DO_NOT_RESTART,
 from safelaunch_agent.model.job_history import AttemptEnded, Failure, Sign
 from safelaunch_agent.model.node_snapshot import NodeSnapshot
 
-OWN_FAULTS = (Cause.RANK_FAILED, Cause.OUT_OF_MEMORY, Cause.STORE_DIED, Cause.NODE_BROKEN)
+OWN_FAULTS = (
+    Cause.RANK_FAILED,
+    Cause.OUT_OF_MEMORY,
+    Cause.STORE_DIED,
+    Cause.NODE_BROKEN,
+    Cause.BAD_INPUT,
+)
 VICTIMS = (Cause.LOST_PEER, Cause.TIMED_OUT)
 
 
@@ -42,25 +48,27 @@ def failure_of(
     # As it was reported: the post-mortem adds where a rank last stood, which may be anywhere.
     reported = (each for node in nodes for each in node.incidents if str(each) == str(cause))
     first = next(reported, cause)
-    error, unsigned = _error_of(first), Sign.FAILED_CHECK if checking else Sign.NONE
+    before_script = checking or cause.cause is Cause.BAD_INPUT
+    error, unsigned = _error_of(first), Sign.FAILED_CHECK if before_script else Sign.NONE
     signs: Mapping[Sign, list[NodeRecord]] = {
         Sign.SCRIPT_SAYS_STOP: _exited_with(EXIT_DO_NOT_RESTART, nodes),
         Sign.HARDWARE: [node for node in nodes if node.breakdown],
         Sign.SCRIPT_BLAMES_NODE: _exited_with(EXIT_BAD_NODE, nodes),
     }
     sign = next((each for each in signs if signs[each]), unsigned)
-    culprits = signs.get(sign) or [node for node in nodes if _has_failed(node, cause, error)]
+    accused = set() if cause.cause in VICTIMS else {cause.rank, *cause.suspects}
+    culprits = signs.get(sign) or [node for node in nodes if _has_failed(node, accused, error)]
     places = {node.name: node.node_rank for node in culprits}
-    return Failure(error, cause.rank, places, len(nodes), progressed, _is_at_a_line(first), sign)
+    from_outside = not _is_at_a_line(first) and first.cause is not Cause.OUT_OF_MEMORY
+    return Failure(error, cause.rank, places, len(nodes), progressed, from_outside, sign)
 
 
 def _exited_with(code: int, nodes: Sequence[NodeRecord]) -> list[NodeRecord]:
     return [node for node in nodes if any(each.exit_code == code for each in node.incidents)]
 
 
-def _has_failed(node: NodeRecord, cause: Incident, error: str) -> bool:
-    accused = () if cause.cause in VICTIMS else (cause.rank, *cause.suspects)
-    return any(rank in node.ranks for rank in accused if rank is not None) or any(
+def _has_failed(node: NodeRecord, accused: set[int | None], error: str) -> bool:
+    return not accused.isdisjoint(node.ranks) or any(
         each.cause in OWN_FAULTS or (each.cause not in VICTIMS and _error_of(each) == error)
         for each in node.incidents
     )

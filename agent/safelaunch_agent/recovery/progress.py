@@ -4,27 +4,29 @@ Steps and collectives were rejected as the measure: a script that resumes and ru
 bad batch makes them anew each time. What counts is what the next attempt can build on.
 """
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from safelaunch_agent.model.job_history import AttemptEnded
 
-LONG_ATTEMPT = 600.0  # where no checkpoint can be seen, one has surely been saved in this time
+# In so long an attempt something has surely been saved, if perhaps where we cannot see it.
+LONG_IF_BLIND, LONG_IN_ANY_CASE = 600.0, 3600.0
 
 
 class Progress:
-    def __init__(self, past: Iterable[AttemptEnded]) -> None:
-        self.since_last_failure = False
-        self._furthest_step: int | None = None
-        self._sees_checkpoints = False
-        for each in past:
-            self.note(each.step, each.saved, trained=0.0)
-            self.since_last_failure &= each.failure is None
+    def __init__(self, past: Sequence[AttemptEnded]) -> None:
+        self.since_last_failure = bool(past) and past[-1].progressed
+        self._furthest_step = max(
+            (each.step for each in past if each.step is not None), default=None
+        )
+        self._sees_checkpoints = any(each.saved for each in past)
 
-    def note(self, step: int | None, saved: bool, trained: float) -> None:
+    def note(self, step: int | None, saved: bool, trained: float, succeeded: bool = False) -> None:
         """Of an attempt that has ended. `step` is from `safelaunch.heartbeat()`."""
         further = step is not None and (self._furthest_step is None or step > self._furthest_step)
         if further:
             self._furthest_step = step
         self._sees_checkpoints |= saved
-        blind = step is None and not self._sees_checkpoints
-        self.since_last_failure |= further or saved or (blind and trained >= LONG_ATTEMPT)
+        long = LONG_IN_ANY_CASE if self._sees_checkpoints else LONG_IF_BLIND
+        self.since_last_failure |= (
+            succeeded or further or saved or (step is None and trained >= long)
+        )

@@ -78,26 +78,23 @@ class JobFacts:
     may_requeue: bool
     batch_host: str  # empty under salloc
     nodes: list[str]  # while it is completing, only those that still are
-    size: int  # it shrinks when a node is DOWN
     wait_status: int  # of the batch script, once that has ended
     submitted: float  # or requeued
     started: float
 
 
 def job_facts(job: str) -> JobFacts:
-    names = "State RestartCnt Requeue BatchFlag BatchHost NodeList tres-alloc exit_code"
+    names = "State RestartCnt Requeue BatchFlag BatchHost NodeList exit_code"
     wanted = ",".join(f"{name}:0|" for name in [*names.split(), "SubmitTime", "StartTime"])
     text = run("squeue", "--noheader", "--states=all", f"--jobs={job}", f"--Format={wanted}")
     try:
-        state, count, requeue, batch, host, nodes, tres, status, *times = text.split("|")
-        size = re.search(r"\bnode=(\d+)", tres)
+        state, count, requeue, batch, host, nodes, status, *times = text.split("|")
         return JobFacts(
             state,
             int(count),
             requeue == batch == "1",
             host if batch == "1" else "",
             hostlist.expand(nodes),
-            int(size[1]) if size else 0,
             int(status),
             *(float(each) if each.isdecimal() else 0.0 for each in times[:2]),
         )
@@ -123,21 +120,22 @@ def has_no_kill(job: str) -> bool:
     return bool(heading and re.search(option, heading[0]))
 
 
-def requeue(job: str, without: Collection[str] = ()) -> str:
-    """Returns why the nodes could not be excluded, if so. Call it in a thread of its own.
-
-    Their list can be set only while the job is pending, so after SLURM's SIGTERM is on its way.
-    """
-    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # the commands inherit this
-    earlier = hostlist.expand(_field(job, "%x").replace("(null)", "")) if without else []
+def requeue(job: str) -> None:
+    _block_term()
     run("scontrol", "requeue", job)
-    try:
-        if not set(without) <= set(earlier):
-            merged = ",".join(dict.fromkeys([*earlier, *without]))
-            run("scontrol", "update", f"JobId={job}", f"ExcNodeList={merged}")
-    except SlurmError as error:
-        return str(error)
-    return ""
+
+
+def exclude(job: str, nodes: Collection[str]) -> None:
+    """It works only while the job is pending, so just after a requeue. The list is replaced."""
+    _block_term()
+    earlier = hostlist.expand(_field(job, "%x").replace("(null)", ""))
+    merged = ",".join(dict.fromkeys([*earlier, *nodes]))
+    run("scontrol", "update", f"JobId={job}", f"ExcNodeList={merged}")
+
+
+def _block_term() -> None:
+    """A requeue brings it to all our processes. Commands inherit the calling thread's mask."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
 
 
 def cancel(job: str) -> None:

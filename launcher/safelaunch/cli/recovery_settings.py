@@ -1,5 +1,6 @@
 """Checks `--recover` against the allocation, and opens the job's history."""
 
+import contextlib
 import os
 import shlex
 import shutil
@@ -130,7 +131,8 @@ def _missing_end(past: list[AnyEntry], facts: JobFacts) -> list[AnyEntry]:
     lost = Requeued(
         f"by SLURM, after the head on {host} had vanished", time=when + 0.001, requeues=requeues
     )
-    if host in facts.nodes:  # it has come back into service
-        return [lost]
-    bad = bad_nodes(past) | {host: "the batch host was lost"}
-    return [NodesJudged(bad, time=when, requeues=requeues), lost]
+    with contextlib.suppress(SlurmError):
+        if commands.node_states([host]):
+            bad = bad_nodes(past) | {host: "the batch host was lost"}
+            return [NodesJudged(bad, time=when, requeues=requeues), lost]
+    return [lost]

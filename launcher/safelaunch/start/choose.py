@@ -44,12 +44,10 @@ def start(
         )
         return 0
 
-    if handover and handover.recovery and allocation:
-        spec = spec_for(with_recovery.agents_rendezvous(options, size, handover))
-        slurm_settings.warn_of_waste(
-            options, allocation, step, len(handover.recovery.nodes), spec.ranks
-        )
-        recovery = replace(handover.recovery, own_node=allocation.own_node)
+    if handover and handover.recovery and allocation and step:
+        spec = spec_for(with_recovery.agents_rendezvous(options, size, handover, step.tasks))
+        slurm_settings.warn_of_waste(options, allocation, step, step.tasks, spec.ranks)
+        recovery = replace(handover.recovery, nodes=step.hosts, own_node=allocation.own_node)
         return run_agent(replace(spec, recovery=recovery, shares_console=True))
 
     if options.recover and allocation:

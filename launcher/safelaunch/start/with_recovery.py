@@ -74,8 +74,9 @@ def run_head(planned: Plan, spec: JobSpec, options: Options, arguments: Sequence
     recovery = replace(planned.recovery, log_file=handover.log_file())
     past = recovery_settings.open_history(recovery, options, planned.facts)
     listener = ip.listen(0)
+    for_agents = replace(recovery, nodes=())  # too long for a variable; their step lists them
     variables = handover.environment(
-        arguments, ip.port_of(listener), planned.srun.step_name, spec.secret, recovery
+        arguments, ip.port_of(listener), planned.srun.step_name, spec.secret, for_agents
     )
     say_now(planned.describe_nodes())
     return run_agent(
@@ -89,9 +90,8 @@ def run_head(planned: Plan, spec: JobSpec, options: Options, arguments: Sequence
     )
 
 
-def agents_rendezvous(options: Options, size: Size, handed: Handover) -> Rendezvous:
-    assert handed.recovery
-    heads = _rendezvous(options, size, len(handed.recovery.nodes), handed.token)
+def agents_rendezvous(options: Options, size: Size, handed: Handover, nodes: int) -> Rendezvous:
+    heads = _rendezvous(options, size, nodes, handed.token)
     return replace(heads, host=launch_node_address(), ports=(handed.port,), is_head=False)
 
 

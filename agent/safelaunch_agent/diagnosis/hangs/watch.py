@@ -43,6 +43,11 @@ class HangWatch:
         """Whether it needs a review even though every rank makes progress."""
         return self.probing or self.stack_request is not None or self._warned_of is not None
 
+    @property
+    def has_warned(self) -> bool:
+        """And has not taken it back."""
+        return self._warned_of is not None
+
     def review(self, nodes: Sequence[NodeSnapshot], now: float) -> Say | Incident | None:
         """An incident ends the attempt."""
         timeouts = self._timeouts
