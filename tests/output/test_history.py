@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from harness import CASES, CTL
-from safelaunch_agent.model.history_summary import time_spent
+from safelaunch_agent.model.history_summary import in_brief, time_spent
 from safelaunch_agent.model.job_history import (
     AllocationBegan,
     AttemptBegan,
@@ -27,13 +27,28 @@ HISTORY = [
     AllocationBegan("train.py", "node03", time=1597, requeues=1),
     AttemptBegan(time=1598, requeues=1),
     AttemptEnded(start_up=10, time=1708, requeues=1),
-    JobEnded("succeeded", 0, time=1708, requeues=1),
+    JobEnded("succeeded", 0, time=1709, requeues=1),
 ]
 
 
 def test_every_second_is_accounted_for():
-    spent = {"training": 300, "start-up": 23, "detection": 80, "restart": 5, "queue": 300}
-    assert time_spent(HISTORY) == spent and sum(spent.values()) == 1708 - 1000
+    spent = {"training": 300, "start-up": 24, "detection": 80, "restart": 5, "queue": 300}
+    assert time_spent(HISTORY) == spent and sum(spent.values()) == 1709 - 1000
+
+
+def test_a_running_attempt_counts_until_now():
+    assert time_spent(HISTORY[:2], now=1100)["training"] == 98
+
+
+def test_two_jobs_of_one_batch_script_are_kept_apart():
+    second = [
+        AllocationBegan("evaluate.py", "node03", time=2000, requeues=1),
+        AttemptBegan(time=2001, requeues=1),
+        AttemptEnded(time=2010, requeues=1),
+        JobEnded("succeeded", 0, time=2010, requeues=1),
+    ]
+    assert time_spent(HISTORY + second)["queue"] == 300
+    assert in_brief("7", HISTORY + second).startswith("job 7 succeeded, after 1 attempt in 1 al")
 
 
 def test_a_killed_writer_and_a_head_that_was_given_up_damage_nothing(tmp_path):
@@ -49,8 +64,11 @@ def test_a_killed_writer_and_a_head_that_was_given_up_damage_nothing(tmp_path):
 @pytest.mark.quick
 def test_a_history_of_format_1_opens_by_its_jobs_id(lab):
     shutil.copytree(CASES / "history-format-1", lab.folder / "shared/7_2@mini")
-    found, missing = (lab.command(CTL, "report", job, "--history-dir=shared") for job in ("7_2", 7))
+    found, array, missing = (
+        lab.command(CTL, "report", job, "--history-dir=shared") for job in ("7_2", 7, 8)
+    )
     assert found.finish() == 0
     assert found.lines[0] == "job 7_2 succeeded, after 3 attempts in 2 allocations"
     assert "  node02: the agent is gone" in found.lines and "queue 5.0 min (42%)" in found.output
-    assert missing.finish() == 3 and "has no history of job 7;" in missing.output
+    assert array.finish() == 3 and "name one of its tasks, such as 7_2" in array.output
+    assert missing.finish() == 3 and "has no history of job 8;" in missing.output

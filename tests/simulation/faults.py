@@ -149,6 +149,8 @@ def a_drain(world, host):
 
 def a_lasting_cut(world, host):
     world.cuts |= {(host.name, "node0"), ("node0", host.name)}
+    for rank in host.live_ranks:
+        rank.is_stranded = True
 
 
 LONGEST = 14

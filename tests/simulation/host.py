@@ -5,9 +5,11 @@ import signal
 from safelaunch_agent.model import events
 from safelaunch_agent.model import instructions as do
 from safelaunch_agent.model.incidents import Cause, Incident
+from safelaunch_agent.model.lease import Lease
 from safelaunch_agent.model.messages import AgentKilled, Directive
 from safelaunch_agent.model.phases import Phase
 from safelaunch_agent.model.timeouts import IMPATIENT_SILENCE
+from safelaunch_agent.process.guard_process import LOOK_INTERVAL
 from safelaunch_agent.protocol import signals
 from safelaunch_agent.protocol.node import Node
 from simulation import promises
@@ -38,6 +40,7 @@ class Host:
         self.newest_serial = 0  # of those that the head has heard
         self._last_contact = {True: born, False: born}  # by whether the head was the receiver
         self._sweep = None
+        self._lease = Lease(world.timeouts.heartbeat)
 
     @property
     def running(self):
@@ -63,13 +66,15 @@ class Host:
         self._pauses += 1
         if not self.paused:
             self._paused_at = self.world.now
-            if self.world.recovers and self.world.suspended_at is None:
-                patience = self.world.timeouts.heartbeat + self.world.timeouts.beat_interval
-                self.world.after(patience, self._guard_misses_agent, self._paused_at)
 
-    def _guard_misses_agent(self, since):
-        for rank in self.live_ranks if self._paused_at == since else ():
+    def _guard_looks(self, ranks):
+        if ranks is not self.ranks or not self.live_ranks:
+            return
+        left = self._lease.end - self.world.time_awake
+        for rank in self.live_ranks if left <= 0 and self.world.suspended_at is None else ():
             rank.crash(-signal.SIGKILL)
+        wait = min(max(left, LOOK_INTERVAL), self.world.timeouts.heartbeat)
+        self.world.after(wait, self._guard_looks, ranks)
 
     def resume(self):
         self._pauses -= 1
@@ -134,6 +139,8 @@ class Host:
                     is_killed = isinstance(instruction, do.KillStore)
                     (promises.store_is_killed if is_killed else promises.store_closes)(world)
                 world.after(world.moment(), self.store.end)
+            case do.RenewLease(clock, confirmed):
+                self._lease.renew(clock, confirmed, world.time_awake)
             case do.CheckSpare() if self.is_unfit:
                 unfit = Incident(Cause.NODE_BROKEN, self.name, "a GPU is lost")
                 world.after(0, self.handle, events.Fault(unfit))
@@ -185,6 +192,8 @@ class Host:
         self.has_descendants = True
         for rank in self.ranks:
             rank.start()
+        if world.recovers:
+            self._guard_looks(self.ranks)
 
     def _finish_sweep(self, sweep):
         if sweep is self._sweep:

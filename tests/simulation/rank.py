@@ -25,6 +25,7 @@ class Rank:
         self.returned = self.at_barrier = self.succeeded = self.dying = self.failed = False
         self.asks = self.told_to_stop = self.died_asking = self.was_signalled = False
         self.dismissed = False  # its script's status then stands, however it exits
+        self.is_stranded = False  # it waits in a collective, on a node that is cut off
         self.notified = collections.Counter()
         self.hold = None  # what a thread of its own will do after the script's last line
 
@@ -66,7 +67,7 @@ class Rank:
         is_doomed = self.running and (self.host.is_flaky or self.number == self.world.bad_rank)
         if self.fails_check or (is_doomed and not self.checking):
             self.crash(1)
-        elif self.running and self.world.head.store.is_stopped:
+        elif self.running and (self.world.head.store.is_stopped or self.is_stranded):
             self.later(1, self.finish)
         elif self.running:
             self.succeeded, self.returned, self.ran_until = not self.checking, True, self.world.now

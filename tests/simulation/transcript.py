@@ -12,7 +12,7 @@ class Transcript:
         self._last = {}
 
     def add(self, now, who, verb, what):
-        if isinstance(what, events.Tick | do.SendStatus | do.SendDirective):
+        if isinstance(what, events.Tick | do.SendStatus | do.SendDirective | do.RenewLease):
             return
         if isinstance(what, events.RankSaid) and isinstance(what.report, Beat):
             return

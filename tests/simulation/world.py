@@ -48,6 +48,8 @@ class World:
             hang, only_warns = pick([HANG_TIMEOUT, math.inf]), self.random.random() < 0.25
             self.timeouts = replace(TIMEOUTS, hang=hang, only_warns=only_warns)
         self.recovers = seed % 4 == 3 and self.size <= 8  # then node0 is a head with no ranks
+        if self.recovers and seed % 8 == 7:  # a rank's grace then outlasts the head's patience
+            self.timeouts = replace(self.timeouts, shutdown=6)
         self.spares = pick([0, 1, 1, 2]) if self.recovers else 0
         self.restarts += 3 * self.recovers
         self.bad_rank = None  # it fails wherever it runs

@@ -1,5 +1,6 @@
 """What the tests of --recover share."""
 
+import contextlib
 import re
 import shlex
 
@@ -41,14 +42,12 @@ def bad_nodes(slurm, run):
 
 
 def agent_on(slurm, node):
-    (agent,) = [
-        each
-        for each in slurm.lab.processes()
-        if "python" in each.name()
-        and "safelaunch.main" in each.cmdline()[-1]
-        and each.environ()["SLURMD_NODENAME"] == node
-    ]
-    return agent
+    for each in slurm.lab.processes():
+        with contextlib.suppress(psutil.NoSuchProcess):  # such as the head's sinfo
+            is_agent = "python" in each.name() and "safelaunch.main" in str(each.cmdline()[-1:])
+            if is_agent and each.environ()["SLURMD_NODENAME"] == node:
+                return each
+    pytest.fail(f"{node} has no agent")
 
 
 def helper_of(agent, name):

@@ -36,6 +36,13 @@ def test_a_job_that_saves_between_its_crashes_goes_on(slurm):
     assert bad_nodes(slurm, run) == []
 
 
+def test_no_node_is_blamed_by_a_script_that_blames_all(slurm):
+    run = submit(slurm, code="time.sleep(rank); sys.exit(94)")
+    assert run.finish() == 94
+    assert "code 94 on most nodes" in run.output and "after 3 attempts in 1 alloc" in run.output
+    assert bad_nodes(slurm, run) == []
+
+
 def test_a_script_can_forbid_a_restart_and_is_told_what_its_job_lacks(slurm):
     slurm.lab.script("raise SystemExit('the agent has imported this')", "selectors.py")
     run = submit(slurm, code="sys.exit(93)", heading="#SBATCH --no-requeue")

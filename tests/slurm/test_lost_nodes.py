@@ -30,6 +30,7 @@ def test_a_spare_takes_the_place_of_a_killed_node_and_the_story_is_told(slurm):
     assert status.finish() == 0
     states = [each["state"] for each in json.loads(status.lines[-1])["nodes"]]
     assert states == ["running", "running", "running", "spare"]
+    assert " is running, after 1 attempt" in history(slurm, run)
     slurm.control("kill", "node02")
     assert places(run, 6) == {0: "node01", 1: "node04", 2: "node03"}
     assert finish(slurm, run) == 0
@@ -86,7 +87,7 @@ def test_a_broken_spare_is_dropped_and_a_job_without_one_shrinks(slurm):
 
 def test_without_a_spare_the_job_is_requeued_and_keeps_its_exclusions(slurm):
     heading = "#SBATCH -k --requeue --exclude=node04"
-    run = submit(slurm, code="node == 'node02' and sys.exit(94)", nodes=2, heading=heading)
+    run = submit(slurm, SOON, code="node == 'node02' and sys.exit(94)", nodes=2, heading=heading)
     run.expect("rank 1 of 2 on node03")
     assert "ExcNodeList=node04,node02" in slurm.ask("scontrol", "show", "job", run.job)
     assert finish(slurm, run) == 0

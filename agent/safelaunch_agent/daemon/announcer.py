@@ -42,7 +42,9 @@ class Announcer:
 
     def record(self, entry: AnyEntry) -> None:
         if self._folder:
-            self.history.append(replace(entry, time=time.time(), requeues=self._requeues))
+            # The times give the order, and a wall clock may stand still or be set back.
+            now = max([time.time(), *(last.time + 1e-6 for last in self.history[-1:])])
+            self.history.append(replace(entry, time=now, requeues=self._requeues))
             self._writes.add(partial(self._write, self._folder, self.history[-1]))
 
     def note_requeue(self, why: str, verdict: Verdict) -> None:

@@ -66,7 +66,8 @@ class BatchHostWatch:
             if turn >= LAST_LOOKS:
                 return
             await asyncio.sleep(turn * POLL)
-        with reminding(self._say, f"{HOST} waits for SLURM to give {recovery.batch_host} up"):
+        awaited = f"{HOST} waits to learn from SLURM whether {recovery.batch_host} is lost"
+        with reminding(self._say, awaited):
             # If the head answers, the cut was in our own line.
             while await named_port.try_connecting(rendezvous.host, rendezvous.ports[0]):
                 is_last_look, duty = self._stop.done(), await self._ask_slurm()

@@ -40,12 +40,13 @@ class RecoveryHead:
         self._looking = asyncio.Lock()
         self._step_ended = asyncio.Event()
         head = os.getpid()
-        # In a session of its own, so that Ctrl-C reaches the agents once, through us.
+        # In a session of its own, so that Ctrl-C reaches the agents once, through us. If we die, it
+        # passes the INT on, while a TERM would have it kill the agents before they could requeue.
         self._srun = subprocess.Popen(
             recovery.step.argv,
             env=recovery.step.environment,
             start_new_session=True,
-            preexec_fn=lambda: linux.signal_at_parents_death(signal.SIGTERM, head),
+            preexec_fn=lambda: linux.signal_at_parents_death(signal.SIGINT, head),
         )
         helpers.pids.add(self._srun.pid)
         spawn(self._await_step())

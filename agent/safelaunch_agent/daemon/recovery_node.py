@@ -37,15 +37,17 @@ class RecoveryNode:
         self.store_port = ip.port_of(self._listener)
         self._store = Store(guard, self._listener, spec.timeouts, True, console, post)
         self._checking: asyncio.Task[None] | None = None
-        self._reassuring = spawn(self._reassure_guard())
 
-    def perform(self, instruction: instructions.StoreInstruction | instructions.CheckSpare) -> None:
-        if isinstance(instruction, instructions.OpenStore):
-            self._store.open()
-        elif not isinstance(instruction, instructions.CheckSpare):
-            self._store.close()
-        elif self._checking is None or self._checking.done():
-            self._checking = spawn(self._check())
+    def perform(self, instruction: instructions.RecoveryInstruction) -> None:
+        match instruction:
+            case instructions.OpenStore():
+                self._store.open()
+            case instructions.CloseStore() | instructions.KillStore():
+                self._store.close()
+            case instructions.RenewLease(clock, confirmed) if self._guard.loaded.is_set():
+                self._guard.send(StillHere(self._spec.timeouts.heartbeat, clock, confirmed))
+            case instructions.CheckSpare() if self._checking is None or self._checking.done():
+                self._checking = spawn(self._check())
 
     def cancel_check(self) -> None:
         """The spare has been given ranks, and would take those for strangers on its GPUs."""
@@ -54,16 +56,8 @@ class RecoveryNode:
 
     def close(self) -> None:
         self.cancel_check()
-        self._reassuring.cancel()
         self._store.dismiss_standby()
         self._listener.close()
-
-    async def _reassure_guard(self) -> None:
-        await self._guard.loaded.wait()
-        timeouts = self._spec.timeouts
-        while True:
-            self._guard.send(StillHere(timeouts.heartbeat + timeouts.beat_interval))
-            await asyncio.sleep(timeouts.beat_interval)
 
     async def _check(self) -> None:
         gpus = GpuChecks(lambda: {rank: [] for rank in range(self._spec.ranks)}, self._say)

@@ -12,6 +12,7 @@ from safelaunch_agent.model.job_history import (
     NodesJudged,
     Requeued,
     bad_nodes,
+    since_last_end,
 )
 from safelaunch_agent.model.wording import counted, duration, some_of
 
@@ -24,10 +25,15 @@ TRAINING, START_UP, DETECTION, RESTART, QUEUE = USES = (
 )
 
 
-def time_spent(entries: Sequence[AnyEntry]) -> dict[str, float]:
-    """From the job's first start to its last entry."""
+def time_spent(entries: Sequence[AnyEntry], now: float | None = None) -> dict[str, float]:
+    """From the job's first start to its last entry; or to `now`, if it still runs."""
     spent = dict.fromkeys(USES, 0.0)
-    for entry, following in pairwise(each for each in entries if not isinstance(each, NodesJudged)):
+    timed: list[AnyEntry] = [each for each in entries if not isinstance(each, NodesJudged)]
+    if now is not None:
+        timed.append(JobEnded("", 0, time=now, requeues=timed[-1].requeues))
+    for entry, following in pairwise(timed):
+        if isinstance(entry, JobEnded) and entry.requeues == following.requeues:
+            continue  # the batch script does something else
         left = max(following.time - entry.time, 0.0)
         parts: dict[str, float] = {}
         if isinstance(following, AttemptEnded):
@@ -52,14 +58,16 @@ def _use_after(entry: AnyEntry, following: AnyEntry) -> str:
 
 
 def in_brief(job: str, entries: Sequence[AnyEntry]) -> str:
-    lines = [_headline(job, entries), f"  time: {_describe_time(entries)}"]
+    own = [*since_last_end(entries[:-1]), entries[-1]]
+    lines = [_headline(job, own, False), f"  time: {_describe_time(time_spent(own))}"]
     if bad := bad_nodes(entries):
         lines.append(f"  tell the administrators about {some_of(bad, 8)}")
     return "\n".join([*lines, f"  more: safelaunch-ctl report {job}"])
 
 
-def in_full(job: str, entries: Sequence[AnyEntry]) -> str:
-    lines, attempt = [_headline(job, entries)], -1
+def in_full(job: str, entries: Sequence[AnyEntry], now: float | None = None) -> str:
+    """`now` is given if the job still runs."""
+    lines, attempt = [_headline(job, entries, now is not None)], -1
     for entry in entries:
         attempt += isinstance(entry, AttemptBegan)
         if text := _describe(entry, attempt):
@@ -69,7 +77,7 @@ def in_full(job: str, entries: Sequence[AnyEntry]) -> str:
     if bad := bad_nodes(entries):
         lines.append("tell the administrators about:")
         lines += [f"  {node}: {why}" for node, why in bad.items()]
-    return "\n".join([*lines, f"time: {_describe_time(entries)}"])
+    return "\n".join([*lines, f"time: {_describe_time(time_spent(entries, now))}"])
 
 
 def _describe(entry: AnyEntry, attempt: int) -> str:
@@ -87,18 +95,20 @@ def _describe(entry: AnyEntry, attempt: int) -> str:
     return ""
 
 
-def _headline(job: str, entries: Sequence[AnyEntry]) -> str:
-    last = entries[-1]
-    state = last.outcome if isinstance(last, JobEnded) else "has no end on record"
-    attempts = sum(isinstance(each, AttemptBegan) for each in entries)
+def _headline(job: str, entries: Sequence[AnyEntry], is_running: bool) -> str:
+    match entries[-1]:
+        case JobEnded(outcome=outcome):
+            state = outcome
+        case Requeued():
+            state = "is requeued"
+        case _:
+            state = "is running" if is_running else "has no end on record"
+    attempts = sum(isinstance(each, AttemptBegan) and not each.checking for each in entries)
     allocations = len({each.requeues for each in entries})
-    return (
-        f"job {job} {'is requeued' if isinstance(last, Requeued) else state}, "
-        f"after {counted(attempts, 'attempt')} in {counted(allocations, 'allocation')}"
-    )
+    after = f"{counted(attempts, 'attempt')} in {counted(allocations, 'allocation')}"
+    return f"job {job} {state}, after {after}"
 
 
-def _describe_time(entries: Sequence[AnyEntry]) -> str:
-    spent = time_spent(entries)
+def _describe_time(spent: dict[str, float]) -> str:
     total = sum(spent.values()) or 1.0
     return ", ".join(f"{use} {duration(spent[use])} ({spent[use] / total:.0%})" for use in USES)

@@ -76,6 +76,14 @@ class CheckSpare:
 
 
 @dataclass(frozen=True)
+class RenewLease:
+    """For the guard's `Lease`."""
+
+    clock: float
+    confirmed: float
+
+
+@dataclass(frozen=True)
 class SendStatus:
     status: NodeStatus
 
@@ -157,8 +165,9 @@ RankInstruction = (
     SignalRank | NotifyRank | Release | OrderRank | Inspect | MeasureWork | TakeStacks | ShowHolders
 )
 StoreInstruction = OpenStore | CloseStore | KillStore
+RecoveryInstruction = CheckSpare | RenewLease | StoreInstruction
 NodeInstruction = (
-    Say | Exit | SendStatus | StartRanks | Sweep | CheckSpare | RankInstruction | StoreInstruction
+    Say | Exit | SendStatus | StartRanks | Sweep | RankInstruction | RecoveryInstruction
 )
 CoordinatorInstruction = (
     Say

@@ -1,7 +1,7 @@
 """What `--recover` writes down, so that a job's history outlasts its restarts and requeues."""
 
 import enum
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
 
@@ -84,6 +84,12 @@ def in_order(entries: Iterable[AnyEntry]) -> list[AnyEntry]:
         if isinstance(entry, Requeued):
             over = entry.requeues
     return ordered
+
+
+def since_last_end(entries: Sequence[AnyEntry]) -> Sequence[AnyEntry]:
+    """A batch script may run one job after another."""
+    ends = (n + 1 for n, each in enumerate(entries) if isinstance(each, JobEnded))
+    return entries[max(ends, default=0) :]
 
 
 def bad_nodes(entries: Iterable[AnyEntry]) -> dict[str, str]:

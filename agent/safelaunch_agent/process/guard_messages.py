@@ -40,9 +40,11 @@ class HeadAddress(Struct, tag=True):
 
 
 class StillHere(Struct, tag=True):
-    """Under `--recover`. If no other follows in time, the head is about to give the node up."""
+    """Under `--recover`, for the guard's `Lease`."""
 
-    patience: float
+    heartbeat_timeout: float
+    clock: float
+    confirmed: float
 
 
 class CleanExit(Struct, tag=True):

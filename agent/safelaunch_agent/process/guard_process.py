@@ -14,11 +14,12 @@ import signal
 import subprocess
 import time
 
+from safelaunch_agent.model.lease import Lease
 from safelaunch_agent.process import guard_messages as messages
-from safelaunch_agent.system import helpers, linux
+from safelaunch_agent.system import clock, helpers, linux
 
 SWEEP_POLL = 0.05
-LOOK_INTERVAL = 0.5  # it counts looks and not seconds, since SLURM may suspend the whole job
+LOOK_INTERVAL = 0.25
 
 
 class GuardProcess:
@@ -26,7 +27,7 @@ class GuardProcess:
         self._config, self._link = helpers.connect(messages.GuardConfig, messages.GuardRequest)
         self._ranks: dict[int, subprocess.Popen[bytes] | None] = {}
         self._head_address: messages.HeadAddress | None = None
-        self._patience: float | None = None  # what is left of it, for a silent agent
+        self._lease: Lease | None = None
         self._signals, self._wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
 
     def serve(self) -> None:
@@ -43,10 +44,10 @@ class GuardProcess:
         os._exit(0)  # the agent waits for this, and finalising takes longer than all the rest
 
     def _take_turn(self) -> bool:
-        timeout = LOOK_INTERVAL if self._patience is not None and self._ranks else None
+        timeout = LOOK_INTERVAL if self._lease else None
         ready, _, _ = select.select([self._signals, self._link.socket.fileno()], [], [], timeout)
-        if not ready:
-            self._miss_agent()
+        if self._lease and clock.now() >= self._lease.end:
+            self._kill_ranks()
         if self._signals in ready:
             for number in os.read(self._signals, 256):
                 if number != signal.SIGCHLD:  # a rank means the launcher by its parent
@@ -62,7 +63,8 @@ class GuardProcess:
         if isinstance(request, messages.HeadAddress):
             self._head_address = request
         elif isinstance(request, messages.StillHere):
-            self._patience = request.patience
+            self._lease = self._lease or Lease(request.heartbeat_timeout)
+            self._lease.renew(request.clock, request.confirmed, clock.now())
         elif not isinstance(request, messages.CleanExit):
             try:
                 self._link.send(messages.Spawned(self._start(request, descriptors)))
@@ -72,14 +74,11 @@ class GuardProcess:
                 os.close(descriptor)
         return not isinstance(request, messages.CleanExit)
 
-    def _miss_agent(self) -> None:
-        """A frozen agent cannot end its ranks, which must not run beside the next attempt."""
-        assert self._patience is not None
-        self._patience -= LOOK_INTERVAL
-        if self._patience <= 0:
-            for pid in self._ranks:  # not yet reaped, and each the leader of its group
-                with contextlib.suppress(OSError):
-                    os.killpg(pid, signal.SIGKILL)
+    def _kill_ranks(self) -> None:
+        """A frozen agent cannot, and they must not run beside the next attempt."""
+        for pid in self._ranks:  # not yet reaped, and each the leader of its group
+            with contextlib.suppress(OSError):
+                os.killpg(pid, signal.SIGKILL)
 
     def _start(self, request: messages.Spawn | messages.ForkStore, descriptors: list[int]) -> int:
         assert isinstance(request, messages.Spawn)
@@ -126,7 +125,7 @@ class GuardProcess:
         with contextlib.ExitStack() as announcing:
             if to := self._head_address:
                 announcing.enter_context(agent_killed.announce(to.head, to.node_id, to.secret))
-            sweeper = descendants.Sweeper(time.monotonic(), kill_now=self._patience is not None)
+            sweeper = descendants.Sweeper(time.monotonic(), kill_now=self._lease is not None)
             while self._reap() and (self._ranks or not self._config.keep_descendants):
                 if sweeper.step(doomed(), time.monotonic()):
                     break

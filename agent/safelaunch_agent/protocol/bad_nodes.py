@@ -66,6 +66,11 @@ class BadNodes:
     def missing(self) -> set[str]:
         return set(self._terms.nodes) - self._came
 
+    def is_fit(self, member: Member) -> bool:
+        node, state = member.node, self._state
+        is_staying = node.id in state.roster.members and node.id not in state.leaving
+        return is_staying and node.name not in self.reasons
+
     def send_away(self, member: Member) -> None:
         why = Incident(Cause.NODE_BROKEN, member.node.host, self.reasons[member.node.name])
         self._membership.expel(member, Verdict(why))
@@ -111,7 +116,9 @@ class BadNodes:
     def _warn(self, member: Member, why: str) -> None:
         state = self._state
         spares = counted(max(state.roster.size - state.job.head.max_nodes, 0), "spare")
-        state.say(f"warning: going on without {member.node.name}: {why}; {spares} left")
+        text = f"going on without {member.node.name}: {why}; {spares} left"
+        state.say(f"warning: {text}")
+        state.announce("failure", text, nodes=[member.node.name])
 
 
 def _is_finishing(state: JobState) -> bool:

@@ -218,7 +218,7 @@ class Coordinator:
     def _finish(self, cause: Incident | None) -> None:
         state = self.state
         heeded = any(end.heeded_warning for each in state.statuses() for end in each.ends)
-        wants_requeue = bool(self.recovery and self.recovery.wants_requeue)
+        wants_requeue = bool(self.recovery and self.recovery.curing.wants_requeue)
         state.verdict = Verdict(cause, heeded and cause is None, wants_requeue)
         # Before any node can leave: its next command may be a new job on the same port.
         state.out.append(ReleasePorts())

@@ -27,6 +27,7 @@ from safelaunch_agent.model.instructions import (
     CheckSpare,
     Exit,
     NodeInstruction,
+    RenewLease,
     Say,
     SendStatus,
     StartRanks,
@@ -145,6 +146,8 @@ class Node:
             case Tick():
                 self._watch_head(now)
                 self._store.check(now)
+                if self._recovers:
+                    self._out.append(RenewLease(now, self._heard))
                 if self._is_spare and now >= self._next_check:
                     self._next_check = now + min(2 * self._timeouts.heartbeat, LONGEST_UNCHECKED)
                     self._out.append(CheckSpare())

@@ -1,4 +1,4 @@
-"""Under `--recover`: puts each ended attempt to `recovery`, and carries its cure out."""
+"""Under `--recover`: follows each attempt, and has `recovery` judge those that fail."""
 
 from collections.abc import Sequence
 
@@ -6,23 +6,29 @@ from msgspec.structs import replace
 
 from safelaunch_agent.diagnosis.failures import gpu_health
 from safelaunch_agent.model.events import CheckpointsSeen, NodesUnfit, RecoveryEvent
-from safelaunch_agent.model.incidents import Cause, Incident
+from safelaunch_agent.model.incidents import EXIT_BAD_NODE, Cause, Incident
 from safelaunch_agent.model.instructions import AddToHistory, LookForCheckpoints
-from safelaunch_agent.model.job_history import AttemptBegan, AttemptEnded, Failure, JobEnded
+from safelaunch_agent.model.job_history import AttemptBegan, AttemptEnded, since_last_end
 from safelaunch_agent.model.job_spec import Check
 from safelaunch_agent.model.phases import Stage
-from safelaunch_agent.model.wording import counted, some_of
+from safelaunch_agent.model.wording import some_of
 from safelaunch_agent.protocol.bad_nodes import BadNodes
+from safelaunch_agent.protocol.curing import Curing
 from safelaunch_agent.protocol.job_state import PLANNED, JobState, RecoveryTerms
 from safelaunch_agent.protocol.membership import Membership
 from safelaunch_agent.protocol.roster import Member
-from safelaunch_agent.recovery import blame, cures, evidence
+from safelaunch_agent.recovery import blame, evidence
 from safelaunch_agent.recovery.blame import Blame, Finding
-from safelaunch_agent.recovery.cures import Cure
 from safelaunch_agent.recovery.progress import Progress
 from safelaunch_agent.recovery.restarts import Restart
 
 Step = Restart | Incident | None
+
+MAY_HAVE_SAVED = 10.0  # seconds of training
+NO_PROGRESS_SEEN = (
+    "no checkpoint was seen to change; if the job does get on, say so with "
+    "safelaunch.heartbeat(step)"
+)
 
 
 class Recovering:
@@ -30,9 +36,8 @@ class Recovering:
         self._state = state
         self._terms = terms
         self.bad_nodes = BadNodes(state, terms, membership)
-        ends = [n for n, each in enumerate(terms.past) if isinstance(each, JobEnded)]
-        since = terms.past[max(ends, default=0) :]  # a batch script may run one job after another
-        past = [each for each in since if isinstance(each, AttemptEnded)]
+        self.curing = Curing(state, self.bad_nodes, terms.no_requeue)
+        past = [each for each in since_last_end(terms.past) if isinstance(each, AttemptEnded)]
         self._failures = [each.failure for each in past if each.failure]
         self._progress = Progress(past)
         self._attempt = sum(isinstance(each, AttemptBegan) for each in terms.past) - 1
@@ -41,9 +46,7 @@ class Recovering:
         self._looks = 0  # for checkpoints, not yet answered
         self._newest_checkpoint = 0
         self._saved = False
-        self._trial = False  # a suspect has another node's ranks
         self._failed_at: float | None = None
-        self.wants_requeue = False
         self._look_for_checkpoints()
 
     def hear(self, event: RecoveryEvent) -> None:
@@ -67,9 +70,11 @@ class Recovering:
         return self._looks > 0
 
     def lets_others_fail(self) -> bool:
-        """In a trial the suspect may only have been the first to reach an error that all reach."""
+        """A node that is about to be blamed may only be the first to reach what all reach."""
         state = self._state
-        if not self._trial or state.stop_signal or state.restart_is_planned:
+        accuses_itself = any(each.exit_code == EXIT_BAD_NODE for each in state.incidents.values())
+        is_at_stake = self.curing.is_trial or accuses_itself
+        if not is_at_stake or state.stop_signal or state.restart_is_planned:
             return False
         self._failed_at = state.now if self._failed_at is None else self._failed_at
         waited = state.now - self._failed_at
@@ -95,8 +100,8 @@ class Recovering:
         ended = evidence.timing_of(snapshots, self._began, self._noticed, state.now)
         trained = state.now - self._began - ended.start_up - ended.detection - ended.stopping
         self._progress.note(ended.step, self._saved, trained, not (cause or state.checking))
-        ended, self._trial = replace(ended, saved=self._saved), False
-        out = [each for each in nodes if not self._is_fit(each)]
+        ended, self.curing.is_trial = replace(ended, saved=self._saved), False
+        out = [each for each in nodes if not self.bad_nodes.is_fit(each)]
         if cause is None or self._is_final(nodes) or (cause.cause in PLANNED and not out):
             step, cure = usual, usual.notice if cause and isinstance(usual, Restart) else ""
         else:
@@ -105,7 +110,10 @@ class Recovering:
             else:
                 finding = self._judge(cause, nodes)
                 ended = replace(ended, failure=self._failures[-1])
-            step, cure = self._cure(cause, finding, nodes, ended.failure)
+            step, cure = self.curing.carry_out(self._attempt, cause, finding, nodes, ended.failure)
+            is_unsure = finding.lacks_progress and self._progress.is_blind
+            if is_unsure and trained > MAY_HAVE_SAVED and isinstance(step, Incident):
+                step = replace(step, details=(*step.details, NO_PROGRESS_SEEN))
         self.bad_nodes.record()
         state.out.append(
             AddToHistory(
@@ -132,8 +140,7 @@ class Recovering:
                 return cause
             bad.reasons = dict.fromkeys(sorted(bad.missing), "its agent never joined") | bad.reasons
         bad.record()
-        self.wants_requeue = not self._terms.no_requeue
-        return replace(cause, details=(*cause.details, self._describe_want_of_nodes()))
+        return replace(cause, details=(*cause.details, self.curing.for_want_of_nodes()))
 
     def _is_final(self, nodes: Sequence[Member]) -> bool:
         state = self._state
@@ -145,11 +152,6 @@ class Recovering:
         return (
             only_checks or Cause.SIGNAL in causes or (Cause.BAD_INPUT in causes and not can_start)
         )
-
-    def _is_fit(self, member: Member) -> bool:
-        node, state = member.node, self._state
-        is_staying = node.id in state.roster.members and node.id not in state.leaving
-        return is_staying and node.name not in self.bad_nodes.reasons
 
     def _look_for_checkpoints(self) -> None:
         self._looks += 1
@@ -175,78 +177,6 @@ class Recovering:
             broken = (each for each in records if each.breakdown and each.name in finding.nodes)
             self.bad_nodes.reasons |= {each.name: each.breakdown for each in broken}
         return finding
-
-    def _cure(
-        self, cause: Incident, finding: Finding, nodes: Sequence[Member], failure: Failure | None
-    ) -> tuple[Restart | Incident, str]:
-        state, job, bad = self._state, self._state.job, self.bad_nodes
-        blamed = finding.nodes if finding.blame is not Blame.CODE else ()
-        fit = [
-            each
-            for each in state.roster.nodes
-            if self._is_fit(each) and each.node.name not in blamed
-        ]
-        if finding.blame is Blame.NODE and not blamed:  # all are out of reach
-            fit = []
-        restarts_left = state.restarts < job.max_restarts
-        means = cures.Means(
-            len(nodes), job.head.min_nodes, len(fit), restarts_left, not self._terms.no_requeue
-        )
-        cure = cures.choose(finding.blame, means)
-        if finding.blame is Blame.CODE:
-            bad.clear(finding.nodes)
-        elif failure and (finding.blame is Blame.NODE or cure is Cure.SWAP):
-            for name in blamed:
-                bad.reasons.setdefault(name, f"{finding.evidence}; last, {cause}")
-        for member in nodes:
-            if member.node.id in state.roster.members and member.node.name in bad.reasons:
-                bad.send_away(member)
-
-        text = f"{self._act(cure, finding, nodes)}, since {finding.evidence}"
-        if cure is Cure.STOP and finding.blame is not Blame.CODE:
-            text = (
-                self._describe_want_of_nodes()
-                if finding.blame is Blame.NODE
-                else f"stopping, since --max-restarts is {job.max_restarts}"
-            )
-        if cure in (Cure.STOP, Cure.REQUEUE):
-            self.wants_requeue = cure is Cure.REQUEUE
-            state.announce("failure", f"{cause}; {text}", cause)
-            return replace(cause, details=(*cause.details, text)), text
-        counts = finding.blame is not Blame.NODE
-        text += f" (restart {state.restarts + 1} of {job.max_restarts})" * counts
-        state.say(f"attempt {self._attempt} failed: {cause.in_full()}")
-        state.announce("failure", f"{cause}; {text}", cause)
-        if cure in (Cure.SWAP, Cure.SHRINK):
-            state.announce("swap", text, cause, blamed)
-        return Restart(text, counts), text
-
-    def _act(self, cure: Cure, finding: Finding, nodes: Sequence[Member]) -> str:
-        """Says what is done. The roster itself puts spares into the gaps."""
-        roster, names = self._state.roster, some_of(finding.nodes)
-        match cure:
-            case Cure.RESTART:
-                return "restarting in place"
-            case Cure.EXCHANGE:
-                self._trial = True
-                suspect = next(each for each in nodes if each.node.name in finding.nodes)
-                return f"exchanging the ranks of {names} and {roster.exchange(suspect).node.name}"
-            case Cure.SWAP:
-                spares = (each.node.name for each in roster.choose() if not each.placement)
-                return f"swapping {some_of(spares)} in for {names}"
-            case Cure.SHRINK:
-                return f"going on with {counted(roster.size, 'node')} for want of a spare"
-            case Cure.REQUEUE:
-                return "requeueing for want of a spare"
-        return "stopping: it is the code or the data"
-
-    def _describe_want_of_nodes(self) -> str:
-        why_not = self._terms.no_requeue
-        return (
-            f"stopping, since no spare is left and {why_not}"
-            if why_not
-            else "requeueing for want of a spare"
-        )
 
 
 def _record_of(member: Member) -> evidence.NodeRecord:

@@ -32,6 +32,7 @@ class Finding:
     blame: Blame
     evidence: str  # it completes "since ..."
     nodes: tuple[str, ...] = ()  # the guilty; for the code, those that this clears
+    lacks_progress: bool = False  # it would be wrong if the job got on unseen
 
 
 def judge(failures: Sequence[Failure]) -> Finding:
@@ -51,11 +52,21 @@ def judge(failures: Sequence[Failure]) -> Finding:
         if singled_out:
             return Finding(Blame.NODE, f"only {names} failed before the script ran", nodes)
         return Finding(Blame.CODE, "it fails before the script runs, and singles out no node")
-    if last.sign is Sign.SCRIPT_BLAMES_NODE and singled_out:
-        evidence = f"the script has exited with code {EXIT_BAD_NODE} on {names}"
-        return Finding(Blame.NODE, evidence, nodes)
+    if last.sign is Sign.SCRIPT_BLAMES_NODE:
+        return _weigh_accusation(stuck, singled_out)
     found = _follows_rank(same) or _fails_again(failures, stuck)
     return found or Finding(Blame.NOBODY, f"nothing points at {names or 'a node'}")
+
+
+def _weigh_accusation(stuck: Sequence[Failure], singled_out: bool) -> Finding:
+    """A script that blames node after node would use up all spares and requeues."""
+    nodes = tuple(stuck[-1].nodes)
+    said = f"the script has exited with code {EXIT_BAD_NODE} on"
+    if not singled_out:
+        return Finding(Blame.NOBODY, f"{said} most nodes, and they cannot all be bad")
+    if len(stuck) > 1 and stuck[-2].sign is Sign.SCRIPT_BLAMES_NODE:
+        return Finding(Blame.SUSPECT, f"{said} {some_of(nodes)} too, with no progress", nodes)
+    return Finding(Blame.NODE, f"{said} {some_of(nodes)}", nodes)
 
 
 def _since_last_progress(failures: Sequence[Failure]) -> Sequence[Failure]:
@@ -66,10 +77,10 @@ def _since_last_progress(failures: Sequence[Failure]) -> Sequence[Failure]:
 def _crash_loop(stuck: Sequence[Failure], same: Sequence[Failure]) -> Finding | None:
     if (count := min(len(stuck), len(same))) >= SAME_ERRORS:
         evidence = f"the same error has come {count} times, with no progress between"
-        return Finding(Blame.CODE, evidence, _nodes_of(stuck[-count:]))
+        return Finding(Blame.CODE, evidence, _nodes_of(stuck[-count:]), lacks_progress=True)
     if len(stuck) >= ANY_ERRORS:
         evidence = f"{len(stuck)} attempts have failed, with no progress between"
-        return Finding(Blame.CODE, evidence, _nodes_of(stuck))
+        return Finding(Blame.CODE, evidence, _nodes_of(stuck), lacks_progress=True)
     return None
 
 
@@ -88,7 +99,8 @@ def _stays_with_node(failures: Sequence[Failure], stuck: Sequence[Failure]) -> F
     for window, needed in ((stuck, 1), (failures, 2)):
         node, places = _record_of_last_node(window)
         moved = sum(place != places[0] for place in places)
-        if node and moved >= needed and len(places) - moved > needed:
+        said_so = all(each.sign is Sign.SCRIPT_BLAMES_NODE for each in window[-2:])
+        if node and moved >= needed and len(places) - moved > needed - said_so:
             evidence = f"{node} alone has failed {len(places)} times, whichever ranks it had"
             return Finding(Blame.NODE, evidence, (node,))
     return None

@@ -35,7 +35,7 @@ def one_task_per_node(
     name: str,
     wait: int,
     program: Sequence[str],
-    no_kill: bool = False,
+    recovers: bool = False,
 ) -> list[str]:
     parts, gpus = [], _gpus_per_node(allocation)
     for group, available in enumerate(allocation.groups):
@@ -53,7 +53,7 @@ def one_task_per_node(
                 "--overlap",
                 "--kill-on-bad-exit=0",  # the agents end each other, and in order
                 f"--wait={wait}",
-                *["--no-kill"] * no_kill,
+                *["--no-kill", "--disable-status"] * recovers,
                 *program,
             ]
     return ["srun", *parts[1:]]

@@ -9,7 +9,7 @@ _awake = 0.0
 
 
 def now() -> float:
-    """Seconds awake since the first call. Call it twice a second, and on the event loop only."""
+    """Seconds awake since the first call. Call it twice a second, and from one thread only."""
     global _awake, _last_reading
     reading = time.monotonic()
     _awake += min(reading - (_last_reading or reading), LONGEST_STEP)

@@ -19,11 +19,13 @@ COLUMNS: dict[str, tuple[Callable[[RankVitals], float | None], str]] = {
     "waiting": (lambda rank: rank.waiting_share, "{:.0%}"),
 }
 HEADINGS = ("node", "ranks", "state", *COLUMNS, "waits for")
+NO_LIMIT = 300 * 86400  # SLURM gives a year to a job without one
 SHORT_HEADINGS = {"heartbeat": "beat", "collectives/s": "coll./s"}
 
 
 def show(job: JobAnswer, console: Console) -> None:
-    left = "" if job.seconds_left is None else f", {max(job.seconds_left, 0) / 60:.0f} min left"
+    seconds = job.seconds_left
+    left = "" if seconds is None or seconds > NO_LIMIT else f", {max(seconds, 0) / 60:.0f} min left"
     console.print(
         f"{job.phase}, attempt {job.attempt}, {len(job.nodes)} node(s){left}", style="bold"
     )
