@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -97,8 +98,14 @@ def test_a_preempted_job_has_the_partitions_grace_time(slurm):
     line = f"exec safelaunch --nnodes 2 {slurm.lab.script(LISTENER)} SIGTERM"
     run = slurm.sbatch(line, "--nodes=2", "--exclusive", "--partition=cheap")
     run.expect("ready", count=2)
-    slurm.ask("sbatch", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=true")
-    run.expect("SLURM preempts the job; the ranks have 608 s to save")
+    # Until every node has confirmed the preemption's signals, the job is SIGNALING, not RUNNING.
+    slurmd = int(Path(slurm.lab.env["MINISLURM_DIR"], "node02/slurmd.pid").read_text())
+    os.kill(slurmd, signal.SIGSTOP)
+    try:
+        slurm.ask("sbatch", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=true")
+        run.expect("SLURM preempts the job; the ranks have 608 s to save")
+    finally:
+        os.kill(slurmd, signal.SIGCONT)
     run.expect("waiting for rank 1 on node02 to end")  # after 10 s, and KillWait allows 8
     hold.unlink()
     run.finish()

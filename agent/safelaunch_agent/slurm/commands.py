@@ -46,7 +46,12 @@ def _field(job: str, code: str) -> str:
 
 
 def is_running(job: str) -> bool:
-    return _field(job, "%T") == "RUNNING"
+    return _plain_state(_field(job, "%T")) == "RUNNING"
+
+
+def _plain_state(state: str) -> str:
+    """These hide RUNNING for a moment: SIGNALING at a preemption, RESIZING at a node's loss."""
+    return "RUNNING" if state in ("SIGNALING", "RESIZING") else state
 
 
 def seconds_left(job: str) -> float:
@@ -67,8 +72,9 @@ def seconds_left(job: str) -> float:
 def preemption_grace(job: str) -> float | None:
     """The `GraceTime` that the job has been given, if it is being preempted and still runs."""
     fields = run("squeue", "--noheader", f"--jobs={job}", "--Format=State,PreemptTime,EndTime")
-    match = re.match(r"RUNNING\s+(\d+)\s+(\d+)", fields)
-    return max(int(match[2]) - int(match[1]), 0) if match else None
+    match = re.match(r"(\w+)\s+(\d+)\s+(\d+)", fields)
+    runs = match and _plain_state(match[1]) == "RUNNING"
+    return max(int(match[3]) - int(match[2]), 0) if match and runs else None
 
 
 @dataclass(frozen=True)
@@ -90,7 +96,7 @@ def job_facts(job: str) -> JobFacts:
     try:
         state, count, requeue, batch, host, nodes, status, *times = text.split("|")
         return JobFacts(
-            state,
+            _plain_state(state),
             int(count),
             requeue == batch == "1",
             host if batch == "1" else "",
