@@ -10,68 +10,13 @@ from msgspec.structs import replace
 from safelaunch_agent.diagnosis.failures.post_mortem import explain
 from safelaunch_agent.diagnosis.hangs.watch import HangWatch
 from safelaunch_agent.model.incidents import Cause, Incident, Verdict
-from safelaunch_agent.model.messages import NodeInfo, NodeStatus
-from safelaunch_agent.model.node_snapshot import NodeSnapshot
 from safelaunch_agent.model.rank_messages import Section
-from safelaunch_agent.model.rank_snapshot import Activity, RankSnapshot
+from safelaunch_agent.model.rank_snapshot import Activity
 from safelaunch_agent.model.stacks import Frame, Stacks, ThreadStack, describe_stacks, fold
 from safelaunch_agent.model.timeouts import Timeouts
 from safelaunch_agent.model.waits import Wait, WaitKind, from_spans, to_spans
 from safelaunch_agent.probes import dump_formats
-
-WORLD, PAIR = range(4), (2, 3)
-NCCL = {"on_device": True}
-
-
-def call(members=WORLD, sequence=5, operation="all_reduce", size=16, timeout=600, **fields):
-    name = str(tuple(members))[:20]
-    return Wait(
-        WaitKind.COLLECTIVE,
-        operation,
-        name,
-        name,
-        to_spans(members),
-        sequence,
-        sequence,
-        payload_size=size,
-        timeout=timeout,
-        **fields,
-    )
-
-
-def recv(peer):
-    return Wait(WaitKind.PEER, "recv", peer=peer)
-
-
-def rank(*waits, activity=None, **fields):
-    """Unless told otherwise, it has done four collectives in each group and is blocked for good."""
-    enqueued = {call(each).group: 4 for each in (WORLD, PAIR)} | {
-        w.group: w.sequence for w in waits if w.group
-    }
-    spins = any(wait.on_device for wait in waits)
-    usual = {
-        "in_wait": bool(waits),
-        "blocked": bool(waits),
-        "initialised": True,
-        "inits": 1,
-        "enqueued": enqueued,
-    }
-    return RankSnapshot(
-        0, activity or (Activity.ON_GPU if spins else Activity.IDLE), waits=waits, **usual | fields
-    )
-
-
-def nodes_of(ranks, now, stack_request=None, per_node=2):
-    still_ranks = [each and replace(each, rank=n, group_rank=n) for n, each in enumerate(ranks)]
-    for first in range(0, len(ranks), per_node):
-        host, own = f"node{first // per_node}", still_ranks[first : first + per_node]
-        status = NodeStatus(
-            NodeInfo(host, "job", host, 1, 1, per_node),
-            clock=now,
-            still_ranks=tuple(filter(None, own)),
-            stacks_taken=stack_request.number if stack_request else 0,
-        )
-        yield NodeSnapshot(host, range(first, first + len(own)), status, now)
+from snapshots import NCCL, PAIR, WORLD, call, nodes_of, rank, recv
 
 
 def watch(ranks, until=1000, **timeouts):

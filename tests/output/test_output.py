@@ -6,6 +6,7 @@ import json
 import os
 import pty
 import re
+import select
 import shutil
 import signal
 import struct
@@ -15,7 +16,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import CASES, PATIENCE, free_port, fresh_torch, without_torch
+from harness import CASES, PATIENCE, free_port, fresh_torch, preloaded_torch, without_torch
 
 pytestmark = without_torch
 
@@ -88,6 +89,22 @@ def test_a_debugger_prompts_on_any_rank(lab, options):
             keyboard.flush()
     assert run.finish() == 0
     assert "('answer', 42)" in run.output and "resumed" in run.output
+
+
+@preloaded_torch
+def test_the_arrow_keys_work_in_torchs_debugger(lab):
+    keyboard, terminal = os.openpty()
+    script = lab.torch_script("dist.breakpoint()\npass")
+    run = lab.launch(script, stdin=terminal, stdout=terminal, env={"TERM": "xterm"})
+    os.close(terminal)
+    screen = b""
+    for prompts, keys in enumerate([b"p 6 * 7\n", b"\x1b[A0\n", b"continue\n"], 1):
+        while screen.count(b"(Pdb)") < prompts:
+            assert select.select([keyboard], [], [], PATIENCE)[0], screen
+            screen += os.read(keyboard, 4096)
+        os.write(keyboard, keys)
+    assert run.finish() == 0 and b"420" in screen
+    os.close(keyboard)
 
 
 def test_a_reader_that_stalls_holds_up_no_heartbeat_and_loses_nothing(lab):

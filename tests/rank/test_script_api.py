@@ -51,7 +51,7 @@ def test_a_section_has_a_limit_of_its_own_even_with_the_gil_held(lab):
     """)
     job = lab.nodes(script)
     assert job.finish() == [1, 1]
-    assert "rank 1 on HOST: section 'checkpoint' took over its 3 s" in job.verdict
+    assert "rank 1 on HOST: its section 'checkpoint' took more than 3 s" in job.verdict
     assert line_of(script, "FAULT") in job.verdict
 
 

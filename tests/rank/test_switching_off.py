@@ -107,7 +107,9 @@ def test_on_hang_warn_outlasts_a_proof(lab):
         dist.barrier(groups[rank])
     """)
     job = lab.nodes("--on-hang=warn", "--hang-timeout=600", script)
-    job[0].expect(r"(?s)a cycle of waits.*it would be ended as a deadlock.*lets the job run on")
+    job[0].expect(
+        r"(?s)a cycle of waits.*the job would be ended as a deadlock.*lets the job run on"
+    )
     job[0].signal(signal.SIGTERM)
     assert job.finish() == [143, 143]
 

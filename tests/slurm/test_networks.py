@@ -1,5 +1,6 @@
 """Names and networks that trip torchrun or gloo up. Every job runs a real all_reduce."""
 
+import re
 import shlex
 from pathlib import Path
 
@@ -107,3 +108,44 @@ def test_an_unreachable_head_is_reported_with_what_came_back(slurm):
     run = slurm.on("node02", "safelaunch", *line.split())
     assert run.finish() == 1
     assert "node01:29500" in run.output and "10.77.0.1: connection refused" in run.output
+
+
+@pytest.fixture
+def firewall(slurm):
+    """node02 reaches only port 29611 of node01."""
+    rules = "priority 10 ipproto tcp dport 29611 lookup main", "priority 11 ipproto tcp prohibit"
+    for rule in rules:
+        slurm.control("on", "node02", "ip", "rule", "add", "to", "10.77.0.1", *rule.split())
+    yield
+    for priority in (10, 11):
+        slurm.control("on", "node02", "ip", "rule", "del", "priority", priority)
+
+
+def through_one_port(slurm, *arguments):
+    meeting = "--nnodes=2", "--master-addr=10.77.0.1", "--master-port=29611"
+    return Nodes(
+        slurm.on(f"node0{rank + 1}", "safelaunch", *meeting, f"--node-rank={rank}", *arguments)
+        for rank in range(2)
+    )
+
+
+def test_one_open_port_is_enough_also_for_a_restart(slurm, firewall):
+    script = slurm.lab.script("""
+        import os, sys, torch.distributed as dist
+        store, rank, size = next(dist.rendezvous("env://"))
+        store.set(str(rank), "here")
+        store.wait(["0", "1"])
+        sys.exit(os.environ["TORCHELASTIC_RESTART_COUNT"] == "0")
+    """)
+    job = through_one_port(slurm, "--max-restarts=1", script)
+    assert job.finish() == [0, 0]
+    assert re.search(r"cannot reach port \d+ of 10.77.0.1 .* through port 29611", job[1].output)
+
+
+@without_torch
+def test_an_address_that_no_node_takes_for_its_own(slurm):
+    line = f"--nnodes=2 {C10D}10.77.0.99 --rdzv-conf=join_timeout=2 --no-python true"
+    run = slurm.on("node02", "safelaunch", *line.split())
+    assert run.finish() == 1
+    assert "node02 does not take that address for its own" in run.notices[-1]
+    assert "--rdzv-conf is_host=1" in run.notices[-1]

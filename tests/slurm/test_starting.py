@@ -67,7 +67,7 @@ def test_steps_that_share_nodes_and_a_taken_port_do_not_collide(slurm):
 def test_the_batch_job_ends_with_the_failed_ranks_code(slurm):
     run = slurm.sbatch(f"safelaunch --nnodes 2 {CASES}/exit_code.py code", "--nodes=2")
     assert run.finish() == 75
-    assert run.notices == ["safelaunch: root cause: rank 1 on node02: exited with code 75"] * 2
+    assert run.notices == ["safelaunch: root cause: rank 1 on node02: exited with code 75"]
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=lambda each: each.name)

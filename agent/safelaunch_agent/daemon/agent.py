@@ -234,13 +234,15 @@ class Agent:
 
     async def _write_last_lines(self, verdict: Verdict | None) -> None:
         """The verdict is the last line. Only a signal cuts the wait for a slow reader short."""
+        heard_from_head = bool(self._node and not (self._head or self._node.has_lost_head))
+        head_says_it_here = self._spec.shares_console and heard_from_head
 
         def write_all_that_is_left() -> None:
             self._logs.wait_until_written(leaves_writers=self._spec.keep_descendants)
             self._console.event("exit", exit_code=verdict.exit_code if verdict else 0)
             if summary := self._announcer.in_brief():
                 self._console.say(summary)
-            if verdict and verdict.is_worth_saying(self._spec.shares_console and not self._head):
+            if verdict and verdict.is_worth_saying(head_says_it_here):
                 self._console.say(verdict.describe())
             self._console.wait_until_written()
 
@@ -320,6 +322,7 @@ class Agent:
         assert self._attempt
         await sweep(self._guard, how, self._spec.timeouts.exit, self._console.say)
         gpus = await self._attempt.gpus.conclude()
+        left = () if how.spare_workers else await self._attempt.find_left_in_shm()
         self._console.event("node clear")
         self._sweeping = None
-        self._post(Swept(gpus))
+        self._post(Swept(gpus, left))

@@ -2,28 +2,34 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
 
 from safelaunch_agent.daemon.gpu_checks import GpuChecks
 from safelaunch_agent.daemon.rank_probes import RankProbes
 from safelaunch_agent.daemon.rank_socket import RankSocket
 from safelaunch_agent.daemon.rank_starter import OnExit
+from safelaunch_agent.diagnosis.failures import printed_errors
 from safelaunch_agent.diagnosis.failures.native_errors import find_fatal_error
 from safelaunch_agent.model import events, instructions
 from safelaunch_agent.model.incidents import Cause, Incident
 from safelaunch_agent.model.launch_error import LaunchError
+from safelaunch_agent.model.messages import LeftFile
+from safelaunch_agent.model.rank_messages import ScriptError
 from safelaunch_agent.model.timeouts import Timeouts
 from safelaunch_agent.model.wording import exit_code
 from safelaunch_agent.output.console import Console
 from safelaunch_agent.output.logs import Logs
 from safelaunch_agent.probes import process_tree, stack_dumps
 from safelaunch_agent.probes.cgroup import MemoryWatch
+from safelaunch_agent.probes.shared_memory import SharedMemoryWatch
 from safelaunch_agent.process.guard import Guard
 from safelaunch_agent.process.rank_process import RankProcess
 from safelaunch_agent.system import clock
 from safelaunch_agent.system.linux import HOST
-from safelaunch_agent.system.tasks import first_of, spawn
+from safelaunch_agent.system.tasks import first_of, in_thread, spawn, within
 
 WRAPPED_POLL = 0.05
+SHM_PATIENCE = 1.0
 
 Start = Callable[[Sequence[RankProcess], asyncio.Event, OnExit], Awaitable[None]]
 
@@ -45,8 +51,9 @@ class Attempt:
         self._post = post
         self._stopped = asyncio.Event()
         self._memory = MemoryWatch()
+        self._shared_memory = SharedMemoryWatch()
         self.gpus = GpuChecks(lambda: {rank.rank: rank.pids for rank in ranks}, console.say)
-        self.probes = RankProbes(ranks, guard, rank_socket.order, post)
+        self.probes = RankProbes(ranks, guard, rank_socket.order, logs.end_of_stderr, post)
 
     async def run(
         self, start: Start, checking: bool, timeouts: Timeouts, monitor_interval: float
@@ -87,6 +94,13 @@ class Attempt:
             case instructions.ShowHolders(_, heading) if rank.watch:
                 self._console.say(f"{heading}\n{rank.watch.describe()}")
 
+    async def find_left_in_shm(self) -> tuple[LeftFile, ...]:
+        """A process that is stuck in the kernel may block the look at what it has mapped."""
+        try:
+            return await within(SHM_PATIENCE, in_thread(self._shared_memory.find_left))
+        except TimeoutError:
+            return ()
+
     async def _gpus_are_fit(self) -> bool:
         problems = await first_of(self.gpus.find_unfit(), self._stopped.wait())
         if not isinstance(problems, list):
@@ -111,10 +125,24 @@ class Attempt:
         crashed = returncode is not None and exit_code(returncode) > 128
         crash = stack_dumps.of_crash(rank.crash_file) if crashed else None
         memory_kill = self._memory.describe_kill() if returncode else None
-        error = None
+        exited = events.RankExited(rank.local_rank, returncode, crash, memory_kill)
         if returncode:
             self.gpus.note_failure()
-            error = find_fatal_error(self._logs.end_of_stderr(rank.local_rank), returncode)
-        if returncode and returncode > 0:
+            stderr = self._logs.end_of_stderr(rank.local_rank)
+            dead = printed_errors.find_the_dead(stderr)
+            dead += stack_dumps.of_crashed_children(rank.crash_file)
+            error = self._find_error(rank, returncode, stderr, crashed=crash is not None)
+            exited = replace(exited, fatal_error=error, dead=dead)
+        self._post(exited)
+
+    def _find_error(
+        self, rank: RankProcess, returncode: int, stderr: str, crashed: bool
+    ) -> ScriptError | None:
+        """For a rank that has not told us itself."""
+        error = find_fatal_error(stderr, returncode)
+        if returncode > 0:
             error = error or rank.pythons.cause_of(returncode, clock.now())
-        self._post(events.RankExited(rank.local_rank, returncode, crash, memory_kill, error))
+        if error or crashed or rank.pythons.has_heard_an_end or rank.signal_received:
+            return error
+        silence = self._logs.silence_of_stderr(rank.local_rank)
+        return printed_errors.find_last_error(stderr, silence, returncode)

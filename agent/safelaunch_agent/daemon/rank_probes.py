@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 import psutil
 
+from safelaunch_agent.diagnosis.failures import printed_errors
 from safelaunch_agent.diagnosis.ranks.work import got_anything_done
 from safelaunch_agent.model.ctl_messages import CtlQuery, NodeAnswer, RankVitals, Verb
 from safelaunch_agent.model.events import LingerSeen, NodeEvent, RankSeen, StacksTaken, WorkSeen
@@ -31,8 +32,10 @@ class RankProbes:
         ranks: Sequence[RankProcess],
         guard: Guard,
         order: Callable[[RankProcess, Order], None],
+        end_of_stderr: Callable[[int], str],
         post: Callable[[NodeEvent], None],
     ) -> None:
+        self._end_of_stderr = end_of_stderr
         self._ranks = ranks
         self._guard = guard
         self._order = order
@@ -67,7 +70,8 @@ class RankProbes:
 
     async def answer(self, query: CtlQuery, node_id: str) -> NodeAnswer:
         async def stacks(rank: RankProcess) -> Stacks:
-            return Stacks((rank.rank,), await self._take_stacks(rank, TakeStacks(rank.local_rank)))
+            how = TakeStacks(rank.local_rank, deep=True)
+            return Stacks((rank.rank,), await self._take_stacks(rank, how))
 
         if query.verb is Verb.STACKS:
             taken = await asyncio.gather(*(stacks(rank) for rank in self._ranks if not rank.exited))
@@ -86,23 +90,29 @@ class RankProbes:
         speaker, pid = rank.pythons.speaker, rank.speaker_pid
         if speaker is None:
             return ()
-        wants_native = pid and how.native
+        wants_native = pid and how.deep and how.fatal
         native = asyncio.ensure_future(in_thread(stack_dumps.native, pid)) if wants_native else None
         threads: tuple[ThreadStack, ...] = ()
         if not pid or procfs.state(pid) != "T":
             rank.stack_answers.append(answer := asyncio.get_running_loop().create_future())
-            self._order(rank, Order.STACKS)
+            self._order(rank, Order.THREADS if how.quick else Order.STACKS)
             with contextlib.suppress(TimeoutError):
                 threads = tuple(
                     view.stack for view in (await within(ANSWER_TIMEOUT, answer)).threads
                 )
         beneath = await native if native else ()  # first, since it holds the process still
-        if pid and speaker.beat and not threads and not rank.exited:
+        may_signal = how.fatal or not how.quick
+        if pid and speaker.beat and may_signal and not threads and not rank.exited:
             beating_thread = speaker.beat.own_threads[0]
             threads = await in_thread(
                 stack_dumps.by_signal, pid, beating_thread, rank.stack_file, how.fatal
             )
-        return threads + beneath
+        if not threads:
+            return beneath
+        threads += beneath + printed_errors.find_the_dead(self._end_of_stderr(rank.local_rank))
+        if pid and how.deep and not rank.exited:
+            threads += await in_thread(_look_at_children, rank, pid, how.fatal)
+        return threads
 
     async def _take_vitals(self, rank: RankProcess) -> RankVitals:
         if rank.pid is None or rank.exited:
@@ -131,6 +141,11 @@ class RankProbes:
             memory,
             sample.waiting_share if sample else None,
         )
+
+
+def _look_at_children(rank: RankProcess, pid: int, fatal: bool) -> tuple[ThreadStack, ...]:
+    living = stack_dumps.of_children(pid, rank.stack_file, fatal)
+    return living + stack_dumps.of_crashed_children(rank.crash_file)
 
 
 def _measure_work(ranks: Sequence[RankProcess], loader: int | None) -> list[WorkSeen]:

@@ -19,6 +19,7 @@ from safelaunch_agent.net import own_name
 from safelaunch_agent.output.console import Console
 from safelaunch_agent.output.logs import Logs
 from safelaunch_agent.probes.linger import LingerWatch
+from safelaunch_agent.probes.stack_dumps import STACK_SIGNAL
 from safelaunch_agent.process import environment
 from safelaunch_agent.process.guard import Guard, SpawnError
 from safelaunch_agent.process.guard_messages import Spawn
@@ -121,6 +122,7 @@ class RankStarter:
             agent_socket=self._agent_socket,
             stack_file=rank.stack_file,
             crash_file=rank.crash_file,
+            stack_signal=STACK_SIGNAL,
             job_nonce=f"{job_id}/{placement.attempt}",
             attempt=placement.attempt,
             rank=rank.rank,

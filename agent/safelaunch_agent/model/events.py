@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from safelaunch_agent.model.gpus import Gpu
 from safelaunch_agent.model.incidents import Incident
-from safelaunch_agent.model.messages import AgentKilled, Directive, Hold, NodeStatus
+from safelaunch_agent.model.messages import AgentKilled, Directive, Hold, LeftFile, NodeStatus
 from safelaunch_agent.model.rank_messages import RankNews, ScriptError
 from safelaunch_agent.model.stacks import Crash, ThreadStack
 
@@ -124,6 +124,7 @@ class RankExited:
     crash: Crash | None = None
     memory_kill: str | None = None  # the cgroup's figures, if it has had a process killed
     fatal_error: ScriptError | None = None  # native code's, or those of a Python beneath the rank
+    dead: tuple[ThreadStack, ...] = ()  # its threads and children that have failed, the latest last
 
 
 @dataclass(frozen=True)
@@ -160,6 +161,7 @@ class LingerSeen:
 @dataclass(frozen=True)
 class Swept:
     gpus: tuple[Gpu, ...] = ()  # as they were when the attempt failed
+    left_in_shm: tuple[LeftFile, ...] = ()
 
 
 RankEvent = RankSaid | SpeakerLeft | RankExited | RankSeen | WorkSeen | StacksTaken | LingerSeen

@@ -1,8 +1,10 @@
 """What can go wrong in a job, and the verdict that it leads to."""
 
 import enum
+from collections.abc import Collection
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from safelaunch_agent.model.stacks import Frame, describe_frames
 from safelaunch_agent.model.wording import numbered, signal_name
@@ -11,6 +13,7 @@ EXIT_FAILURE = 1
 EXIT_BAD_INPUT = 2
 EXIT_DO_NOT_RESTART, EXIT_BAD_NODE = 93, 94  # a script's, and only under --recover
 FRAMES_SHOWN = 6
+MOST_LINES = 25
 
 
 class Cause(enum.Enum):
@@ -50,12 +53,22 @@ class Incident(Struct, frozen=True):
         where = f"{numbered('rank', ranks)} on {self.host}" if ranks else self.host
         return f"{where}: {self.what}"
 
+    def blaming(self, ranks: Collection[int]) -> "Incident":
+        if len(ranks) == 1:
+            return replace(self, rank=min(ranks), suspects=())
+        return replace(self, rank=None, suspects=tuple(sorted(ranks)))
+
     def in_full(self) -> str:
-        lines = [str(self), *describe_frames(self.frames[-FRAMES_SHOWN:], "    ")]
-        lines += [f"  {detail}" for detail in self.details]
-        lines += [f"  affected: {self.affected}"] if self.affected else []
-        lines += [f"  try: {self.advice}"] if self.advice else []
-        return "\n".join(lines)
+        """In `MOST_LINES`. The outer frames give way first, and then the last details."""
+        end = [f"  affected: {self.affected}"] if self.affected else []
+        end += [f"  try: {self.advice}"] if self.advice else []
+        room = MOST_LINES - 1 - len(end)
+        shown = max(min(FRAMES_SHOWN, (room - len(self.details)) // 2), 1)
+        middle = describe_frames(self.frames[-shown:], "    ")
+        middle += [f"  {detail}" for detail in self.details]
+        if len(middle) > room:
+            middle[room - 1 :] = [f"  and {len(middle) - room + 1} more, which --report keeps"]
+        return "\n".join([str(self), *middle, *end])
 
 
 def stop_request(host: str, number: int, by_ctl: bool) -> Incident:
@@ -80,10 +93,10 @@ class Verdict(Struct, frozen=True):
     def exit_code(self) -> int:
         return self.root_cause.exit_code if self.root_cause else 0
 
-    def is_worth_saying(self, head_shares_console: bool) -> bool:
-        """A success is silent, and for a stop that was asked for, the head's line is enough."""
+    def is_worth_saying(self, head_says_it_here: bool) -> bool:
+        """A success is silent, and one log needs a verdict once. A refusal is a node's own."""
         cause = self.root_cause
-        return cause is not None and not (cause.cause is Cause.SIGNAL and head_shares_console)
+        return cause is not None and (cause.cause is Cause.BAD_INPUT or not head_says_it_here)
 
     def describe(self) -> str:
         if self.root_cause is None:

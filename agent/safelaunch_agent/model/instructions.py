@@ -142,7 +142,8 @@ class TakeStacks:
 
     local_rank: int
     fatal: bool = False  # a stopped rank may be continued for it
-    native: bool = False
+    deep: bool = False  # with its children, and if `fatal` with its native frames
+    quick: bool = False  # nothing that takes time: the rank may be about to save
 
 
 @dataclass(frozen=True)

@@ -139,7 +139,7 @@ class JobSpec:
     preload: tuple[str, ...] = ()
     slurm_job: SlurmJob | None = None
     launcher: Launcher | None = None
-    shares_console: bool = False  # with the head, so that one line about a stop is enough
+    shares_console: bool = False  # with the head, so that its verdict is enough
     timer_file: str | None = None  # an empty one leaves the path to the agent
     health_check_port: int | None = None
     recovery: Recovery | None = None

@@ -136,6 +136,11 @@ class RankEnd(Struct, frozen=True):
     step: int | None = None
 
 
+class LeftFile(Struct, frozen=True):
+    name: str
+    size: int  # in bytes
+
+
 class StackRequest(Struct, frozen=True):
     """A request for every rank's stacks."""
 
@@ -166,6 +171,7 @@ class NodeStatus(Struct, frozen=True, tag=True, omit_defaults=True):
     stacks: tuple[Stacks, ...] = ()
     ends: tuple[RankEnd, ...] = ()  # once the node is clear
     gpus: tuple[Gpu, ...] = ()  # likewise, after a failure
+    left_in_shm: tuple[LeftFile, ...] = ()  # likewise
     hosts_store: bool = False  # under --recover, until it has closed
     unfit: Incident | None = None  # what has been found on a spare
 

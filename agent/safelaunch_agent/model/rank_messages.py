@@ -9,7 +9,6 @@ from safelaunch_agent.model.stacks import Frame, ThreadStack
 from safelaunch_agent.model.waits import Wait
 
 CONFIG_VARIABLE = "_SAFELAUNCH_RANK"
-STACK_SIGNAL_OFFSET = 7  # from SIGRTMIN
 SAMPLE_SECONDS = 2.0  # for `Order.SAMPLE`
 
 
@@ -21,6 +20,7 @@ class RankConfig(Struct, frozen=True):
     agent_socket: str
     stack_file: str
     crash_file: str
+    stack_signal: int
     job_nonce: str
     attempt: int
     rank: int
@@ -99,6 +99,12 @@ class Evidence(Struct, frozen=True, tag=True):
         return self.in_wait or self.on_gpu
 
 
+class Threads(Struct, frozen=True, tag=True):
+    """The answer to `Order.THREADS`."""
+
+    threads: tuple[ThreadView, ...]
+
+
 class ScriptError(Struct, frozen=True):
     text: str
     kind: Cause = Cause.RANK_FAILED
@@ -120,6 +126,21 @@ class GaveUp(Struct, frozen=True, tag=True):
 
 class Initialising(Struct, frozen=True, tag=True):
     """The script has called `init_process_group()`."""
+
+
+class UnusualInit(Struct, frozen=True, tag=True):
+    """The init under way has another rank, size or address than the job gave. That may be right."""
+
+    rank: int
+    world_size: int
+    address: str | None  # None for a file, or a store that the script has made
+    jobs_address: str
+    has_store: bool  # it has reached it
+    frames: tuple[Frame, ...]  # the user's
+
+    @property
+    def on_jobs_store(self) -> bool:
+        return self.address == self.jobs_address
 
 
 class Initialised(Struct, frozen=True, tag=True):
@@ -183,7 +204,9 @@ RankNews = (
     | Beat
     | Sample
     | Evidence
+    | Threads
     | Initialising
+    | UnusualInit
     | Initialised
     | InSections
     | Returned
@@ -204,6 +227,7 @@ class RankMessage(Struct, frozen=True):
 class Order(enum.Enum):
     PROBE = "probe"
     STACKS = "stacks"  # a probe that spares no cost, with every thread's stack
+    THREADS = "threads"  # the stacks alone, which take no time
     SAMPLE = "sample"  # watch for a while how much of its time it waits
     STOP_WAITING = "stop waiting"  # give up on what holds the exit or the destroy
     EXIT_NOW = "exit now"  # flush, and leave without finalising

@@ -4,7 +4,7 @@ import enum
 
 from msgspec import Struct
 
-from safelaunch_agent.model.rank_messages import Section
+from safelaunch_agent.model.rank_messages import Section, UnusualInit
 from safelaunch_agent.model.waits import Wait
 
 
@@ -39,6 +39,7 @@ class RankSnapshot(Struct, frozen=True, omit_defaults=True):
     enqueued: dict[str, int] = {}  # by group: how many collectives it has started
     group_rank: int | None = None  # its rank in the default group
     inits: int | None = None  # how many it has entered; None where we cannot see that
+    unusual_init: UnusualInit | None = None
     initialised: bool = False
     returned: bool = False
     answers: bool = True  # False while something holds the GIL

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from safelaunch_agent.model.events import RankExited
 from safelaunch_agent.model.incidents import Cause, Incident
 from safelaunch_agent.model.messages import Hold
-from safelaunch_agent.model.rank_messages import Evidence, ScriptError
+from safelaunch_agent.model.rank_messages import Evidence, ScriptError, UnusualInit
 from safelaunch_agent.model.rank_progress import RankProgress
 
 
@@ -25,6 +25,7 @@ class RankState:
     broken_wait: ScriptError | None = None  # one of torch's, which the script may yet survive
 
     in_group: bool = False  # the Python that speaks for it, from its init to its destroy
+    unusual_init: UnusualInit | None = None  # until it is known to have worked
     barrier: int = 0
     arrived: bool = False  # at any barrier
     waiting_since: float | None = None

@@ -103,7 +103,7 @@ def _attempt(record: AttemptRecord) -> AttemptReport:
             StackReport(
                 list(stacks.ranks),
                 [
-                    ThreadReport(each.name, each.handling, _lines(each.frames))
+                    ThreadReport(each.title, each.handling, _lines(each.frames))
                     for each in stacks.threads
                 ],
             )

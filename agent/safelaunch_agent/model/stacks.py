@@ -8,6 +8,7 @@ from msgspec import Struct
 from safelaunch_agent.model.wording import numbered
 
 DEEPEST_STACK = 40
+LOADERS_WORKER = "loader's worker"
 
 _INSTALLED = re.compile(r"/(site|dist)-packages/|/lib(64)?/python3\.\d+t?/|^<frozen ")
 _TORCH_OR_PYTHON = re.compile(r"-packages/torch/|/python3\.\d+t?/(?!site-|dist-)|^<frozen ")
@@ -27,10 +28,16 @@ class ThreadStack(Struct, frozen=True):
     name: str
     frames: tuple[Frame, ...]  # the outermost first
     handling: str | None = None  # the exception that the thread is unwinding or handling
+    in_child: bool = False  # it is the main thread of a process that the rank has started
+    died_of: str = ""  # an exception or a signal; `frames` then shows where
+
+    @property
+    def title(self) -> str:
+        return f"{self.name}, which has died of {self.died_of}" if self.died_of else self.name
 
 
 class Stacks(Struct, frozen=True):
-    """All threads of these ranks, the main one first."""
+    """All threads of these ranks, the main one first, and then their children and their dead."""
 
     ranks: tuple[int, ...]
     threads: tuple[ThreadStack, ...]
@@ -64,6 +71,21 @@ def users_frames(frames: Sequence[Frame]) -> tuple[Frame, ...]:
     return tuple(frames)
 
 
+def stack_of_child(frames: Sequence[Frame], died_of: str = "") -> ThreadStack | None:
+    """None unless `multiprocessing` has started it. A fork's stack begins with its parent's."""
+    starts = [
+        index
+        for index, frame in enumerate(frames)
+        if frame.function == "_bootstrap" and frame.file.endswith("/multiprocessing/process.py")
+    ]
+    own = tuple(frames[starts[-1] + 1 :] if starts else frames)
+    is_loaders = any(frame.function == "_worker_loop" for frame in own)
+    if not (starts or is_loaders):
+        return None
+    name = LOADERS_WORKER if is_loaders else "child process"
+    return ThreadStack(name, own[-DEEPEST_STACK:], in_child=True, died_of=died_of)
+
+
 def describe_frames(frames: Iterable[Frame], indent: str) -> list[str]:
     """In the form of a traceback, which editors and terminals turn into links."""
     lines = []
@@ -84,7 +106,7 @@ def describe_stacks(stacks: Sequence[Stacks], most: int | None = None) -> str:
             lines.append("    no stack: stopped by a signal, not yet started, or not Python")
         for thread in each.threads:
             handling = f", handling {thread.handling}" if thread.handling else ""
-            lines += [f"    {thread.name}{handling}", *describe_frames(thread.frames, " " * 6)]
+            lines += [f"    {thread.title}{handling}", *describe_frames(thread.frames, " " * 6)]
     if len(shown) < len(stacks):
         lines.append(f"  and {len(stacks) - len(shown)} other stacks, which --report keeps")
     return "\n".join(lines)

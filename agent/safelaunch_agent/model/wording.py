@@ -8,6 +8,7 @@ MOST_SPANS = 12
 
 NOBODY_SINGLED_OUT = "the evidence does not single out a rank"
 SPARED = "--on-hang warn lets the job run on"
+NODE_LOST_ADVICE = "check the node and its network, and exclude it if this happens again"
 SAME_STEPS = "give every rank the same number of steps, and let none return early"
 
 
@@ -57,6 +58,15 @@ def host_and_port(host: str, port: int) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def size(count: float) -> str:
+    """Of bytes."""
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 1000:
+            return f"{count:.3g} {unit}"
+        count /= 1024
+    return f"{count:.3g} TiB"
 
 
 def duration(seconds: float) -> str:

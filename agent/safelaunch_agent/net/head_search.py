@@ -5,7 +5,7 @@ import contextlib
 import os
 import socket
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from safelaunch_agent.model.incidents import EXIT_FAILURE
 from safelaunch_agent.model.job_spec import Rendezvous
@@ -13,7 +13,7 @@ from safelaunch_agent.model.launch_error import LaunchError
 from safelaunch_agent.model.messages import Greeting
 from safelaunch_agent.model.reminder import Reminder
 from safelaunch_agent.model.wording import host_and_port
-from safelaunch_agent.net import ip, named_port
+from safelaunch_agent.net import ip, named_port, tunnel
 from safelaunch_agent.slurm import commands
 from safelaunch_agent.slurm.step import launch_node_address
 from safelaunch_agent.system import clock
@@ -22,6 +22,10 @@ from safelaunch_agent.system.tasks import in_thread
 
 SHORTEST_PAUSE, LONGEST_PAUSE = 0.02, 0.5
 OTHER_PORT = "choose another with --master-port or --rdzv-endpoint"
+IS_HOST = "if no node does, as behind NAT or a service, one needs --rdzv-conf is_host=1"
+STORES_PORT = (
+    "the store needs another port too, unless you give --master-port in place of --rdzv-endpoint"
+)
 
 
 @dataclass(frozen=True)
@@ -34,10 +38,11 @@ class HeadThere:
     address: str
     port: int
     greeting: Greeting
+    tunnel: tuple[str, int] | None = None
 
     @property
     def control(self) -> tuple[str, int]:
-        return self.address, self.greeting.control_port
+        return self.tunnel or (self.address, self.greeting.control_port)
 
 
 class Mismatch(LaunchError):
@@ -63,6 +68,7 @@ class HeadSearch:
         self._where = host_and_port(rendezvous.host, rendezvous.ports[0])
         self._answers: dict[str, str] = {}
         self._from_slurm: list[str] | None = None
+        self._is_elsewhere = False  # this node would host, if the address were its own
 
     async def find_head(self) -> HeadHere | HeadThere:
         rendezvous = self._rendezvous
@@ -78,12 +84,14 @@ class HeadSearch:
             while not (await asyncio.wait([search], timeout=LONGEST_PAUSE))[0]:
                 waited = clock.now() - reminder.since
                 if waited >= self._timeout:
-                    raise LaunchError(f"gave up {self._describe_wait(waited)}", EXIT_FAILURE)
+                    text = f"gave up {self._describe_wait(waited)}\n  try: {self._advise()}"
+                    raise LaunchError(text, EXIT_FAILURE)
                 if reminder.due(clock.now()):
                     self._say(self._describe_wait(waited))
-            return search.result()
+            found = search.result()
         finally:
             search.cancel()
+        return await self._find_way_to(found) if isinstance(found, HeadThere) else found
 
     async def find_rival(self, own_id: str) -> HeadThere | None:
         """Node rank 0 hosts whatever the address says, so another node rank 0 may be there."""
@@ -94,7 +102,7 @@ class HeadSearch:
             except LaunchError:
                 return None
             if head:
-                return head if head.greeting.head_id != own_id else None
+                return await self._find_way_to(head) if head.greeting.head_id != own_id else None
             await asyncio.sleep(pause := min(2 * pause, 10 * LONGEST_PAUSE))
         return None
 
@@ -103,6 +111,7 @@ class HeadSearch:
         while True:
             addresses = [] if rendezvous.is_head else await self._resolve()
             here = rendezvous.host == HOST or any(map(ip.is_local, addresses))
+            self._is_elsewhere = rendezvous.is_head is None and not here
             if rendezvous.is_head or (rendezvous.is_head is None and here):
                 if listener := self._listen():
                     return HeadHere(listener)
@@ -184,8 +193,7 @@ class HeadSearch:
             return LaunchError(text, EXIT_FAILURE)
         except OSError as error:
             if port == self._rendezvous.ports[0]:
-                reason = os.strerror(error.errno).lower() if error.errno else str(error)
-                self._answers[address] = reason
+                self._answers[address] = _reason(error)
             return None
         job_id = self._rendezvous.job_id
         if objection := greeting.objection(job_id, self._secured, self._where):
@@ -193,16 +201,36 @@ class HeadSearch:
             if greeting.job_id == job_id:  # then no other port will do
                 raise mismatch
             return mismatch
-        # The name may be that of a proxy or a Kubernetes Service, which passes only this port on.
-        own = greeting.address or address
-        reachable = own == address or not await named_port.try_connecting(
-            own, greeting.control_port
-        )
-        return HeadThere(own if reachable else address, port, greeting)
+        return HeadThere(address, port, greeting)
+
+    async def _find_way_to(self, head: HeadThere) -> HeadThere:
+        """The name may be that of a proxy or a Kubernetes Service, which passes one port on."""
+        control_port, error = head.greeting.control_port, None
+        for address in dict.fromkeys([head.greeting.address or head.address, head.address]):
+            if (error := await named_port.try_connecting(address, control_port)) is None:
+                return replace(head, address=address)
+        assert error
+        blocked = f"{HOST} cannot reach port {control_port} of {head.address} ({_reason(error)})"
+        notice = f"{blocked}, so it talks to the head through port {head.port}"
+        self._say(notice if self._rendezvous.static else f"warning: {notice}; {STORES_PORT}")
+        way = tunnel.open_to((head.address, head.port), named_port.TUNNEL_REQUEST)
+        return replace(head, tunnel=way)
 
     def _describe_wait(self, waited: float) -> str:
         answers = "; ".join(f"{address}: {answer}" for address, answer in self._answers.items())
-        return (
-            f"waiting for the head at {self._where} for {waited:.0f} s "
-            f"({answers or 'no answer yet'})"
-        )
+        wait = f"waiting for the head at {self._where} for {waited:.0f} s"
+        wait += f" ({answers or 'no answer yet'})"
+        if self._is_elsewhere:
+            wait += f"; {HOST} does not take that address for its own, and {IS_HOST}"
+        return wait
+
+    def _advise(self) -> str:
+        if any("does not resolve" in answer for answer in self._answers.values()):
+            return f"correct the name, or give an address that {HOST} can reach"
+        if all("refused" in answer for answer in self._answers.values()) and self._answers:
+            return "nothing listens there, so read the head's log, and compare its address and port"
+        return f"check that the address is the head's, and that {HOST} may reach its port"
+
+
+def _reason(error: OSError) -> str:
+    return os.strerror(error.errno).lower() if error.errno else str(error)

@@ -13,7 +13,7 @@ import struct
 import msgspec
 
 from safelaunch_agent.model.messages import Greeting
-from safelaunch_agent.net import ip
+from safelaunch_agent.net import ip, tunnel
 from safelaunch_agent.system import linux
 from safelaunch_agent.system.tasks import within
 
@@ -31,6 +31,7 @@ def _sized(data: bytes) -> bytes:
 
 
 GREETING_REQUEST = _VALIDATE + _GET + _sized(GREETING_KEY)
+TUNNEL_REQUEST = _VALIDATE + _GET + _sized(b"/safelaunch/a-tunnel")  # as long as the other
 
 
 class ForeignStore(Exception):
@@ -82,7 +83,12 @@ class Greeter:
                 address = ip.plain(caller.getsockname()[0])
                 greeting = msgspec.structs.replace(self._greeting, address=address)
                 caller.send(_sized(msgspec.json.encode(greeting)))
-            elif more and GREETING_REQUEST.startswith(heard + more):
+            elif heard + more == TUNNEL_REQUEST:
+                control = ip.own_address(self.listener)[0], self._greeting.control_port
+                tunnel.accept(caller.dup(), control)
+            elif more and any(
+                each.startswith(heard + more) for each in (GREETING_REQUEST, TUNNEL_REQUEST)
+            ):
                 self._callers[caller] = heard + more, timeout
                 return
         self._hang_up(caller)

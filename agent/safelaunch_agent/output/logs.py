@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from string import Template
@@ -136,6 +137,9 @@ class Logs:
 
     def end_of_stderr(self, local_rank: int) -> str:
         return self._stderr_relays[local_rank].tail().decode(errors="replace")
+
+    def silence_of_stderr(self, local_rank: int) -> float:
+        return time.monotonic() - self._stderr_relays[local_rank].last_output
 
     def wait_until_written(self, leaves_writers: bool) -> None:
         for relay in self._relays:

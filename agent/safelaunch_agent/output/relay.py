@@ -7,6 +7,7 @@ prompts and progress bars still show.
 
 import contextlib
 import errno
+import math
 import os
 import select
 import subprocess
@@ -39,6 +40,7 @@ class Relay(threading.Thread):
         self._lock = threading.Lock()  # for the source and the next three; never held for a write
         self._unsent, self._tail = bytearray(), bytearray()
         self._ended = False
+        self.last_output = -math.inf  # by `time.monotonic()`
         self._held = bytearray()
         self._held_until = 0.0
         self._mid_line = False
@@ -103,6 +105,8 @@ class Relay(threading.Thread):
                 self._ended = error.errno != errno.EAGAIN  # a terminal ends with EIO
                 return
             self._ended, left = not data, left - len(data)
+            if data:
+                self.last_output = time.monotonic()
             self._unsent += data
             self._tail += data
             del self._tail[:-TAIL]

@@ -4,12 +4,21 @@ import re
 
 import msgspec
 
-from safelaunch_agent.model.stacks import DEEPEST_STACK, Crash, Frame, ThreadStack
+from safelaunch_agent.model.stacks import DEEPEST_STACK, Crash, Frame, ThreadStack, stack_of_child
 from safelaunch_agent.model.wording import printable
 
 _THREAD = re.compile(r"^(Current thread|Thread|Stack) .*:$", re.MULTILINE)
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _OURS = "/safelaunch_agent/"
+_FATAL = "Fatal Python error: "
+_SIGNALS = {
+    "Segmentation fault": "SIGSEGV",
+    "Bus error": "SIGBUS",
+    "Aborted": "SIGABRT",
+    "Illegal instruction": "SIGILL",
+    "Floating point exception": "SIGFPE",
+    "Floating-point exception": "SIGFPE",
+}
 
 
 def read_faulthandler(text: str) -> tuple[ThreadStack, ...]:
@@ -22,7 +31,29 @@ def read_faulthandler(text: str) -> tuple[ThreadStack, ...]:
     )
 
 
+def read_child(text: str) -> ThreadStack | None:
+    """The main thread of a fork, or of a loader's worker."""
+    stacks = [frames for _, frames in _split(text) if frames]
+    if not stacks:
+        return None
+    forked = ThreadStack("child process", _visible(stacks[-1]), in_child=True)
+    return stack_of_child(_without_ours(stacks[-1])) or forked
+
+
+def read_crashed_children(text: str) -> list[ThreadStack]:
+    """They write to their rank's file."""
+    children = []
+    for record in text.split(_FATAL)[1:]:
+        why = record.partition("\n")[0]
+        for _, frames in _split(record):
+            if child := stack_of_child(_without_ours(frames), _SIGNALS.get(why, printable(why))):
+                children.append(child)
+    return children
+
+
 def read_crash(text: str) -> Crash | None:
+    """The last one, since a child's may have come before."""
+    text = text.rpartition(_FATAL)[2]
     for heading, frames in _split(text):
         if heading == "Current thread" and frames:
             return Crash(_visible(frames), in_native_thread=False)
@@ -51,7 +82,11 @@ def _unescape(text: str) -> str:
 
 
 def _visible(frames: list[Frame]) -> tuple[Frame, ...]:
-    return tuple(frame for frame in frames if _OURS not in frame.file)[-DEEPEST_STACK:]
+    return _without_ours(frames)[-DEEPEST_STACK:]
+
+
+def _without_ours(frames: list[Frame]) -> tuple[Frame, ...]:
+    return tuple(frame for frame in frames if _OURS not in frame.file)
 
 
 class _SpyFrame(msgspec.Struct):

@@ -1,6 +1,5 @@
 """Reads `/proc`. A process that is gone, or a file that this kernel lacks, reads as empty."""
 
-import contextlib
 import os
 import re
 
@@ -36,9 +35,13 @@ def catches(pid: int, signal_number: int) -> bool:
     return bool(int(fields(pid, "status").get("SigCgt", "0"), 16) >> (signal_number - 1) & 1)
 
 
+def target_of(pid: int, descriptor: int) -> str:
+    try:
+        return os.readlink(f"/proc/{pid}/fd/{descriptor}")
+    except OSError:
+        return ""
+
+
 def pipe_or_socket_inode(pid: int, descriptor: int) -> int | None:
-    with contextlib.suppress(OSError):
-        target = os.readlink(f"/proc/{pid}/fd/{descriptor}")
-        if match := re.fullmatch(r"(?:pipe|socket):\[(\d+)\]", target):
-            return int(match[1])
-    return None
+    match = re.fullmatch(r"(?:pipe|socket):\[(\d+)\]", target_of(pid, descriptor))
+    return int(match[1]) if match else None

@@ -66,6 +66,14 @@ def kind_of(pid: int, thread: int, tcp_inodes: Container[int]) -> Sleep:
     return Sleep.TIMED
 
 
+def outlasts_signal(pid: int, thread: int) -> bool:
+    """Whether the kernel would restart its call after a handler. A socket may have a timeout."""
+    call, arguments = _system_call(pid, thread)
+    if call in ("read", "write"):
+        return not procfs.target_of(pid, arguments[0]).startswith("socket:")
+    return call in ("wait4", "waitid") or (call == "futex" and arguments[3] == 0)
+
+
 def _plain_sleep(pid: int, thread: int) -> tuple[int | None, float] | None:
     """For a thread in a plain sleep: its clock and its deadline, or None and its whole length."""
     call, arguments = _system_call(pid, thread)

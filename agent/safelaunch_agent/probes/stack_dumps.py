@@ -12,24 +12,50 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from safelaunch_agent.model.rank_messages import STACK_SIGNAL_OFFSET
 from safelaunch_agent.model.stacks import Crash, Frame, ThreadStack
 from safelaunch_agent.model.wording import printable
-from safelaunch_agent.probes import dump_formats, procfs
+from safelaunch_agent.probes import dump_formats, process_tree, procfs, sleeps
 from safelaunch_agent.system import linux
 
-STACK_SIGNAL = signal.SIGRTMIN + STACK_SIGNAL_OFFSET
+STACK_SIGNAL = signal.SIGRTMIN + 7
 POLLS, POLL = 25, 0.02
 PY_SPY_TIMEOUT = 1.2
+CHILDRENS_TIME = 0.8
 
 
 def by_signal(
     pid: int, thread: int, stack_file: str, wake: bool = False
 ) -> tuple[ThreadStack, ...]:
     """The handler runs on `thread`. A stopped process answers only if we may `wake` it."""
+    text = _dump(pid, thread, stack_file, wake)
+    return tuple(map(_with_sources, dump_formats.read_faulthandler(text)))
+
+
+def of_children(pid: int, stack_file: str, fatal: bool) -> tuple[ThreadStack, ...]:
+    """Of the forks and the loader's workers, which have our handler but no thread of ours.
+
+    Unless the job is about to end, the signal must not cut a system call short, nor meet a stack
+    that is changing. So it goes to a thread whose call the kernel restarts, or not at all.
+    """
+    stacks, deadline = [], time.monotonic() + CHILDRENS_TIME
+    for child in process_tree.below(pid):
+        threads = procfs.numbered_entries(child.pid, "task")
+        safe = [each for each in threads if sleeps.outlasts_signal(child.pid, each)]
+        if time.monotonic() < deadline and (fatal or (safe and procfs.state(child.pid) != "R")):
+            text = _dump(child.pid, safe[0] if safe else child.pid, stack_file, fatal)
+            stacks.append(dump_formats.read_child(text))
+    return tuple(dict.fromkeys(map(_with_sources, filter(None, stacks))))
+
+
+def of_crashed_children(crash_file: str) -> tuple[ThreadStack, ...]:
+    """Only the last."""
+    return tuple(map(_with_sources, dump_formats.read_crashed_children(_read(crash_file))[-1:]))
+
+
+def _dump(pid: int, thread: int, stack_file: str, wake: bool) -> str:
     stopped = procfs.state(pid) in ("T", "t")
     if not procfs.catches(pid, STACK_SIGNAL) or (stopped and not wake):  # it would be killed
-        return ()
+        return ""
     text = ""
     with contextlib.suppress(OSError), open(stack_file, errors="replace") as file:
         file.seek(0, os.SEEK_END)
@@ -43,17 +69,11 @@ def by_signal(
             if text and not more:
                 break
             text += more
-    return tuple(
-        replace(each, frames=_with_source(each.frames))
-        for each in dump_formats.read_faulthandler(text)
-    )
+    return text
 
 
 def of_crash(crash_file: str) -> Crash | None:
-    try:
-        crash = dump_formats.read_crash(Path(crash_file).read_text(errors="replace"))
-    except OSError:
-        return None
+    crash = dump_formats.read_crash(_read(crash_file))
     return crash and replace(crash, frames=_with_source(crash.frames))
 
 
@@ -66,6 +86,17 @@ def native(pid: int) -> tuple[ThreadStack, ...]:
             done = subprocess.run(command, capture_output=True, timeout=PY_SPY_TIMEOUT)
             return dump_formats.read_py_spy(done.stdout, pid)
     return ()
+
+
+def _read(crash_file: str) -> str:
+    try:
+        return Path(crash_file).read_text(errors="replace")
+    except OSError:
+        return ""
+
+
+def _with_sources(stack: ThreadStack) -> ThreadStack:
+    return replace(stack, frames=_with_source(stack.frames))
 
 
 def _with_source(frames: tuple[Frame, ...]) -> tuple[Frame, ...]:

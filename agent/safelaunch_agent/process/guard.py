@@ -151,7 +151,10 @@ class Guard:
         if not self.loaded.is_set():
             self._refuse(f"the process that imports the modules {describe_end(returncode)}")
         elif not self._death_explained:
-            self._post(Fault(Incident(Cause.NODE_BROKEN, HOST, "the guard was killed")))
+            advice = "look in the node's dmesg for who killed it"
+            self._post(
+                Fault(Incident(Cause.NODE_BROKEN, HOST, "the guard was killed", advice=advice))
+            )
         self.loaded.set()
         while self._spawning:
             self._finish_spawning(messages.Spawned(None, "the guard is dead"))

@@ -13,6 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from safelaunch_agent.model.stacks import is_installed
 from safelaunch_agent.model.wording import some_of
 from safelaunch_agent.rank.startup.import_hooks import after_import
 from safelaunch_agent.rank.startup.own_imports import scripts_folder
@@ -43,7 +44,8 @@ def load(modules: Sequence[str]) -> Callable[[], None]:
 def _explain(error: BaseException) -> str:
     if isinstance(error, ModuleNotFoundError):
         return "; check the name, and the environment"
-    last = traceback.extract_tb(error.__traceback__)[-1]
+    frames = traceback.extract_tb(error.__traceback__)
+    last = next((each for each in frames[:0:-1] if not is_installed(each.filename)), frames[-1])
     hint = f"; RANK and its kin are not yet set, so {MEND}" if isinstance(error, KeyError) else ""
     return f" at {last.filename}:{last.lineno}{hint}"
 

@@ -23,6 +23,7 @@ from safelaunch_agent.model.rank_messages import (
     RankNews,
     Returned,
     Sample,
+    Threads,
 )
 from safelaunch_agent.probes import process_tree, procfs
 from safelaunch_agent.probes.linger import LingerWatch
@@ -60,7 +61,7 @@ class RankProcess:
     usage: Usage | None = None
     state: str = "starting"
     step: int | None = None
-    stack_answers: list[asyncio.Future[Evidence]] = field(default_factory=list)
+    stack_answers: list[asyncio.Future[Evidence | Threads]] = field(default_factory=list)
     samples: list[asyncio.Future[Sample]] = field(default_factory=list)
     signal_received: int | None = None
     exited: bool = False
@@ -103,7 +104,7 @@ class RankProcess:
                 self.step = report.step
                 if self.state == "starting":
                     self.state = "running"
-            case Evidence(with_stacks=True):
+            case Evidence(with_stacks=True) | Threads():
                 _answer(self.stack_answers, report)
             case Sample():
                 _answer(self.samples, report)

@@ -53,6 +53,7 @@ class Coordinator:
         self._hang_watch = HangWatch(job.timeouts)
         self._exit_clock = ExitClock(job.timeouts.exit, now)
         self._next_review = now
+        self._stop: post_mortem.Stop | None = None  # of the present attempt
         self._participants: list[Member] = []  # those placed in the attempt, lost ones included
         self._store = StoreWatch(
             job.timeouts.heartbeat, lambda order: self.state.out.append(order), self._on_store_lost
@@ -152,7 +153,7 @@ class Coordinator:
 
     def _start(self) -> None:
         state = self.state
-        state.attempt += 1
+        state.attempt, self._stop = state.attempt + 1, None
         self._gathering.place_nodes()
         self._participants = state.roster.placed
         self._exit_clock = ExitClock(state.job.timeouts.exit, state.now)
@@ -169,6 +170,7 @@ class Coordinator:
             if self.recovery.lets_others_fail():
                 return
             self.recovery.note_failure()
+        self._stop = post_mortem.Stop(self.state.now, self._hang_watch.standing_warning)
         self._take(Trigger.FAILURE)
 
     def _has_closed(self) -> bool:
@@ -267,7 +269,7 @@ class Coordinator:
         state, nodes = self.state, self.snapshots()
         if cause := state.root_cause():
             known, has_restarts = list(state.incidents.values()), state.job.max_restarts > 0
-            cause = post_mortem.explain(cause, known, nodes, state.now, has_restarts)
+            cause = post_mortem.explain(cause, known, nodes, state.now, has_restarts, self._stop)
         state.history.close(cause, nodes)
         stacks = state.history.attempts[-1].stacks
         if cause and cause.cause is Cause.HANG and stacks:

@@ -10,6 +10,8 @@ from safelaunch_agent.model.phases import Stage
 from safelaunch_agent.protocol.job_state import JobState
 from safelaunch_agent.recovery.restarts import NONE_CAN_COME
 
+JOIN_ADVICE = "read the missing nodes' logs, which say what they tried; or check --nnodes"
+
 
 class Gathering:
     def __init__(self, state: JobState) -> None:
@@ -43,7 +45,7 @@ class Gathering:
             what = f"gave up after waiting {timeouts.join:g} s for {self._describe_missing()}"
             if loss:
                 return replace(loss, details=(*loss.details, what))
-            return Incident(Cause.JOIN_TIMEOUT, head.host, what)
+            return Incident(Cause.JOIN_TIMEOUT, head.host, what, advice=JOIN_ADVICE)
         if state.reminder.due(state.now):
             why = f", after {loss}" if loss else ""
             state.out.append(Say(f"waiting for {self._describe_missing()}{why}"))

@@ -20,7 +20,6 @@ from safelaunch_agent.model.events import (
     Swept,
     Tick,
 )
-from safelaunch_agent.model.gpus import Gpu
 from safelaunch_agent.model.history import History
 from safelaunch_agent.model.incidents import Cause, Incident, Verdict, stop_request
 from safelaunch_agent.model.instructions import (
@@ -39,6 +38,7 @@ from safelaunch_agent.model.phases import Phase, Stage
 from safelaunch_agent.model.rank_messages import Beat
 from safelaunch_agent.model.reminder import Reminder
 from safelaunch_agent.model.timeouts import Timeouts
+from safelaunch_agent.model.wording import NODE_LOST_ADVICE
 from safelaunch_agent.protocol import signals
 from safelaunch_agent.protocol.local_ranks import LocalRanks
 from safelaunch_agent.protocol.store_watch import StoreWatch
@@ -73,7 +73,7 @@ class Node:
         self._attempt = -1
         self._ranks: LocalRanks | None = None  # None once the attempt has been swept
         self._swept: LocalRanks | None = None  # then they are here, for the head's post-mortem
-        self._gpus: tuple[Gpu, ...] = ()
+        self._last_sweep = Swept()
         self.history = History()
         self._faults: list[Incident] = []
         self._past_incidents: tuple[Incident, ...] = ()
@@ -135,8 +135,8 @@ class Node:
                 )
             case Fault(incident):
                 self._faults.append(incident)
-            case Swept(gpus):
-                self._gpus = gpus
+            case Swept():
+                self._last_sweep = event
                 self._past_incidents = self._incidents()
                 self._swept, self._ranks = self._ranks, None
                 self._keep_history(now)
@@ -227,7 +227,8 @@ class Node:
         if self._stop_signal:
             known.append(stop_request(self._info.host, self._stop_signal, self._stopped_by_ctl))
         if self._directive.phase is not Phase.SWEEPING or self._directive.script_follows:
-            known.append(Incident(Cause.NODE_LOST, self._head or self._info.host, what))
+            head = self._head or self._info.host
+            known.append(Incident(Cause.NODE_LOST, head, what, advice=NODE_LOST_ADVICE))
         self._verdict, self.has_lost_head = Verdict(root_cause(known)), True
         if self._ranks:  # a dead head's store waits only as long as a stop usually takes
             grace = min(self._directive.preemption_grace, self._ranks.stopping.time_stopping(now))
@@ -311,7 +312,8 @@ class Node:
                 stacks_taken=prober.stacks_taken,
                 stacks=prober.stacks(),
                 ends=() if self._ranks else ranks.ends,
-                gpus=() if self._ranks else self._gpus,
+                gpus=() if self._ranks else self._last_sweep.gpus,
+                left_in_shm=() if self._ranks else self._last_sweep.left_in_shm,
                 warned=ranks.warned,
                 furthest_call=ranks.stop_agreement.furthest_call,
             )

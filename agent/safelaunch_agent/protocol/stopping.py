@@ -30,7 +30,8 @@ class Stopping:
         self._emit = emit
         self._requested: int | None = None  # the signal that the job got; None after a failure
         self._began: float | None = None
-        self.signalled = False
+        self.signalled = False  # all of them
+        self._dealt_with: set[int] = set()
         self._doomed = False  # the last look before SIGKILL has been asked for
         self._killed_at: float | None = None
 
@@ -49,7 +50,7 @@ class Stopping:
     def begin(self, requested: int | None, now: float) -> None:
         if self._began is None:
             self._began, self._requested = now, requested
-            self._prober.take_last_stacks(now)
+            self._prober.take_last_stacks(now, quick=requested is not None)
 
     def time_stopping(self, now: float) -> float:
         return 0.0 if self._began is None else now - self._began
@@ -65,10 +66,12 @@ class Stopping:
         self._emit(SignalRank(rank.local_rank, number, only_if_caught))
 
     def advance(self, directive: Directive, now: float) -> None:
-        if self._began is None or self._prober.busy:
+        if self._began is None:
             return
         if not self.signalled:
-            self._signal_all(now)
+            self._signal_those_ready(now)
+        if self._prober.busy:
+            return
         left = living(self._ranks)
         grace = self._timeouts.grace(self._requested, directive.preemption_grace)
         if not left:
@@ -89,10 +92,16 @@ class Stopping:
                 self._emit(Say(f"killing {who}, still alive after {grace:g} s\n{stacks}".rstrip()))
                 self.kill(now)
 
-    def _signal_all(self, now: float) -> None:
-        self.signalled = True
+    def _signal_those_ready(self, now: float) -> None:
+        """After a failure all stacks come first. But a rank that may save waits for no other's."""
+        if self.after_failure and self._prober.busy:
+            return
+        self.signalled = not self._prober.busy
         self._prober.seal(now)
         for rank in living(self._ranks):
+            if self._prober.awaits(rank) or rank.local_rank in self._dealt_with:
+                continue
+            self._dealt_with.add(rank.local_rank)
             # These are on their way out. A signal would cut their handlers short and hide the code.
             leaving = rank.exiting or rank.status or rank.left_early
             if rank.failure_found or not leaving:

@@ -3,15 +3,19 @@
 import signal
 from collections.abc import Callable, Sequence
 
+from safelaunch_agent.diagnosis.hangs.rank_wording import ADVICE
 from safelaunch_agent.model.incidents import Cause
 from safelaunch_agent.model.instructions import NodeInstruction, OrderRank, Say, ShowHolders
 from safelaunch_agent.model.messages import Directive, Hold
 from safelaunch_agent.model.rank_messages import Order
+from safelaunch_agent.model.rank_snapshot import Activity
 from safelaunch_agent.model.rank_state import RankState, living
 from safelaunch_agent.model.timeouts import Timeouts
 from safelaunch_agent.model.wording import SPARED
 from safelaunch_agent.protocol.exit_clock import POLLING_FACTOR
 from safelaunch_agent.protocol.stopping import Stopping
+
+DESTROY_ADVICE = "wait for every collective, send and receive before that call"
 
 
 class StuckRanks:
@@ -51,7 +55,7 @@ class StuckRanks:
             # The lines after the call have not run, so this cannot count as a success. The first
             # round is left to the other ranks, whose end may be all that the call waits for.
             if self._dismissals > 1:
-                self.end_hang(rank, "is stuck in destroy_process_group()")
+                self.end_hang(rank, "is stuck in destroy_process_group()", advice=DESTROY_ADVICE)
             return
         if not rank.dismissals:
             who = f"rank {rank.rank} on {rank.host}"
@@ -73,7 +77,8 @@ class StuckRanks:
         """Missing beats prove nothing, since a healthy C call may hold the GIL for hours."""
         limits = self._timeouts
         if rank.stopped_since is not None and now - rank.stopped_since >= limits.heartbeat:
-            self.end_hang(rank, f"was stopped by a signal for {limits.heartbeat:g} s")
+            what = f"was stopped by a signal for {limits.heartbeat:g} s"
+            self.end_hang(rank, what, advice=ADVICE[Activity.FROZEN])
         since = rank.uninterruptible_since
         if since is not None and now - since >= limits.uninterruptible:
             what = f"was stuck in the kernel for {limits.uninterruptible:g} s"

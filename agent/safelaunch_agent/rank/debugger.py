@@ -1,22 +1,44 @@
-"""Shows pdb's prompt on a rank whose output is filtered out or sent to a file."""
+"""Makes pdb in a rank work as it does in plain Python."""
 
+import contextlib
 import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
 from safelaunch_agent.rank import descriptors, hooks
 
 
-def connect_to(console_fd: int, identity: tuple[int, int]) -> None:
-    def is_open() -> bool:
-        return descriptors.identity(console_fd) == identity
+def install(console: tuple[int, tuple[int, int]] | None) -> None:
+    """`console` is for a rank whose output is filtered out or sent to a file."""
+
+    def open_console() -> int | None:
+        return console[0] if console and descriptors.identity(console[0]) == console[1] else None
 
     def initialise(original: Callable[..., None], pdb: Any, /, *args: Any, **kwargs: Any) -> None:
         original(pdb, *args, **kwargs)
-        if pdb.use_rawinput and is_open():  # pdb turns it off when it is given streams
-            pdb.stdout = os.fdopen(console_fd, "w", buffering=1, closefd=False)
+        if not pdb.use_rawinput:  # pdb turns it off when it is given streams
+            return
+        if descriptor := open_console():
+            pdb.stdout = os.fdopen(descriptor, "w", buffering=1, closefd=False)
             pdb.use_rawinput = False
+        elif type(pdb).__module__.startswith("torch."):
+            _keep_readline(pdb)
 
-    if is_open():
-        os.set_inheritable(console_fd, False)
-        hooks.add(hooks.Hook.DEBUGGER, initialise)
+    if descriptor := open_console():
+        os.set_inheritable(descriptor, False)
+    hooks.add(hooks.Hook.DEBUGGER, initialise)
+
+
+def _keep_readline(pdb: Any) -> None:
+    """torch opens stdin again, and `input()` edits lines only on descriptor 0."""
+    prepare = pdb.preloop
+
+    def prepare_with_first_stdin() -> None:
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            first: Any = sys.__stdin__
+            if first.isatty() and os.path.sameopenfile(first.fileno(), sys.stdin.fileno()):
+                sys.stdin = first
+        prepare()
+
+    pdb.preloop = prepare_with_first_stdin

@@ -16,6 +16,7 @@ from typing import Any
 from safelaunch_agent.rank.startup.import_hooks import after_import
 
 C10D = "torch.distributed.distributed_c10d"
+WORKERS = "torch.utils.data._utils.signal_handling"
 
 
 class Hook(enum.Enum):
@@ -28,13 +29,14 @@ class Hook(enum.Enum):
     THREAD_ERROR = "threading", "excepthook", "hide errors that our ending causes"
     FSYNC = "os", "fsync", "let it succeed on the pipes that stand in for your log file"
     FDATASYNC = "os", "fdatasync", "let it succeed on the pipes that stand in for your log file"
-    DEBUGGER = "pdb", "Pdb.__init__", "show the prompt of a rank whose output is hidden"
+    DEBUGGER = "pdb", "Pdb.__init__", "give pdb its prompt and its arrow keys"
 
     DESTROY = C10D, "destroy_process_group", "hold the barrier"
     DEFAULT_GROUP_CHANGE = C10D, "_update_default_pg", "follow the default group"
     RENDEZVOUS = C10D, "rendezvous", "give a second init fresh keys"
     GROUP_CREATION = C10D, "_new_process_group_helper", "turn the flight recorder on"
     STORE_CREATION = "torch.distributed.rendezvous", "_create_c10d_store", "host a private store"
+    WORKER_START = WORKERS, "_set_worker_signal_handlers", "show the line of a loader's worker"
     CAPTURE_BEGIN = "torch.cuda.graphs", "CUDAGraph.capture_begin", "follow graphs"
     CAPTURE_END = "torch.cuda.graphs", "CUDAGraph.capture_end", "follow graphs"
     REPLAY = "torch.cuda.graphs", "CUDAGraph.replay", "count replays as progress"

@@ -66,7 +66,10 @@ def _describe_attempt(attempt: AttemptReport) -> list[str]:
     ends: dict[str, list[int]] = {}
     for rank in attempt.ranks:
         ends.setdefault(rank.end, []).append(rank.rank)
-    lines += [f"  {numbered('rank', ranks)}: {end}" for end, ranks in ends.items()]
+    lines += [
+        f"  {numbered('rank', ranks)}: {_of_each(end) if ranks[1:] else end}"
+        for end, ranks in ends.items()
+    ]
     stacks = [
         Stacks(
             tuple(each.ranks),
@@ -75,6 +78,10 @@ def _describe_attempt(attempt: AttemptReport) -> list[str]:
         for each in attempt.stacks
     ]
     return lines + (["  last stacks:", describe_stacks(stacks, STACKS_SHOWN)] if stacks else [])
+
+
+def _of_each(end: str) -> str:
+    return f"each {end}" if end.startswith(("was ", "exited ")) else end
 
 
 def _frames(lines: list[Line]) -> tuple[Frame, ...]:

@@ -1,45 +1,35 @@
 """Completes the root cause once all ranks have ended: the true culprit, its victims, the cure."""
 
-import signal
+import re
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from safelaunch_agent.diagnosis.failures import gpu_health
+from safelaunch_agent.diagnosis.failures import gpu_health, leftovers
+from safelaunch_agent.diagnosis.failures.advice import advice_for
 from safelaunch_agent.diagnosis.failures.root_cause import CONSEQUENCES
+from safelaunch_agent.diagnosis.failures.stop_wording import describe_stop
 from safelaunch_agent.diagnosis.hangs.job_snapshot import JobSnapshot
 from safelaunch_agent.diagnosis.hangs.shared_waits import SharedWait
-from safelaunch_agent.diagnosis.hangs.stall_wording import ADVICE, incident_of
+from safelaunch_agent.diagnosis.hangs.stall_wording import incident_of
 from safelaunch_agent.diagnosis.hangs.stalls import find_stalls, judge_alone
-from safelaunch_agent.model import gpu_faults
+from safelaunch_agent.diagnosis.hangs.wrong_init import find_wrong_init
 from safelaunch_agent.model.incidents import Cause, Incident
 from safelaunch_agent.model.node_snapshot import NodeSnapshot
-from safelaunch_agent.model.rank_snapshot import Activity
 from safelaunch_agent.model.stacks import Frame
 from safelaunch_agent.model.waits import Wait, from_spans
 from safelaunch_agent.model.wording import numbered
 
-CURES = {
-    Cause.OUT_OF_MEMORY: "ask for more memory (--mem), or use fewer loader workers or ranks",
-    Cause.NODE_LOST: ADVICE[Activity.UNREACHABLE],
-    Cause.NODE_BROKEN: "exclude this node, and tell its administrator",
-    Cause.STORE_DIED: "check the head's memory and its dmesg; --max-restarts rides this out",
-    Cause.LEFT_EARLY: ADVICE[Activity.ENDED],
-    Cause.LOST_PEER: "no rank failed by itself, so check the network between the nodes",
-    Cause.TIMED_OUT: "check the network, or raise the group's timeout",
-}
-SIGNAL_CURES = {
-    signal.SIGKILL: "no cgroup counted a memory kill; look in the node's dmesg for who sent it",
-    signal.SIGSEGV: "suspect the native code that this line calls; `ulimit -c` keeps a core",
-    **dict.fromkeys(
-        (signal.SIGUSR1, signal.SIGUSR2),
-        "give the script a handler: safelaunch passes this signal on",
-    ),
-    signal.SIGBUS: "check that /dev/shm is not full, and that no mapped file has shrunk",
-    signal.SIGABRT: "native code has given up: start from what it printed last on this rank",
-}
-GENERAL_CURE = "start from the output of this rank"
-IF_TRANSIENT = "; if the fault is transient, add --max-restarts"
+CHECKS_EXIT = "SystemExit: preflight: "
+BACKENDS_ERRORS = re.compile(r"gloo|nccl|DistBackendError", re.IGNORECASE)
+
+
+class Stop(NamedTuple):
+    """How things stood when the head began to stop the attempt."""
+
+    time: float
+    standing_warning: str = ""
 
 
 def explain(
@@ -48,15 +38,18 @@ def explain(
     nodes: Sequence[NodeSnapshot],
     now: float,
     has_restarts: bool = False,
+    stop: Stop | None = None,
 ) -> Incident:
-    if cause.cause is Cause.SIGNAL:
-        return replace(cause, what=f"{cause.what}; {_describe_stop(nodes)}")
     if cause.cause is Cause.BAD_INPUT:
         return cause
-    found = cause if cause.cause is Cause.HANG else _look_deeper(cause, known, nodes, now)
-    if found.advice == GENERAL_CURE and not has_restarts:
-        found = replace(found, advice=GENERAL_CURE + IF_TRANSIENT)
-    return gpu_health.add_to(found, nodes)
+    if cause.cause is Cause.SIGNAL:
+        return leftovers.add_to(describe_stop(cause, nodes, *stop or Stop(now)), nodes)
+    if cause.what.startswith(CHECKS_EXIT):  # our own program's words, which end with the mend
+        return replace(cause, what=cause.what.removeprefix("SystemExit: "), frames=())
+    if cause.cause is not Cause.HANG:
+        cause = _look_deeper(cause, known, nodes, now)
+        cause = replace(cause, advice=advice_for(cause, has_restarts))
+    return leftovers.add_to(gpu_health.add_to(cause, nodes), nodes)
 
 
 def _look_deeper(
@@ -64,17 +57,26 @@ def _look_deeper(
 ) -> Incident:
     job = JobSnapshot(nodes, now)
     job.add_last_frames(known)
-    if deeper := _blame_for_timeout(cause, job) or _blame_for_abort(cause, job):
-        return replace(deeper, exit_code=cause.exit_code)
-    struck = SIGNAL_CURES.get(cause.exit_code - 128)  # type: ignore[call-overload]
-    for_gpu = gpu_faults.cure_for("\n".join((cause.what, *cause.details)))
-    general = GENERAL_CURE if cause.rank is not None else ""
+    for blame in (_blame_for_timeout, _blame_for_init, _blame_for_abort):
+        if deeper := blame(cause, job):
+            return replace(deeper, exit_code=cause.exit_code)
     return replace(
         cause,
         frames=cause.frames or _last_place(cause.rank, job),
         affected=_describe_victims(cause, known, nodes),
-        advice=cause.advice or for_gpu or CURES.get(cause.cause) or struck or general,
     )
+
+
+def _blame_for_init(cause: Incident, job: JobSnapshot) -> Incident | None:
+    """For an error that came from that call, from a peer, or from the backend."""
+    wrong = find_wrong_init(job)
+    if wrong is None or cause.rank is None:
+        return None
+    in_init = not job.rank(cause.rank).initialised and bool(job.rank(cause.rank).inits)
+    if not (in_init or cause.cause in CONSEQUENCES or BACKENDS_ERRORS.search(cause.what)):
+        return None
+    kind = Cause.RANK_FAILED
+    return replace(wrong, cause=kind, details=(f"rank {cause.rank} then failed: {cause.what}",))
 
 
 def _last_place(rank: int | None, job: JobSnapshot) -> tuple[Frame, ...]:
@@ -140,15 +142,3 @@ def _describe_victims(
         ]
         if ranks
     )
-
-
-def _describe_stop(nodes: Sequence[NodeSnapshot]) -> str:
-    ends = [end for node in nodes for end in node.status.ends]
-    killed = [end.rank for end in ends if end.returncode == -signal.SIGKILL]
-    struck = [end.rank for end in ends if (end.returncode or 0) < 0]
-    if killed:
-        return f"{numbered('rank', killed)} had to be killed"
-    if struck:
-        return f"{numbered('rank', struck)} died of the signal"
-    started = any(end.returncode is not None for end in ends)
-    return "the ranks ended by themselves" if started else "no rank had started"

@@ -1,6 +1,8 @@
 """Says whether and how one rank has failed, from its exception, its exit and its crash."""
 
+import re
 import signal
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
@@ -8,8 +10,11 @@ from safelaunch_agent.model.incidents import Cause, Incident
 from safelaunch_agent.model.messages import RankEnd
 from safelaunch_agent.model.rank_messages import ScriptError
 from safelaunch_agent.model.rank_state import RankState
-from safelaunch_agent.model.stacks import users_frames
+from safelaunch_agent.model.stacks import ThreadStack, users_frames
 from safelaunch_agent.model.wording import describe_end, exit_code
+
+CHILDS_ERRORS = re.compile(r"DataLoader worker|BrokenProcessPool|ProcessExitedException")
+SAME_TEXT = 100  # characters; both texts may have been cut short
 
 
 def failure_of(rank: RankState) -> Incident | None:
@@ -24,6 +29,7 @@ def failure_of(rank: RankState) -> Incident | None:
     crash = rank.exit.crash.frames if rank.exit.crash else ()
     native = rank.exit.fatal_error or ScriptError(describe_end(returncode))
     error = rank.error or replace(native, frames=native.frames or crash)
+    error = _follow_into_child(error, rank.exit.dead)
     cause, what, details = error.kind, error.text, error.details
     if rank.exit.memory_kill and exit_code(returncode) == 128 + signal.SIGKILL:
         cause, what = Cause.OUT_OF_MEMORY, f"ran out of memory ({rank.exit.memory_kill})"
@@ -42,6 +48,20 @@ def failure_of(rank: RankState) -> Incident | None:
         frames=users_frames(error.frames),
         details=details,
     )
+
+
+def _follow_into_child(error: ScriptError, dead: Sequence[ThreadStack]) -> ScriptError:
+    """An error that only passes a child's on gets that child's line, as its innermost frame."""
+    child = next((each for each in reversed(dead) if each.in_child), None)
+    if child is None or not CHILDS_ERRORS.search(error.text):
+        return error
+    frames = users_frames(error.frames) + users_frames(child.frames)
+    if child.died_of not in signal.Signals.__members__:
+        is_passed_on = child.died_of[:SAME_TEXT] in error.text
+        return replace(error, frames=frames) if is_passed_on else error
+    place = "".join(f" at {frame}" for frame in frames[-1:])
+    what = f"its {child.name} was killed by {child.died_of}{place}"
+    return ScriptError(what, frames=frames, details=(f"the rank then raised {error.text}",))
 
 
 def _own_returncode(rank: RankState) -> int | None:

@@ -65,19 +65,21 @@ class JobSnapshot:
         return fold(each for node in self._nodes for each in node.status.stacks)
 
     @cached_property
-    def _main_threads(self) -> dict[int, ThreadStack]:
-        return {
-            rank: each.threads[0] for each in self.stacks if each.threads for rank in each.ranks
-        }
+    def _threads(self) -> dict[int, tuple[ThreadStack, ...]]:
+        return {rank: each.threads for each in self.stacks if each.threads for rank in each.ranks}
 
     def add_last_frames(self, incidents: Iterable[Incident]) -> None:
         """Where a rank failed says more than where it stood afterwards."""
         for each in incidents:
             if each.rank is not None and each.frames:
-                self._main_threads[each.rank] = ThreadStack("MainThread", each.frames)
+                main = ThreadStack("MainThread", each.frames)
+                self._threads[each.rank] = main, *self.other_threads(each.rank)
 
     def main_thread(self, rank: int) -> ThreadStack:
-        return self._main_threads.get(rank) or ThreadStack("", ())
+        return self._threads[rank][0] if rank in self._threads else ThreadStack("", ())
+
+    def other_threads(self, rank: int) -> tuple[ThreadStack, ...]:
+        return self._threads.get(rank, ())[1:]
 
     def frames(self, rank: int) -> tuple[Frame, ...]:
         return users_frames(self.main_thread(rank).frames)

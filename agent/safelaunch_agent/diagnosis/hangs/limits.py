@@ -4,16 +4,12 @@ import math
 
 from msgspec.structs import replace
 
+from safelaunch_agent.diagnosis.hangs import rank_wording
 from safelaunch_agent.diagnosis.hangs.job_snapshot import JobSnapshot
 from safelaunch_agent.diagnosis.hangs.shared_waits import is_held, is_waiting
-from safelaunch_agent.diagnosis.hangs.stall_wording import (
-    ADVICE,
-    describe_activity,
-    describe_blind_spots,
-    describe_circumstances,
-    incident_of,
-)
+from safelaunch_agent.diagnosis.hangs.stall_wording import describe_blind_spots, incident_of
 from safelaunch_agent.diagnosis.hangs.stalls import Stall
+from safelaunch_agent.diagnosis.hangs.wrong_init import find_wrong_init
 from safelaunch_agent.model.incidents import Cause, Incident
 from safelaunch_agent.model.rank_snapshot import Activity, RankSnapshot
 
@@ -27,12 +23,16 @@ def find_breach(
     job: JobSnapshot, stalls: list[Stall], limit: float, excused: float
 ) -> Incident | None:
     """`limit` is `--hang-timeout`, for which no time before `excused` counts."""
-    no_progress = f"ended after {limit:g} s without progress (--hang-timeout)"
+    no_progress = f"the job was ended after {limit:g} s without progress (--hang-timeout)"
     for stall in stalls:
         if stall.proven:
-            return incident_of(stall, job, "ended as a deadlock: these waits can never end")
+            return incident_of(
+                stall, job, "the job was ended as a deadlock: these waits can never end"
+            )
         if timeout := _passed_timeout(stall, job, excused):
-            return incident_of(stall, job, f"ended after the group's timeout of {timeout:g} s")
+            return incident_of(
+                stall, job, f"the job was ended after the group's timeout of {timeout:g} s"
+            )
         if job.now - max(stalled_since(stall, job), excused) >= limit:
             return incident_of(stall, job, no_progress)
     if overdue := _overdue_section(job, stalls):
@@ -93,23 +93,35 @@ def find_idlers(job: JobSnapshot, stalls: list[Stall]) -> tuple[list[int], float
 
 
 def describe_idlers(ranks: list[int], job: JobSnapshot, why: str) -> Incident:
-    first, alone = min(ranks), len(ranks) == 1
-    who = "" if alone else f"of these, rank {first}: "
-    what = f"made no progress, though nobody waits for {'it' if alone else 'them'}; "
-    what += who + describe_activity(first, job)
-    advice = ADVICE[job.rank(first).activity]
+    found = find_wrong_init(job) or _describe_idleness(ranks, job)
+    return replace(found, details=(*found.details, *filter(None, [why])))
+
+
+def _describe_idleness(ranks: list[int], job: JobSnapshot) -> Incident:
+    odd, *others = places = rank_wording.by_place(ranks, job)
+    first = odd[0]
+    if len(ranks) == 1:
+        whom, subject = "it", "it is"
+    else:
+        whom, subject = "them", f"rank {first} is" if others else "each is"
+    what = f"made no progress, though nobody waits for {whom}; "
+    what += rank_wording.describe_activity(first, job, subject)
+    advice = rank_wording.advice_for(first, job)
     if all(job.rank(rank).inits is None for rank in ranks):
         what, advice = "made no progress, as far as it shows from outside", SEE_INSIDE
+    stood = (f"stood{job.place(each[0]) or ' at an unknown line'}" for each in places)
     return Incident(
         Cause.HANG,
         job.hosts(ranks),
         what,
-        rank=first if alone else None,
-        suspects=() if alone else tuple(sorted(ranks)),
-        frames=job.frames(first),
-        details=(*describe_circumstances(first, job), *describe_blind_spots(job), why),
+        frames=rank_wording.frames_of(first, job),
+        details=(
+            *(rank_wording.describe_places(places, stood) if others else ()),
+            *rank_wording.describe_circumstances(first, job),
+            *describe_blind_spots(job),
+        ),
         advice=advice,
-    )
+    ).blaming(ranks)
 
 
 def _has_own_limit(snapshot: RankSnapshot) -> bool:
@@ -121,18 +133,18 @@ def _overdue_section(job: JobSnapshot, stalls: list[Stall]) -> Incident | None:
     if not overdue:
         return None
     snapshot, section = min(overdue, key=lambda pair: is_waiting(pair[0]))
-    rank, what = snapshot.rank, f"section {section.name!r} took over its {section.timeout:g} s"
+    rank, what = snapshot.rank, f"section {section.name!r} took more than {section.timeout:g} s"
     for stall in stalls:
         if rank in stall.waiters:
-            return incident_of(stall, job, f"ended because on rank {rank} {what}")
+            return incident_of(stall, job, f"the job was ended because rank {rank}'s {what}")
     waited_for = (incident_of(each, job, "") for each in stalls if rank in each.roots)
     return replace(
         next(waited_for, Incident(Cause.HANG, "", "")),
         host=job.hosts([rank]),
-        what=f"{what}; {describe_activity(rank, job)}",
+        what=f"its {what}; {rank_wording.describe_activity(rank, job)}",
         rank=rank,
         suspects=(),
-        frames=job.frames(rank),
+        frames=rank_wording.frames_of(rank, job),
         details=(),
         advice="see what that line waits for, or give the section a longer timeout",
     )

@@ -34,12 +34,12 @@ class SharedWait:
         sized = all(wait.payload_size is not None for wait in self.present.values())
         factions: dict[Hashable, list[int]] = {}
         for rank, wait in self.present.items():
-            signature = _family(wait.operation), wait.payload_size if sized else None
+            signature = family(wait.operation), wait.payload_size if sized else None
             factions.setdefault(signature, []).append(rank)
         return sorted(factions.values(), key=len)
 
 
-def _family(operation: str) -> str:
+def family(operation: str) -> str:
     """NCCL has several names for what is one exchange on the wire."""
     return re.sub(r"_barrier|_base|_coalesced|_into_tensor|_tensor|_oop|_", "", operation.lower())
 
@@ -116,7 +116,7 @@ def _find_missing(shared: SharedWait, job: JobSnapshot, by_group_rank: dict[int,
 
 def _is_gone(snapshot: RankSnapshot, wait: Wait, job: JobSnapshot) -> bool:
     """Had it done its part before it ended, the others would have completed by now."""
-    needs_all = wait.on_device and wait.recorded and _family(wait.operation) in END_TOGETHER
+    needs_all = wait.on_device and wait.recorded and family(wait.operation) in END_TOGETHER
     long_gone = job.now - snapshot.progress_at >= SETTLED_AFTER
     return needs_all and snapshot.activity is Activity.ENDED and long_gone
 

@@ -2,59 +2,86 @@
 
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
+from safelaunch_agent.diagnosis.hangs import other_threads, rank_wording
 from safelaunch_agent.diagnosis.hangs.job_snapshot import JobSnapshot
 from safelaunch_agent.diagnosis.hangs.shared_waits import SharedWait
 from safelaunch_agent.diagnosis.hangs.stalls import Shape, Stall
-from safelaunch_agent.model.incidents import Cause, Incident
+from safelaunch_agent.diagnosis.hangs.wrong_init import find_wrong_init
+from safelaunch_agent.model.incidents import MOST_LINES, Cause, Incident
 from safelaunch_agent.model.rank_snapshot import Activity
+from safelaunch_agent.model.stacks import users_frames
 from safelaunch_agent.model.waits import Wait, WaitKind
-from safelaunch_agent.model.wording import NOBODY_SINGLED_OUT, SAME_STEPS, numbered
+from safelaunch_agent.model.wording import NOBODY_SINGLED_OUT, numbered
 
 WAITS_SHOWN = 4
 
 SAME_CALLS = "make every rank call the same collectives in the same order, whatever its data"
+INIT_ADVICE = "run safelaunch --check on these nodes, which tries the network between them"
 ADVICE = {
     Shape.MISMATCH: SAME_CALLS + ", with tensors of the same size",
     Shape.CYCLE: "make the ranks call their groups, and their sends and receives, in one order",
     Shape.ALL_PRESENT: "give all ranks the same src, dst and new_group() calls; "
     "if they have them, look for a kernel that never ends, and check the network (NCCL_DEBUG=INFO)",
-    Activity.UNREACHABLE: "check the node and its network, and exclude it if this happens again",
-    Activity.FROZEN: "find what sent it SIGSTOP",
-    Activity.IN_KERNEL: "check the node's file systems and drivers, starting with dmesg",
-    Activity.IN_DEBUGGER: "remove the breakpoint, or drop --hang-timeout while you debug",
-    Activity.ENDED: SAME_STEPS,
-    Activity.AT_BARRIER: SAME_STEPS,
-    Activity.IDLE: "see what that line waits for: a loader, a lock, a file or a server",
-    Activity.ON_GPU: "look for a kernel that never ends (CUDA_LAUNCH_BLOCKING=1 shows its line), "
-    "or check that GPU",
 }
-SLOW_ADVICE = "if this work is meant to take so long, raise the timeout; if not, see why it loops"
 
 
 def incident_of(stall: Stall, job: JobSnapshot, why: str) -> Incident:
-    first, alone = stall.suspects[0], len(stall.suspects) == 1
-    absent = stall.shape is Shape.ABSENT
+    incident = _describe_stall(stall, job)
+    return replace(incident, details=(*incident.details, why))
+
+
+def warning_of(stall: Stall, job: JobSnapshot) -> str:
+    incident = _describe_stall(stall, job)
+    waiters = f"{numbered('rank', stall.waiters)} waited {job.now - stall.since:.0f} s"
+    lines = [f"warning: {waiters}; {incident}", *incident.details]
+    return "\n  ".join([*lines, *_describe_way_out(stall, job)][:MOST_LINES])
+
+
+def _describe_stall(stall: Stall, job: JobSnapshot) -> Incident:
+    if wrong_init := find_wrong_init(job):
+        return wrong_init
+    first, absent = stall.suspects[0], stall.shape is Shape.ABSENT
     own = [each for each in stall.shared_waits if each.present.keys() <= set(stall.suspects)]
+    if absent:
+        frames, advice = rank_wording.frames_of(first, job), rank_wording.advice_for(first, job)
+    else:
+        caller = other_threads.find_caller(first, _own_wait(stall), job)
+        frames = users_frames(caller.frames) if caller else job.frames(first)
+        advice = _advice_for_mutual(stall, job)
     return Incident(
         Cause.HANG,
         job.hosts(stall.suspects),
         _accuse(stall, job),
-        rank=first if alone else None,
-        suspects=() if alone else tuple(stall.suspects),
-        frames=job.frames(first) if stall.singled_out else (),
-        details=(*_explain(stall, job), why),
+        frames=frames if stall.singled_out else (),
+        details=tuple(_explain(stall, job)),
         affected=describe_shared_waits(
             stall.shared_waits, job, leave_out=own if absent else stall.focus
         ),
-        advice=ADVICE.get(job.rank(first).activity if absent else stall.shape, SLOW_ADVICE),
-    )
+        advice=advice,
+    ).blaming(stall.suspects)
 
 
-def warning_of(stall: Stall, job: JobSnapshot) -> str:
-    waiters = f"{numbered('rank', stall.waiters)} waited {job.now - stall.since:.0f} s"
-    who = f"{numbered('rank', stall.suspects)} on {job.hosts(stall.suspects)}"
-    lines = [f"warning: {waiters}; {who}: {_accuse(stall, job)}"]
-    return "\n  ".join([*lines, *_explain(stall, job), *_describe_way_out(stall, job)])
+def _advice_for_mutual(stall: Stall, job: JobSnapshot) -> str:
+    if stall.focus[0].wait.kind is WaitKind.INIT:
+        return INIT_ADVICE
+    threaded = any(other_threads.find_communicating(rank, job) for rank in stall.suspects)
+    mismatched = stall.shape is Shape.MISMATCH
+    return other_threads.OWN_GROUP if threaded and mismatched else ADVICE[stall.shape]
+
+
+def _own_wait(stall: Stall) -> Wait:
+    first = stall.suspects[0]
+    own = (each.present[first] for each in stall.focus if first in each.present)
+    return next(own, stall.focus[0].wait)
+
+
+def _place_of_call(rank: int, wait: Wait, job: JobSnapshot) -> str:
+    caller = other_threads.find_caller(rank, wait, job)
+    if caller is None:
+        return job.place(rank)
+    return f" in {other_threads.name_of(caller)}{other_threads.place_of(caller)}"
 
 
 def _describe_way_out(stall: Stall, job: JobSnapshot) -> list[str]:
@@ -72,8 +99,21 @@ def _describe_way_out(stall: Stall, job: JobSnapshot) -> list[str]:
 def _explain(stall: Stall, job: JobSnapshot) -> list[str]:
     return [
         *_lay_out(stall, job),
-        *describe_circumstances(stall.suspects[0], job),
+        *_describe_second_callers(stall, job),
+        *rank_wording.describe_circumstances(stall.suspects[0], job),
         *describe_blind_spots(job),
+    ]
+
+
+def _describe_second_callers(stall: Stall, job: JobSnapshot) -> list[str]:
+    """Of two threads in the same collective, nothing shows which came first."""
+    first = stall.suspects[0]
+    if stall.shape is not Shape.MISMATCH or other_threads.find_caller(first, _own_wait(stall), job):
+        return []
+    return [
+        f"rank {first} also calls a collective in {other_threads.name_of(each)}"
+        + other_threads.place_of(each)
+        for each in other_threads.find_communicating(first, job)[:1]
     ]
 
 
@@ -87,10 +127,10 @@ def describe_blind_spots(job: JobSnapshot) -> list[str]:
 
 def _accuse(stall: Stall, job: JobSnapshot) -> str:
     first, shared = stall.suspects[0], stall.focus[0]
-    place = job.place(first)
     if stall.shape is Shape.ABSENT:
         return _describe_absence(first, shared.wait, job)
-    own = next((each.present[first] for each in stall.focus if first in each.present), shared.wait)
+    own = _own_wait(stall)
+    place = _place_of_call(first, own, job)
     if stall.shape is Shape.ALL_PRESENT:
         if stall.singled_out:
             return f"stalled inside {describe_wait(own)}{place}"
@@ -101,11 +141,13 @@ def _accuse(stall: Stall, job: JobSnapshot) -> str:
             return (
                 f"left the others' order for {describe_wait(own)}{place}, closing a cycle of waits"
             )
-        return f"a cycle of waits; {NOBODY_SINGLED_OUT}"
+        return f"they form a cycle of waits; {NOBODY_SINGLED_OUT}"
     same_call = len({wait.operation for wait in shared.present.values()}) == 1
     if not stall.singled_out:
-        difference = f"different sizes in {own.operation}" if same_call else "different collectives"
-        return f"{difference}; {NOBODY_SINGLED_OUT}"
+        difference = (
+            f"{own.operation} with different sizes" if same_call else "different collectives"
+        )
+        return f"they called {difference}; {NOBODY_SINGLED_OUT}"
     if same_call:
         return f"called {own.operation} with a different size than its peers{place}"
     return f"called a different collective than its peers, {own.operation},{place}".rstrip(",")
@@ -124,31 +166,7 @@ def _describe_absence(rank: int, wait: Wait, job: JobSnapshot) -> str:
     else:
         call = wait.operation if wait.peer == rank else describe_wait(wait)
         missing = f"keeps its peers waiting in {call}"
-    return f"{missing}; {describe_activity(rank, job)}"
-
-
-def describe_activity(rank: int, job: JobSnapshot) -> str:
-    snapshot = job.rank(rank)
-    doing = "it is" if snapshot.activity is Activity.UNKNOWN else f"it is {snapshot.activity.value}"
-    capable = snapshot.activity in (Activity.WORKING, Activity.IDLE)
-    gil = ", in a call that holds the GIL," if capable and not snapshot.answers else ""
-    place = job.place(rank)
-    return (
-        f"{doing}{gil}{place}".rstrip(",") if place or doing != "it is" else "its line is unknown"
-    )
-
-
-def describe_circumstances(rank: int, job: JobSnapshot) -> list[str]:
-    snapshot, handling = job.rank(rank), job.main_thread(rank).handling
-    return [
-        f"rank {rank} {text}"
-        for text, applies in [
-            (f"is handling {handling}", handling),
-            (f"is in section {snapshot.section and snapshot.section.name!r}", snapshot.section),
-            (f"last reported step {snapshot.step}", snapshot.step is not None),
-        ]
-        if applies
-    ]
+    return f"{missing}; {rank_wording.describe_activity(rank, job)}"
 
 
 def describe_wait(wait: Wait) -> str:
@@ -164,11 +182,12 @@ def _lay_out(stall: Stall, job: JobSnapshot) -> list[str]:
     """Each side of a mismatch or a cycle."""
     lines = []
     for shared in stall.focus[:WAITS_SHOWN] if stall.shape is not Shape.ABSENT else ():
-        awaited = f" for {numbered('rank', shared.awaited)}" if shared.awaited else ""
+        unnamed = shared.awaited and shared.wait.peer is None
+        awaited = f", waiting for {numbered('rank', shared.awaited)}" if unnamed else ""
         for ranks in shared.factions()[:WAITS_SHOWN]:
             wait = shared.present[ranks[0]]
             payload = f" with {wait.payload}" if wait.payload else ""
-            call = f"{describe_wait(wait)}{payload}{awaited}{job.place(ranks[0])}"
+            call = f"{describe_wait(wait)}{payload}{_place_of_call(ranks[0], wait, job)}{awaited}"
             lines.append(f"{numbered('rank', ranks)} in {call}")
     return lines
 

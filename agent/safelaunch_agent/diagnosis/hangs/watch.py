@@ -1,6 +1,5 @@
 """Watches one attempt for hangs: when to look, when to warn, and when to end it."""
 
-import re
 from collections.abc import Sequence
 
 from msgspec.structs import replace
@@ -34,6 +33,7 @@ class HangWatch:
         self._spared = False  # `--on-hang warn` has made a warning of the present breach
         self._excused = float("-inf")
         self._warned_of: float | None = None  # when the wait that we warned of began
+        self.standing_warning = ""  # its first line, until it is taken back
         self._last_stalled = 0.0
         self._due_since: float | None = None
         self._next_warning = self._gap = 0.0
@@ -103,7 +103,7 @@ class HangWatch:
         self._warned_of = self._asked_at if self._warned_of is None else self._warned_of
         self._gap = max(self._gap, self._timeouts.hang_warning)
         self._next_warning = now + min(self._gap, LONGEST_GAP)
-        details = [re.sub("^ended ", "it would be ended ", each) for each in incident.details]
+        details = [each.replace("job was ended", "job would be ended") for each in incident.details]
         return Say(f"warning: {replace(incident, details=(*details, SPARED)).in_full()}")
 
     def _excuse_suspension(self, job: JobSnapshot) -> None:
@@ -123,7 +123,8 @@ class HangWatch:
             or now - max(stall.since, self._excused) >= timeouts.hang_warning
             or now - max(limits.stalled_since(stall, job), self._excused) >= timeouts.hang / 2
         ]
-        idle = bool(idlers) and now - max(idle_since, self._excused) >= timeouts.hang / 2
+        idle_limit = min(timeouts.hang / 2, timeouts.hang_warning)
+        idle = bool(idlers) and now - max(idle_since, self._excused) >= idle_limit
         if not notable and not idle:
             self._due_since = None
             return self._note_recovery(now)
@@ -147,8 +148,12 @@ class HangWatch:
                 self._gap = max(self._gap, min(timeouts.hang, LONGEST_GAP))
         self._next_warning = now + self._gap
         if notable:
-            return Say(warning_of(notable[0], job))
-        return Say(f"warning: for {now - since:.0f} s, {limits.describe_idlers(idlers, job, '')}")
+            text = warning_of(notable[0], job)
+            self.standing_warning = text.partition("\n")[0].removeprefix("warning: ")
+            return Say(text)
+        self.standing_warning = ""  # it would only repeat where the ranks stand
+        found = limits.describe_idlers(idlers, job, "")
+        return Say("\n  ".join([f"warning: for {now - since:.0f} s, {found}", *found.details]))
 
     def _note_recovery(self, now: float) -> Say | None:
         if self._warned_of is None or now - self._last_stalled < RECOVERED_AFTER:
@@ -161,5 +166,5 @@ class HangWatch:
             return None
         waited, self._warned_of = self._last_stalled - self._warned_of, None
         self._next_warning = self._gap = 0.0
-        self._spared = False
+        self._spared, self.standing_warning = False, ""
         return Say(f"the job has recovered, after a wait of {waited:.0f} s")

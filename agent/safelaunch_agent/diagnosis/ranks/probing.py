@@ -1,9 +1,12 @@
 """Decides when a node looks at its ranks. A job that makes progress is never looked at."""
 
+import signal
 from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
+from safelaunch_agent.diagnosis.ranks import idleness
+from safelaunch_agent.diagnosis.ranks.last_stacks import LastStacks
 from safelaunch_agent.diagnosis.ranks.snapshot import snapshot_of
 from safelaunch_agent.model.instructions import (
     Inspect,
@@ -15,7 +18,7 @@ from safelaunch_agent.model.instructions import (
 from safelaunch_agent.model.messages import Directive, StackRequest
 from safelaunch_agent.model.rank_messages import Evidence, Order
 from safelaunch_agent.model.rank_snapshot import RankSnapshot
-from safelaunch_agent.model.rank_state import RankState
+from safelaunch_agent.model.rank_state import RankState, living
 from safelaunch_agent.model.stacks import Stacks, ThreadStack, fold
 from safelaunch_agent.model.timeouts import Timeouts
 
@@ -34,11 +37,12 @@ class Prober:
         self._emit = emit
         self._next_look: float | None = None
         self.still_ranks: tuple[RankSnapshot, ...] = ()
-        self._stopping = self._sealed = False
+        self._stopping = self._sealed = self._was_probing = False
         self._stack_request: StackRequest | None = None
         self._awaited: set[int] = set()
         self._deadline = 0.0
         self._taken: dict[int, tuple[ThreadStack, ...]] = {}
+        self._last_stacks = LastStacks()
 
     # Snapshots
 
@@ -46,15 +50,21 @@ class Prober:
         if not self._stopping and directive.stack_request != self._stack_request:
             self._stack_request, self._taken, self._awaited = directive.stack_request, {}, set()
             if directive.stack_request:
-                self.take_stacks(
-                    now, directive.stack_request.fatal, native=directive.stack_request.fatal
-                )
+                self.take_stacks(now, directive.stack_request.fatal, deep=True)
         self._awaited = {
             each for each in self._awaited if self._ranks[each].alive and now < self._deadline
         }
         probing = directive.probing or bool(directive.stack_request) or self._has_long_wait(now)
-        still = self._find_still(now) if probing or self._timeouts.ends_hangs else []
-        self._look(still, probing, finishing, now)
+        self._was_probing, after = probing, self._timeouts.probe_after
+        idle = [rank for rank in living(self._ranks) if idleness.has_idled(rank, after, now)]
+        closely = probing or self._timeouts.ends_hangs
+        all_idle = len(idle) == len(living(self._ranks))
+        still = self._find_still(now) if closely or all_idle else []
+        watched = still if closely else idleness.choose_to_measure(self._ranks, after, now)
+        self._look(watched, probing, finishing, now)
+        for rank in idle:
+            if _can_answer(rank) and not self._stopping and self._last_stacks.ask(rank, now):
+                self._emit(TakeStacks(rank.local_rank, quick=True))
         if not self._sealed:
             overdue = [rank for rank in self._ranks if rank.progress.overdue_section(now)]
             listed = {rank.rank: rank for rank in (*still, *overdue)}
@@ -114,23 +124,28 @@ class Prober:
 
     # Stacks
 
-    def take_stacks(self, now: float, fatal: bool, native: bool = False) -> None:
+    def take_stacks(self, now: float, fatal: bool, deep: bool = False, quick: bool = False) -> None:
         self._deadline = now + STACKS_LIMIT
-        for rank in self._ranks:
-            if rank.alive and rank.progress.has_speaker and not rank.finalizing:
-                self._awaited.add(rank.local_rank)
-                # The native frames of a rank that waits are those of the wait.
-                self._emit(TakeStacks(rank.local_rank, fatal, native and not rank.evidence.waits))
+        for rank in filter(_can_answer, self._ranks):
+            self._awaited.add(rank.local_rank)
+            # Neither its children nor its native frames say anything of a rank that waits.
+            deeply = deep and not rank.evidence.is_held
+            self._emit(TakeStacks(rank.local_rank, fatal, deeply, quick))
 
-    def take_last_stacks(self, now: float) -> None:
+    def take_last_stacks(self, now: float, quick: bool) -> None:
         self._stopping = True
         if not (self._stack_request and self._stack_request.fatal):
-            self.take_stacks(now, fatal=True)
+            self.take_stacks(now, fatal=True, deep=not quick and self._was_probing, quick=quick)
 
-    def receive(self, local_rank: int, threads: tuple[ThreadStack, ...]) -> None:
+    def receive(self, local_rank: int, threads: tuple[ThreadStack, ...], now: float) -> None:
         self._awaited.discard(local_rank)
         if threads:
-            self._taken[local_rank] = threads
+            threads = self._last_stacks.keep(self._ranks[local_rank], threads, now)
+            if self._stack_request or self._stopping:
+                self._taken[local_rank] = threads
+
+    def awaits(self, rank: RankState) -> bool:
+        return rank.local_rank in self._awaited
 
     @property
     def busy(self) -> bool:
@@ -141,8 +156,15 @@ class Prober:
         return self._stack_request.number if self._stack_request and not self.busy else 0
 
     def stacks(self, only_alive: bool = False) -> tuple[Stacks, ...]:
+        # A rank that has ended in any other way may well have moved on first.
+        struck = (rank for rank in self._ranks if rank.exit.returncode == -signal.SIGTERM)
+        known = {rank.local_rank: self._last_stacks.of(rank) for rank in struck} | self._taken
         return fold(
             Stacks((self._ranks[local_rank].rank,), threads)
-            for local_rank, threads in self._taken.items()
-            if not self.busy and (self._ranks[local_rank].alive or not only_alive)
+            for local_rank, threads in known.items()
+            if threads and not self.busy and (self._ranks[local_rank].alive or not only_alive)
         )
+
+
+def _can_answer(rank: RankState) -> bool:
+    return rank.alive and rank.progress.has_speaker and not rank.finalizing

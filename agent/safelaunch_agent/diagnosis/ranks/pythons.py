@@ -25,6 +25,7 @@ from safelaunch_agent.model.rank_messages import (
     RankNews,
     Returned,
     ScriptError,
+    UnusualInit,
     Warned,
 )
 
@@ -68,6 +69,7 @@ class Pythons:
         self.own_pid: int | None = None  # the rank's own process
         self.alive: dict[int, Python] = {}
         self.speaker: Python | None = None
+        self.has_heard_an_end = False  # of the Python that spoke last; then stderr adds nothing
 
     @property
     def asker(self) -> Python | None:
@@ -80,6 +82,7 @@ class Pythons:
         if isinstance(report, Hello):
             claim = Claim.JOINED if report.nested else Claim.NONE
             self.alive[pid] = Python(pid, report.nested, next(self._orders), claim)
+            self.has_heard_an_end = False
             self._forgive_the_gone()
         if not (python := self.alive.get(pid)):
             return []
@@ -122,7 +125,7 @@ class Pythons:
                 python.beat = report
                 acts = report.calls_heartbeat or report.sections
                 claim = Claim.ACTS_AS_SCRIPT if acts else Claim(report.has_torch)
-            case Initialising() | InSections():
+            case Initialising() | UnusualInit() | InSections():
                 claim = Claim.ACTS_AS_SCRIPT
             case AsksForStop():
                 python.asks_for_stop, claim = True, Claim.ACTS_AS_SCRIPT
@@ -142,7 +145,7 @@ class Pythons:
             case Returned(error=error):
                 if error and error.childs_code is not None:
                     report = replace(report, error=self.cause_of(error.childs_code, now) or error)
-                python.returned = report
+                python.returned, self.has_heard_an_end = report, True
                 if error and self._is_wrapped(python):
                     self._last_failed[python.claim is Claim.JOINED] = python
         python.claim = max(python.claim, claim)

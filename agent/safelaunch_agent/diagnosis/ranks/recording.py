@@ -25,6 +25,7 @@ from safelaunch_agent.model.rank_messages import (
     InSections,
     Returned,
     ScriptError,
+    UnusualInit,
     Warned,
 )
 from safelaunch_agent.model.rank_state import RankState
@@ -74,17 +75,24 @@ def _record_news(rank: RankState, said: RankSaid, now: float) -> None:
             _record_evidence(rank, report)
         case Initialising():
             rank.progress.inits += 1
-            rank.in_group, rank.left_early = True, None
+            rank.in_group, rank.left_early, rank.unusual_init = True, None, None
             rank.progress.advance(now)
             rank.broken_wait, rank.evidence = None, Evidence()
             rank.moments.setdefault("initialising", now)
+        case UnusualInit():
+            rank.unusual_init = report
         case Initialised():
+            # NCCL meets its peers only at the first collective. Elsewhere than on the job's
+            # store those may be anybody, so nothing more can be said.
+            if rank.unusual_init and not rank.unusual_init.on_jobs_store:
+                rank.unusual_init = None
             rank.moments.setdefault("initialised", now)
         case InSections():
             rank.progress.set_sections(report, now)
         case Hello():
             rank.progress.start_over()
             rank.in_group = rank.destroy_waits = False
+            rank.unusual_init = None
         case AsksForStop():
             rank.asks_for_stop, rank.calls_made = True, None
         case Warned():

@@ -56,6 +56,7 @@ def snapshot_of(rank: RankState, now: float, beat_interval: float) -> RankSnapsh
         enqueued={key: group.enqueued for key, group in evidence.groups.items() if is_current},
         group_rank=evidence.group_rank,
         inits=None if progress.heard_at is None else progress.inits,
+        unusual_init=rank.unusual_init,
         initialised=progress.beat.initialised,
         returned=rank.status is not None,
         answers=answers or not rank.alive or not progress.has_speaker,

@@ -53,20 +53,25 @@ def outcome() -> tuple[int, BaseException | None]:
     if _exits:
         error, code = _exits.pop()
         _exits.clear()  # the traceback holds the script's frames, whose objects must die on time
-        return _status(code), error if _status(code) else None
-    # pytest and interactive consoles set these too, for exceptions that they caught.
-    trace = getattr(sys, "last_traceback", None)
-    if trace and trace.tb_frame.f_back is None and sys.last_value:
-        outermost = trace.tb_frame.f_code.co_name
-        if outermost in ("<module>", "_run_module_as_main"):
-            interrupted = isinstance(sys.last_value, KeyboardInterrupt)
-            return INTERRUPTED if interrupted else 1, sys.last_value
+        # After an uncaught exception, it is `sys.excepthook` that has exited.
+        return _status(code), (_uncaught() or error) if _status(code) else None
+    if uncaught := _uncaught():
+        return INTERRUPTED if isinstance(uncaught, KeyboardInterrupt) else 1, uncaught
     last = getattr(sys, "last_value", None)
     names = getattr(sys.modules.get("__main__"), "__dict__", ())
     never_ran = all(str(name).startswith("__") for name in names)
     if isinstance(last, SyntaxError) and never_ran and os.path.isfile(last.filename or ""):
         return 1, last
     return 0, None
+
+
+def _uncaught() -> BaseException | None:
+    """pytest and interactive consoles set `sys.last_value` too, for exceptions that they caught."""
+    trace = getattr(sys, "last_traceback", None)
+    if trace and trace.tb_frame.f_back is None:
+        at_top = trace.tb_frame.f_code.co_name in ("<module>", "_run_module_as_main")
+        return sys.last_value if at_top else None
+    return None
 
 
 def error_in_flight() -> BaseException | None:

@@ -11,7 +11,6 @@ from types import FrameType
 from typing import NoReturn
 
 from safelaunch_agent.model.rank_messages import (
-    STACK_SIGNAL_OFFSET,
     Arrived,
     Destroyed,
     Finalizing,
@@ -28,7 +27,7 @@ from safelaunch_agent.rank.link.agent_link import AgentLink
 from safelaunch_agent.rank.link.stop_request import StopRequest
 
 DESTROY_TIMEOUT = 10.0
-STOP_WAITING_SIGNAL = signal.SIGRTMIN + STACK_SIGNAL_OFFSET + 1
+STOP_WAITING_SIGNAL = signal.SIGRTMIN + 8  # the one before it takes stacks
 
 
 class StoppedWaiting(BaseException):

@@ -3,12 +3,9 @@
 import contextlib
 import faulthandler
 import os
-import signal
 
-from safelaunch_agent.model.rank_messages import STACK_SIGNAL_OFFSET, RankConfig
+from safelaunch_agent.model.rank_messages import RankConfig
 from safelaunch_agent.rank.descriptors import OwnDescriptor
-
-STACK_SIGNAL = signal.SIGRTMIN + STACK_SIGNAL_OFFSET
 
 
 class DumpFiles:
@@ -16,7 +13,7 @@ class DumpFiles:
         self._config = config
         self._files: dict[str, OwnDescriptor] = {}
         with contextlib.suppress(OSError):  # a full disk costs only these stacks
-            faulthandler.register(STACK_SIGNAL, self._open(config.stack_file))
+            faulthandler.register(config.stack_signal, self._open(config.stack_file))
             if not faulthandler.is_enabled():  # else the user wants the crash on stderr
                 faulthandler.enable(self._open(config.crash_file))
 
@@ -30,7 +27,7 @@ class DumpFiles:
                     continue
             del self._files[path]  # a dump would now land in one of the script's files
             if path == self._config.stack_file:
-                faulthandler.unregister(STACK_SIGNAL)
+                faulthandler.unregister(self._config.stack_signal)
             else:
                 faulthandler.disable()
 

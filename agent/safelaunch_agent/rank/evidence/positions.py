@@ -9,6 +9,7 @@ import traceback
 from dataclasses import dataclass
 from types import CodeType, FrameType, TracebackType
 
+from safelaunch_agent.model.stacks import is_installed
 from safelaunch_agent.rank import background
 from safelaunch_agent.rank.evidence import live_frames
 from safelaunch_agent.rank.hooks import C10D
@@ -108,7 +109,8 @@ class Position:
 
     @property
     def place(self) -> str:
-        frame = next((each for each in self.frames if not _keeps_house(each)), self.frames[0])
+        own = [each for each in self.frames if not _keeps_house(each)] or self.frames
+        frame = next((each for each in own if not is_installed(each.f_code.co_filename)), own[0])
         return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
     @property

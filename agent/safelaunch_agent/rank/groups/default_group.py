@@ -25,7 +25,7 @@ class Groups:
         self._config = config
         self._link = link
         self._c10d: Any = None  # `sys.modules` is empty by the time that destructors call us
-        self._stores = Stores(config)
+        self._stores = Stores(config, link)
         self._has_jobs_size = self.job_wide = False
         self.generation = 1  # of the job-wide group; it numbers the barriers
         self.ever_tried = self.ever_initialised = False
@@ -128,6 +128,8 @@ class Groups:
         self._shut_down_withheld()
         torch_private.turn_recorder_on()
         self.ever_tried = True
+        if self.own_rank is None:  # so this is the default group; its size and rank come first
+            self._stores.report_if_unusual(*args[:2][::-1], has_store=True)
         with self.lock:
             self.creating += 1
         try:

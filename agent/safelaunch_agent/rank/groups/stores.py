@@ -3,15 +3,24 @@
 import contextlib
 import socket
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from safelaunch_agent.model.rank_messages import RankConfig
+from safelaunch_agent.model.incidents import FRAMES_SHOWN
+from safelaunch_agent.model.rank_messages import RankConfig, UnusualInit
+from safelaunch_agent.model.stacks import users_frames
+from safelaunch_agent.model.wording import host_and_port, printable
+from safelaunch_agent.rank.evidence.stacks import to_frames
+from safelaunch_agent.rank.link.agent_link import AgentLink
 
 
 class Stores:
-    def __init__(self, config: RankConfig) -> None:
+    def __init__(self, config: RankConfig, link: AgentLink) -> None:
         self._config = config
+        self._link = link
+        self._in_rendezvous = False  # the init's; an RPC agent's comes here too
+        self._address: str | None = None  # of the init's store
         self._hosted: dict[int, Any] = {}
         self._store: Any = None  # the one on which the present group was made
         self._agents_store: Any = None
@@ -22,11 +31,28 @@ class Stores:
         self, create: Callable[..., Any], hostname: str, port: int, *args: Any, **kwargs: Any
     ) -> Any:
         """torch takes any address for the agent's store, so nobody would host the script's own."""
-        if self._means_agents_store(hostname, port):
+        is_agents = self._means_agents_store(hostname, port)
+        if self._in_rendezvous:
+            self._address = host_and_port(*(self._config.store if is_agents else (hostname, port)))
+            self.report_if_unusual(*args[:2], has_store=False)
+        if is_agents:
             self._agents_store = create(*self._config.store, *args, **kwargs)
             return self._agents_store
         self._host(port, *args, **kwargs)
         return create(hostname, port, *args, **kwargs)
+
+    def report_if_unusual(self, rank: Any = None, size: Any = None, *, has_store: bool) -> None:
+        """So that an init which never ends can be explained."""
+        config, jobs_address = self._config, host_and_port(*self._config.store)
+        if not all(type(each) is int and 0 <= each < 2**63 for each in (rank, size)):
+            return  # torch will complain, or MPI will choose
+        usual = config.rank, config.world_size, jobs_address
+        if (rank, size, self._address or jobs_address) != usual:
+            with self._link.giving_up_on_error():
+                stack = reversed(list(traceback.walk_stack(sys._getframe())))
+                frames = users_frames(to_frames(stack))[-FRAMES_SHOWN:]
+                address = self._address and printable(self._address)
+                self._link.call(UnusualInit(rank, size, address, jobs_address, has_store, frames))
 
     def _host(self, port: int, rank: int, *_: Any, **__: Any) -> None:
         if rank != 0 or port in self._hosted:
@@ -58,8 +84,9 @@ class Stores:
         The store counts the generations, for each rank of a group of each size. A count kept in
         the process would drift on a rank that once made a private group, or sat one out.
         """
-        self.is_for_whole_job = False
+        self.is_for_whole_job, self._in_rendezvous, self._address = False, True, None
         for store, rank, size in rendezvous(url, *args, **kwargs):
+            self._in_rendezvous = False
             self.is_for_whole_job = store is self._agents_store and size == self._config.world_size
             scheme = url.partition(":")[0]
             if scheme in ("env", "tcp", "file"):
@@ -79,7 +106,7 @@ class Stores:
             self._store.add(self._slot, 1)
 
     def group_ended(self) -> None:
-        self._store = self._agents_store = None
+        self._store = self._agents_store = self._address = None
         self.is_for_whole_job = False
 
     def all_ranks_attended(self) -> bool:

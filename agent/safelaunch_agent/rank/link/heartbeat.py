@@ -16,12 +16,13 @@ from safelaunch_agent.model.rank_messages import (
     OrderMessage,
     RankConfig,
     Section,
+    Threads,
 )
 from safelaunch_agent.model.wording import printable
 from safelaunch_agent.rank import background, progress
 from safelaunch_agent.rank.ending.sequence import DESTROY_TIMEOUT, Ending
 from safelaunch_agent.rank.evidence import sampling, stacks
-from safelaunch_agent.rank.evidence.dump_files import STACK_SIGNAL, DumpFiles
+from safelaunch_agent.rank.evidence.dump_files import DumpFiles
 from safelaunch_agent.rank.evidence.meter import Meter
 from safelaunch_agent.rank.evidence.waits import WaitFinder
 from safelaunch_agent.rank.groups.default_group import Groups
@@ -77,7 +78,7 @@ class Heartbeat:
     def _run(self) -> None:
         with self._link.giving_up_on_error():
             # Sent to this thread, it cuts none of the script's system calls short.
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, [STACK_SIGNAL])
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [self._config.stack_signal])
             try:
                 self._link.post(self._beat())
             finally:
@@ -112,6 +113,8 @@ class Heartbeat:
         match order := message.order:
             case Order.PROBE | Order.STACKS:
                 self._link.post(self._gather_evidence(order is Order.STACKS))
+            case Order.THREADS:
+                self._link.post(Threads(stacks.view_threads(self._ending.joining_threads)))
             case Order.SAMPLE:
                 self._sampling = self._sampling or sampling.Sampling(self._meter)
             case Order.STOP_WAITING:

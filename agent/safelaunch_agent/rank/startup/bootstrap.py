@@ -9,6 +9,7 @@ import atexit
 import os
 import sys
 from collections.abc import Callable
+from functools import partial
 
 from safelaunch_agent.rank.startup.import_hooks import after_import
 
@@ -47,6 +48,7 @@ def start_if_it_joins(config: str, modules_before: set[str]) -> None:
 
 def _start_on_joining(config: str) -> None:
     from safelaunch_agent.rank import hooks
+    from safelaunch_agent.rank.evidence import loader_workers
 
     inherited = hooks.handlers.get(hooks.Hook.RENDEZVOUS)
 
@@ -63,6 +65,7 @@ def _start_on_joining(config: str) -> None:
         return handler(original, *args, **kwargs) if handler else original(*args, **kwargs)
 
     hooks.handlers[hooks.Hook.RENDEZVOUS] = rendezvous
+    hooks.handlers[hooks.Hook.WORKER_START] = partial(loader_workers.set_handlers, config)
     for hook in hooks.IN_TORCH:
         hooks.install(hook)
 

@@ -9,6 +9,7 @@ from safelaunch_agent.model.rank_messages import RankConfig
 from safelaunch_agent.model.version import PROTOCOL_VERSION
 from safelaunch_agent.rank import background, debugger, log_sync, progress
 from safelaunch_agent.rank.ending.sequence import Ending
+from safelaunch_agent.rank.evidence import loader_workers  # noqa: F401 (a fork must not import)
 from safelaunch_agent.rank.evidence.dump_files import DumpFiles
 from safelaunch_agent.rank.evidence.meter import Meter
 from safelaunch_agent.rank.evidence.waits import WaitFinder
@@ -45,8 +46,7 @@ def start(encoded_config: str, nested: bool) -> Callable[[], None]:
     progress.poll_stop = stop_request.poll
     after_import("safelaunch", lambda _: stop_request.expect_warning())
     log_sync.allow()
-    if config.console:
-        debugger.connect_to(*config.console)
+    debugger.install(config.console)
 
     def finish() -> None:
         if link.inherited:

@@ -1,0 +1,69 @@
+"""What to try after a failure that is no hang. Each piece of advice is for where it can work."""
+
+import re
+import signal
+
+from safelaunch_agent.diagnosis.hangs.rank_wording import ADVICE
+from safelaunch_agent.model import gpu_faults
+from safelaunch_agent.model.incidents import Cause, Incident
+from safelaunch_agent.model.rank_snapshot import Activity
+from safelaunch_agent.model.wording import NODE_LOST_ADVICE
+
+BY_CAUSE = {
+    Cause.OUT_OF_MEMORY: "ask for more memory (--mem), or use fewer loader workers or ranks",
+    Cause.NODE_LOST: NODE_LOST_ADVICE,
+    Cause.NODE_BROKEN: "exclude this node, and tell its administrator",
+    Cause.STORE_DIED: "look in that node's dmesg for who ended it, and check its memory",
+    Cause.LEFT_EARLY: ADVICE[Activity.ENDED],
+    Cause.LOST_PEER: "check the network between the nodes, since no rank failed by itself",
+    Cause.TIMED_OUT: "check the network, or raise the group's timeout",
+}
+BY_SIGNAL: dict[int, str] = {
+    signal.SIGKILL: "look in the node's dmesg for who sent it; no cgroup counted a memory kill",
+    signal.SIGTERM: "find what sent it SIGTERM, since safelaunch did not",
+    signal.SIGSEGV: "suspect the native code that this line calls; `ulimit -c` keeps a core",
+    **dict.fromkeys(
+        (signal.SIGUSR1, signal.SIGUSR2),
+        "give the script a handler: safelaunch passes this signal on",
+    ),
+    signal.SIGBUS: "check that /dev/shm is not full, and that no mapped file has shrunk",
+    signal.SIGILL: "use builds of its native libraries that suit this node's CPU",
+    signal.SIGABRT: "native code has given up: start from what it printed last on this rank",
+}
+BY_WORDS = {
+    r"DataLoader worker .*killed by signal: Killed": (
+        "suspect the kernel's OOM killer: ask for more memory (--mem), or use fewer loader workers"
+    ),
+    r"^(ModuleNotFound|Import)Error": "install it for this Python, on every node",
+}
+AFTER_EXCEPTION = "start from this rank's full traceback, further up in its output"
+AFTER_EXIT = "start from the last output of this rank"
+IF_TRANSIENT = "; if the fault is transient, add --max-restarts"
+# Any other error would most likely come again in the next attempt.
+MAY_PASS = re.compile(
+    r"^[\w.]*(Connection\w*|Timeout\w*|HTTP\w*|URL|BrokenPipe|IncompleteRead|gaierror)(Error)?\b"
+    r"|Input/output error|Stale file handle|Temporary failure|temporarily unavailable"
+)
+_KILLED_BY = re.compile(r"killed by (SIG[A-Z]+\d?)\b")
+
+
+def advice_for(cause: Incident, has_restarts: bool) -> str:
+    for_gpu = gpu_faults.cure_for("\n".join((cause.what, *cause.details)))
+    if known := cause.advice or for_gpu or BY_CAUSE.get(cause.cause) or _for_signal(cause):
+        advice = known
+    elif cause.rank is None:
+        advice = ""
+    else:
+        by_words = (cure for words, cure in BY_WORDS.items() if re.search(words, cause.what))
+        is_exit = cause.what.startswith(("exited with", "was killed by"))
+        advice = next(by_words, AFTER_EXIT if is_exit else AFTER_EXCEPTION)
+    may_pass = cause.cause is Cause.STORE_DIED or MAY_PASS.search(cause.what)
+    return advice + IF_TRANSIENT if advice and may_pass and not has_restarts else advice
+
+
+def _for_signal(cause: Incident) -> str | None:
+    """The rank's own, or that of its child."""
+    named = _KILLED_BY.search(cause.what)
+    childs = signal.Signals.__members__.get(named[1]) if named else None
+    is_exception = re.match(r"[\w.]+(Error|Exception)\b", cause.what)
+    return None if is_exception else BY_SIGNAL.get(childs or cause.exit_code - 128)

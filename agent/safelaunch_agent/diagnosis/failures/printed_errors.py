@@ -1,0 +1,86 @@
+"""Reads the tracebacks at the end of a rank's stderr, for exceptions that never reach its top.
+
+A thread's or a child's does not, nor one whose hook prints it and calls `os._exit`. More hooks in
+the rank were rejected: these are just the scripts that install hooks of their own.
+"""
+
+import re
+from dataclasses import dataclass, field
+
+from safelaunch_agent.model import gpu_faults
+from safelaunch_agent.model.rank_messages import ScriptError
+from safelaunch_agent.model.stacks import DEEPEST_STACK, Frame, ThreadStack, stack_of_child
+from safelaunch_agent.model.torch_errors import kind_of_error
+from safelaunch_agent.model.wording import describe_end, printable
+
+LONGEST_TEXT = 300
+MOST_DEAD = 3
+MOST_LINES_AFTER = 15  # the rest of a long message, and a hook's farewell
+# The longest silence between a traceback and an end that it explains. A hook may flush its logs
+# first, but a signal may come from anywhere.
+SILENCE_BEFORE_EXIT, SILENCE_BEFORE_SIGNAL = 30.0, 1.0
+
+_DECORATION = re.compile(r"\x1b\[[\d;]*m|^\[rank\d+\]: ?", re.MULTILINE)
+_FRAME = re.compile(r'  File "(.*)", line (\d{1,9}), in (.*)')
+_THREAD = re.compile(r"Exception in thread (.*):$")
+
+
+@dataclass
+class Traceback:
+    thread: str  # the last that Python has named
+    frames: list[Frame] = field(default_factory=list)
+    after: list[str] = field(default_factory=list)  # the exception's line, and all up to the next
+
+    @property
+    def text(self) -> str:
+        return _quote(self.after[0])
+
+
+def find_last_error(stderr: str, silence: float, returncode: int) -> ScriptError | None:
+    """The exception that a rank printed just before it ended."""
+    last = next(reversed(_read(stderr)), None)
+    longest = SILENCE_BEFORE_EXIT if returncode > 0 else SILENCE_BEFORE_SIGNAL
+    if last is None or len(last.after) > MOST_LINES_AFTER or silence > longest:
+        return None
+    message = "\n".join(last.after)
+    gpus_words = _quote(gpu_faults.telling_line(message))
+    details = [gpus_words] if gpus_words not in last.text else []
+    details.append(f"it printed that exception last, and then {describe_end(returncode)}")
+    frames = tuple(last.frames[-DEEPEST_STACK:])
+    return ScriptError(last.text, kind_of_error(message), frames, tuple(details))
+
+
+def find_the_dead(stderr: str) -> tuple[ThreadStack, ...]:
+    """The threads and children that an exception has ended."""
+    dead = []
+    for each in _read(stderr):
+        if child := stack_of_child(each.frames, each.text):
+            dead.append(child)
+        elif each.frames[0].file.endswith("/threading.py"):
+            frames = tuple(each.frames[1:][-DEEPEST_STACK:])
+            dead.append(ThreadStack(each.thread, frames, died_of=each.text))
+    return tuple(dict.fromkeys(dead))[-MOST_DEAD:]
+
+
+def _read(stderr: str) -> list[Traceback]:
+    found: list[Traceback] = []
+    thread = "of unknown name"
+    for line in _DECORATION.sub("", stderr).splitlines():
+        last = found[-1] if found else None
+        if line.endswith("Traceback (most recent call last):"):
+            found.append(Traceback(thread))
+        elif named := _THREAD.search(line):
+            thread = _quote(named[1])
+        elif last is None or not line.strip():
+            continue
+        elif last.after or not line.startswith(" "):
+            last.after.append(line)
+        elif frame := _FRAME.fullmatch(line):
+            last.frames.append(Frame(_quote(frame[1]), int(frame[2]), _quote(frame[3])))
+        elif last.frames and not (inner := last.frames[-1]).source:
+            last.frames[-1] = Frame(inner.file, inner.line, inner.function, _quote(line))
+    return [each for each in found if each.frames and each.after]
+
+
+def _quote(text: str) -> str:
+    return printable(text.strip()[:LONGEST_TEXT])

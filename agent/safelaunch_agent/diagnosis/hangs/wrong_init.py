@@ -1,0 +1,91 @@
+"""Finds arguments of `init_process_group()` with which the job's ranks can never meet.
+
+It only explains a stall or a failure, and ends no job: a group may have members outside it.
+"""
+
+from collections import Counter
+from collections.abc import Mapping
+
+from safelaunch_agent.diagnosis.hangs.job_snapshot import JobSnapshot
+from safelaunch_agent.model.incidents import Cause, Incident
+from safelaunch_agent.model.rank_messages import UnusualInit
+from safelaunch_agent.model.wording import counted, numbered
+
+Inits = Mapping[int, UnusualInit]
+Finding = tuple[list[int], str, str]  # the ranks, what the first of them has given, and the cure
+
+
+def find_wrong_init(job: JobSnapshot) -> Incident | None:
+    inits = {
+        rank: each.unusual_init for rank, each in sorted(job.ranks.items()) if each.unusual_init
+    }
+    found = _wrong_size(inits, job) or _wrong_rank(inits, job) or _wrong_address(inits, job)
+    if not found:
+        return None
+    ranks, given, advice = found
+    frames = inits[ranks[0]].frames
+    alike = len(ranks) == 1 or given.startswith("world_size")
+    who = "" if alike else f"for example, rank {ranks[0]} "
+    place = "".join(f" at {frame}" for frame in frames[-1:])
+    return Incident(
+        Cause.HANG,
+        job.hosts(ranks),
+        f"{who}called init_process_group(){place} with {given}",
+        frames=frames,
+        advice=advice,
+    ).blaming(ranks)
+
+
+def _wrong_size(inits: Inits, job: JobSnapshot) -> Finding | None:
+    """A smaller group is fine, as long as each of its ranks exists and is taken once."""
+    takers = Counter((each.world_size, each.rank) for each in inits.values() if each.on_jobs_store)
+    wrong = {size for (size, _), count in takers.items() if count > 1 and size > 1}
+    wrong |= {each.world_size for each in inits.values() if each.rank >= each.world_size}
+    wrong |= {each.world_size for each in inits.values() if each.world_size > job.world_size}
+    ranks = [rank for rank, each in inits.items() if each.world_size in wrong - {job.world_size}]
+    if not ranks:
+        return None
+    size = inits[ranks[0]].world_size
+    given = f"world_size={size}, but the job has {counted(job.world_size, 'rank')}"
+    return ranks, given, "leave world_size out, so that torch takes WORLD_SIZE from the launcher"
+
+
+def _wrong_rank(inits: Inits, job: JobSnapshot) -> Finding | None:
+    """Another order is fine, as long as no two take the same place."""
+    takers: dict[int, list[int]] = {}
+    for rank, each in job.ranks.items():
+        if rank in inits and inits[rank].world_size == job.world_size:
+            takers.setdefault(inits[rank].rank, []).append(rank)
+        elif rank not in inits and each.inits:
+            takers.setdefault(rank, []).append(rank)
+    clashes = (
+        (number, each)
+        for number, each in takers.items()
+        if len(each) > 1 or number >= job.world_size
+    )
+    ranks = sorted(rank for number, each in clashes for rank in each if rank != number)
+    if not ranks:
+        return None
+    first, number = ranks[0], inits[ranks[0]].rank
+    rivals = set(takers[number]) - {first}
+    too = f", and {numbered('rank', rivals)} gave {number} too" if rivals else ""
+    advice = "leave rank out, so that torch takes RANK: LOCAL_RANK and SLURM_PROCID are not unique"
+    return ranks, f"rank={number}, but its RANK is {first}{too}", advice
+
+
+def _wrong_address(inits: Inits, job: JobSnapshot) -> Finding | None:
+    """The script's own store is hosted by its rank 0, so until that has come nothing is known."""
+    ranks = [
+        rank
+        for rank, each in inits.items()
+        if each.world_size == job.world_size and not (each.has_store or each.on_jobs_store)
+    ]
+    if not ranks or not all(job.rank(rank).inits for rank in range(job.world_size)):
+        return None
+    own = inits[ranks[0]]
+    hosts = next((each.address for each in inits.values() if each.rank == 0), None)
+    other = f"the job's is {own.jobs_address}"
+    if hosts not in (None, own.address):
+        other = f"rank 0 gave {hosts}, and {other}"
+    advice = "leave init_method out, and MASTER_ADDR and MASTER_PORT as the launcher has set them"
+    return ranks, f"the address {own.address}, where it finds no store; {other}", advice

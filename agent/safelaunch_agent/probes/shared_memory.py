@@ -1,0 +1,67 @@
+"""Finds the files that a failed attempt has left in /dev/shm, where they take the node's memory.
+
+None is removed. Nothing proves whose a file is once its maker is dead, and a script may keep one on
+purpose, to resume from it.
+"""
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+import psutil
+
+from safelaunch_agent.model.messages import LeftFile
+from safelaunch_agent.model.wording import printable
+from safelaunch_agent.probes import procfs
+
+FOLDER = "/dev/shm"
+MOST_FILES = 100
+
+
+class SharedMemoryWatch:
+    def __init__(self) -> None:
+        self._before = set(_list())
+
+    def find_left(self) -> tuple[LeftFile, ...]:
+        """Ours by their owner, new, and in use by no process. The largest come first."""
+        new = {name: _inodes(name) for name in _list() if name not in self._before}
+        in_use = _inodes_in_use() if any(new.values()) else set()
+        left = [
+            LeftFile(printable(name), sum(sizes.values()))
+            for name, sizes in new.items()
+            if sizes and not sizes.keys() & in_use and os.path.lexists(f"{FOLDER}/{name}")
+        ]
+        return tuple(sorted(left, key=lambda each: -each.size)[:MOST_FILES])
+
+
+def _list() -> list[str]:
+    try:
+        return os.listdir(FOLDER)
+    except OSError:
+        return []
+
+
+def _inodes(name: str) -> dict[int, int]:
+    """Of a file, or of those in a folder, each with its size. Only our own user's count."""
+    top, sizes = f"{FOLDER}/{name}", {}
+    beneath = (f"{folder}/{file}" for folder, _, files in os.walk(top) for file in files)
+    for path in beneath if os.path.isdir(top) and not os.path.islink(top) else [top]:
+        with contextlib.suppress(OSError):
+            if (status := os.lstat(path)).st_uid == os.getuid():
+                sizes[status.st_ino] = status.st_size
+    return sizes
+
+
+def _inodes_in_use() -> set[int]:
+    return {inode for pid in psutil.pids() for inode in _used_by(pid)}
+
+
+def _used_by(pid: int) -> Iterator[int]:
+    """By inode, since a semaphore is mapped under another name than it keeps."""
+    for line in procfs.read(pid, "maps").split("\n"):
+        if f" {FOLDER}/" in line:
+            yield int(line.split()[4])
+    for descriptor in procfs.numbered_entries(pid, "fd"):
+        if procfs.target_of(pid, descriptor).startswith(f"{FOLDER}/"):
+            with contextlib.suppress(OSError):
+                yield os.stat(f"/proc/{pid}/fd/{descriptor}").st_ino

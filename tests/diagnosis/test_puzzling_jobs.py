@@ -1,0 +1,138 @@
+"""Real jobs whose fault is not in a late rank's own line: all hang alike, or a child dies."""
+
+import json
+import runpy
+import signal
+import subprocess
+
+import pytest
+
+from harness import (
+    CASES,
+    Nodes,
+    line_of,
+    needs_recorder,
+    preloaded_torch,
+    skip_outside_ci,
+    without_torch,
+)
+
+pytestmark = preloaded_torch
+
+JOB = CASES / "puzzling_job.py"
+ANSWERS = runpy.run_path(str(CASES / "puzzling_answers.py"))
+OWN_SHM = "unshare", "-rm", "sh", "-c", 'mount -t tmpfs shm /dev/shm && exec "$@"', "sh"
+
+
+# `scripts/plant-faults --puzzling` runs every variant of every kind.
+@pytest.mark.parametrize(
+    ("kind", "variant"),
+    [
+        ("wrong_size", 1),
+        ("wrong_rank", 0),
+        ("wrong_port", 0),
+        ("stuck_worker", 1),
+        ("crashed_worker", 0),
+        pytest.param("thread_collective", 0, marks=needs_recorder),
+    ],
+)
+def test_the_answer(lab, kind, variant):
+    limit = [] if (kind, variant) in ANSWERS["END_BY_THEMSELVES"] else ["--hang-timeout=5"]
+    run = lab.launch("--nproc-per-node=3", "--report=r.json", *limit, JOB, kind, 1, 1, variant)
+    assert run.finish() == 1
+    cause = json.loads((lab.folder / "r.json").read_text())["root_cause"]
+    assert ANSWERS["is_right"](cause, kind, 1, variant, 3), cause
+
+
+def test_a_warning_has_the_line_of_a_loaders_worker_and_so_has_the_stop(lab):
+    run = lab.launch("--nproc-per-node=2", "--hang-warning=2", JOB, "stuck_worker", 1, 1, 0)
+    run.expect("warning: .* its loader's worker stands at .* in fetch_sample")
+    run.signal(signal.SIGTERM)
+    assert run.finish() == 143
+    assert "in fetch_sample, " in Nodes([run]).diagnosis
+
+
+def test_a_warning_cuts_no_call_of_a_slow_worker_short(lab):
+    run = lab.launch("--nproc-per-node=2", "--hang-warning=1", JOB, "slow_worker", 1, 1, 0)
+    assert run.finish() == 0
+
+
+STALE_LOCK = """
+    import os, time
+    def wait_for_build():
+        print("stuck", os.getpid()); time.sleep(600)
+    wait_for_build()
+"""
+
+
+@without_torch
+def test_ranks_that_hang_alike_get_a_warning_and_a_stop_that_strikes_them_first_shows_where(lab):
+    script = lab.script(STALE_LOCK)
+    job = lab.nodes("--hang-warning=2", script)
+    place = f"{line_of(script, 'stuck')}in wait_for_build"
+    job[0].expect(f"warning: .* ranks 0-1 .* each is idle at .*{place}")
+    pids = {int(run.expect(r"stuck (\d+)")[0]) for run in job}
+    for process in sorted(lab.processes(), key=lambda each: each.pid in pids):
+        if process.pid in pids or process.pid in (run.process.pid for run in job):
+            process.terminate()  # as SLURM does, with no time between for a question
+    assert job.finish() == [143, 143]
+    assert f"ranks 0-1 stood at {script.parent}/{place}, " in job.diagnosis
+
+
+@without_torch
+def test_a_stop_shows_where_the_ranks_stood_before_any_warning(lab):
+    run = lab.launch("--nproc-per-node=2", lab.script(STALE_LOCK))
+    run.expect("stuck", 2)
+    run.signal(signal.SIGTERM)
+    assert run.finish() == 143 and len(run.notices) == 1
+    assert "ranks 0-1 stood at " in run.lines[-1] and "in wait_for_build, " in run.lines[-1]
+
+
+@without_torch
+@pytest.mark.parametrize(
+    ("leave", "code"), [("os._exit(3)", 3), ("sys.exit(4)", 4), ("os.kill(os.getpid(), 9)", 137)]
+)
+def test_an_exception_whose_hook_ends_the_process(lab, leave, code):
+    script = lab.script(f"""
+        import os, sys, traceback
+        sys.excepthook = lambda *error: (traceback.print_exception(*error), {leave})
+        raise KeyError("label")
+    """)
+    run = lab.launch(script)
+    assert run.finish() == code
+    assert run.notices[-1].endswith(": KeyError: 'label'")
+    assert "line 3, in <module>" in Nodes([run]).diagnosis
+
+
+@without_torch
+@pytest.mark.parametrize("producer", ["threading.Thread", "multiprocessing.Process"])
+def test_a_producer_that_has_died(lab, producer):
+    script = lab.script(f"""
+        import multiprocessing, queue, threading
+        def produce():
+            raise KeyError("label")
+        if __name__ == "__main__":
+            {producer}(target=produce).start()
+            queue.Queue().get()
+    """)
+    run = lab.launch("--hang-timeout=2", script)
+    assert run.finish() == 1
+    assert run.notices[-1].endswith(f"has died at {script}:3 in produce of KeyError: 'label'")
+
+
+@without_torch
+def test_what_a_killed_rank_leaves_in_dev_shm_is_named_and_stays(lab):
+    if subprocess.run([*OWN_SHM, "true"], capture_output=True).returncode:
+        skip_outside_ci("it needs user namespaces, for a /dev/shm of its own")
+    script = lab.script("""
+        import os
+        open("/dev/shm/sample cache", "wb").write(bytes(3 << 20))
+        os.rename("/dev/shm/held", "/dev/shm/in-use")
+        os.kill(os.getpid(), 9)
+    """)
+    shell = f"touch /dev/shm/older; exec 7>/dev/shm/held; {lab.safelaunch} {script}; ls /dev/shm"
+    run = lab.command(*OWN_SHM, "sh", "-c", shell)
+    assert run.finish() == 0
+    (line,) = [each for each in run.lines if "left in /dev/shm" in each]
+    assert line.endswith("now unused: sample cache (3 MiB)")
+    assert run.lines[-3:] == ["in-use", "older", "sample cache"]
