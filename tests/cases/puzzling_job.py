@@ -58,9 +58,11 @@ def check_labels(*_):
 
 
 def gather_save_plan():
+    if on_nccl:  # a new thread starts on device 0, which would get a communicator of its own
+        torch.cuda.set_device(gpu_job.device)
     if variant:
         dist.broadcast(ones(1), src=0)
-        ones(1).item()
+        threading.Event().wait()
     dist.all_gather_object([None] * size, "plan")
 
 
@@ -115,8 +117,11 @@ def strike():
             start(target=check_labels, daemon=True).start()
             batches.get()
         case "thread_collective":
+            count_calls = dist.group.WORLD._get_sequence_number_for_group
+            calls = count_calls()
             threading.Thread(target=gather_save_plan, daemon=True).start()
-            time.sleep(1)
+            while count_calls() == calls:
+                time.sleep(0.01)
         case "hard_exit":
             sys.excepthook = print_and_leave
             check_labels()

@@ -112,7 +112,9 @@ def test_a_report_is_shown_and_traced(lab):
     job = lab.nodes("--report=r.json", "--preload=torch", script)
     assert job.finish() == [0, 0]
     text = ctl(lab, "report", "r.json", "--trace", "trace.json")
-    assert "ranks 0-1: exited with code 0" in text and text.endswith("succeeded, exit code 0\n")
+    assert "ranks 0-1: each exited with code 0" in text and text.endswith(
+        "succeeded, exit code 0\n"
+    )
     events = json.loads((lab.folder / "trace.json").read_text())["traceEvents"]
     spans = [each["name"] for each in events if each["ph"] == "X" and each["tid"] == 1]
     assert spans == [

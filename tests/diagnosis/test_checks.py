@@ -29,6 +29,6 @@ def test_a_script_that_differs_or_is_missing_stops_the_job_before_it_starts(lab)
         lab.command("sh", "-c", f"cd {n}; {launch} --node-rank={n} train.py") for n in range(3)
     )
     assert job.finish() == [1, 1, 1]
-    assert "rank 1 on HOST: SystemExit: preflight: has another train.py" in job.verdict
+    assert "rank 1 on HOST: preflight: has another train.py" in job.verdict
     assert "cannot read train.py; put it on a shared file system" in job[0].output
     assert "ran" not in job.output.split() and "restart 1" not in job.output

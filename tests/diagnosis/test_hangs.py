@@ -116,9 +116,15 @@ def test_a_deadlock_is_ended_unasked_and_the_odd_one_named(lab, fault, words):
 @pytest.mark.parametrize(
     ("line", "words"),
     [
-        ("dist.recv(torch.ones(1), src=1 - rank)", "a cycle of waits"),
-        ("dist.barrier() if rank else dist.all_reduce(torch.ones(1))", "different collectives"),
-        ("dist.all_reduce(torch.ones(1000 * (1 + rank)))", "different sizes in all_reduce"),
+        ("dist.recv(torch.ones(1), src=1 - rank)", "form a cycle of waits"),
+        (
+            "dist.barrier() if rank else dist.all_reduce(torch.ones(1))",
+            "called different collectives",
+        ),
+        (
+            "dist.all_reduce(torch.ones(1000 * (1 + rank)))",
+            "called all_reduce with different sizes",
+        ),
     ],
     ids=["cycle", "collectives", "sizes"],
 )
@@ -126,7 +132,9 @@ def test_a_deadlock_is_ended_unasked_and_the_odd_one_named(lab, fault, words):
 def test_between_two_ranks_nobody_is_singled_out(lab, line, words):
     job = lab.nodes(lab.torch_script(line))
     assert job.finish()[0] != 0
-    assert f"ranks 0-1 on HOST: {words}; the evidence does not single out a rank" in job.verdict
+    assert (
+        f"ranks 0-1 on HOST: they {words}; the evidence does not single out a rank" in job.verdict
+    )
 
 
 @needs_recorder

@@ -12,10 +12,10 @@ pytestmark = preloaded_torch
 is_right = runpy.run_path(str(CASES / "puzzling_answers.py"))["is_right"]
 
 
-@pytest.mark.parametrize("kind", ["wrong_size", "thread_collective"])
-def test_the_answer(lab, gpus, kind):
-    job = CASES / "puzzling_job.py", kind, 1, 1, 0, "nccl"
+@pytest.mark.parametrize(("kind", "variant"), [("wrong_size", 0), ("thread_collective", 1)])
+def test_the_answer(lab, gpus, kind, variant):
+    job = CASES / "puzzling_job.py", kind, 1, 1, variant, "nccl"
     run = lab.launch("--nproc-per-node=3", "--report=r.json", "--hang-timeout=8", *job)
     assert run.finish() == 1
     cause = json.loads((lab.folder / "r.json").read_text())["root_cause"]
-    assert is_right(cause, kind, 1, 0, 3), cause
+    assert is_right(cause, kind, 1, variant, 3), cause

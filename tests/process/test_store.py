@@ -117,4 +117,4 @@ def test_the_store_outlives_other_nodes_ranks_when_the_head_is_killed(lab):
     gate.write_text("")
     assert job.finish() == [-signal.SIGKILL, 1]
     assert "answer 3" in job[1].output
-    assert job[1].lines[-1].endswith("the head's agent is gone")
+    assert job[1].notices[-1].endswith("the head's agent is gone")

@@ -165,7 +165,7 @@ def the_head_ignores_on_hang_warn(patch):
 
 @bug("only wants warnings", lambda world: world.timeouts.only_warns)
 def a_node_ignores_on_hang_warn(patch):
-    patch.setattr(StuckRanks, "end_hang", lambda self, rank, what: rank.fail(what))
+    patch.setattr(StuckRanks, "end_hang", lambda self, rank, what, **_: rank.fail(what))
 
 
 @bug("a_rank_stalls is not ended in time", only("a_rank_stalls", ends_hangs))
@@ -253,6 +253,7 @@ def the_time_limits_warning_may_stop_the_job(patch):
 def the_stop_signal_is_repeated(patch):
     def advance(original, self, *arguments):
         self.signalled = False
+        self._dealt_with.clear()
         original(self, *arguments)
 
     wrap(patch, Stopping, "advance", advance)

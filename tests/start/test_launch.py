@@ -134,7 +134,7 @@ def test_the_wait_for_other_nodes_has_an_end(lab, rank):
     meeting = "--nnodes=2", f"--node-rank={rank}", f"--master-port={free_port()}"
     run = lab.launch(*meeting, "--rdzv-conf=timeout=1", *WHO)
     assert run.finish() == 1
-    assert "gave up" in run.lines[-1]
+    assert "gave up" in run.notices[-1]
 
 
 @pytest.mark.parametrize("huge", ["9" * 25, "1e308"])

@@ -30,6 +30,7 @@ class Wait(Struct, frozen=True):
     on_device: bool = False  # as NCCL's is: the rank may go on while it is pending
     queued: bool = False  # the GPU has not come to it
     recorded: bool = True  # if not, it is the latest one started, and may have ended long ago
+    thread: str = ""  # the name of the caller, if that is known and not the main thread
 
 
 def is_conjecture(wait: Wait, recorder_problem: str) -> bool:

@@ -48,6 +48,7 @@ class Record(NamedTuple):
     created_ns: int
     inputs: tuple[tuple[str, list[int]], ...]  # each tensor's type and shape
     timeout: float | None
+    thread: str = ""  # the caller's ident, in decimal
 
 
 @contextlib.contextmanager
@@ -194,6 +195,7 @@ def recorder_entries(backend: str) -> list[Record]:
             entry["time_created_ns"],
             tuple(zip(entry.get("input_dtypes", ()), entry["input_sizes"], strict=False)),
             entry.get("timeout_ms", 0) / 1000 or None,
+            entry.get("thread_id", ""),
         )
         for entry in _dump(backend, entries=True).get("entries", ())
     ]

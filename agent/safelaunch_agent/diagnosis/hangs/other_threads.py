@@ -53,6 +53,9 @@ def _runs_users_code(thread: ThreadStack) -> bool:
 
 def find_caller(rank: int, wait: Wait, job: JobSnapshot) -> ThreadStack | None:
     """The thread that has called this collective, if that is not the main one."""
+    for thread in job.other_threads(rank):  # on NCCL the call has long returned
+        if thread.name == wait.thread and not thread.in_child and _runs_users_code(thread):
+            return thread
     wanted = family(wait.operation)
 
     def has_called(thread: ThreadStack) -> bool:

@@ -67,6 +67,7 @@ def _advice_for_mutual(stall: Stall, job: JobSnapshot) -> str:
     if stall.focus[0].wait.kind is WaitKind.INIT:
         return INIT_ADVICE
     threaded = any(other_threads.find_communicating(rank, job) for rank in stall.suspects)
+    threaded |= bool(_own_wait(stall).thread)
     mismatched = stall.shape is Shape.MISMATCH
     return other_threads.OWN_GROUP if threaded and mismatched else ADVICE[stall.shape]
 

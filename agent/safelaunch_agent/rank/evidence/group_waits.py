@@ -2,6 +2,7 @@
 
 import math
 import re
+import threading
 import zlib
 from collections.abc import Sequence
 from itertools import groupby
@@ -9,7 +10,7 @@ from itertools import groupby
 from msgspec.structs import replace
 
 from safelaunch_agent.model.waits import Wait, WaitKind, to_spans
-from safelaunch_agent.model.wording import numbered
+from safelaunch_agent.model.wording import numbered, printable
 from safelaunch_agent.rank.torch_private import Group, Record
 
 EQUAL_INPUTS = re.compile(r"_?(all_?reduce|broadcast|reduce|all_?gather|reduce_scatter)(_base)?")
@@ -47,6 +48,7 @@ class GroupWaits:
             payload_size=_size(record) if EQUAL_INPUTS.fullmatch(record.operation) else None,
             timeout=max(record.timeout or 0, self._group.timeout or 0) or None,
             queued=record.queued,
+            thread=_name_of_other_thread(record.thread),
         )
 
     def of_count(self, operation: str) -> Wait:
@@ -99,6 +101,11 @@ def pending_on_device(records: Sequence[Record], since_ns: int) -> list[Record]:
         elif last.done and not messages:  # a group's collectives run in order
             pending = [each for each in pending if each.point_to_point]
     return pending
+
+
+def _name_of_other_thread(ident: str) -> str:
+    others = (each for each in threading.enumerate() if each is not threading.main_thread())
+    return next((printable(each.name) for each in others if str(each.ident) == ident), "")
 
 
 def _size(record: Record) -> int | None:
