@@ -13,6 +13,7 @@ from harness import CASES
 from safelaunch.cli import grammar, log_settings, options, rendezvous
 from safelaunch.ctl import report_view
 from safelaunch.ctl.client import ControlError
+from safelaunch_agent.model import hostlist
 from safelaunch_agent.model.gpus import Gpu
 from safelaunch_agent.model.incidents import Cause, Incident
 from safelaunch_agent.model.launch_error import LaunchError
@@ -21,7 +22,6 @@ from safelaunch_agent.model.rank_snapshot import Activity, RankSnapshot
 from safelaunch_agent.model.stacks import Frame, Stacks, ThreadStack
 from safelaunch_agent.model.waits import Wait, WaitKind
 from safelaunch_agent.probes import dump_formats
-from safelaunch_agent.slurm import hostlist
 from simulated_job import SimulatedJob
 
 FLAGS = options.flags()

@@ -1,17 +1,18 @@
 """A drop-in replacement for torchrun whose jobs always end cleanly.
 
-No script needs to import this. What it offers does nothing under torchrun or plain Python.
+No script needs to import this. What it offers a rank does nothing under torchrun or plain Python.
 """
 
 import contextlib
 import math
 import operator
-from collections.abc import Iterator
-from typing import SupportsIndex
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, SupportsIndex
 
 from safelaunch_agent.rank import progress as _progress
 
-__all__ = ["heartbeat", "section", "stop_requested"]
+__all__ = ["elastic_launch", "heartbeat", "section", "stop_requested"]
 __version__ = "0.1.0"
 
 
@@ -45,3 +46,22 @@ def stop_requested() -> bool:
     It turns true on the same call on every rank, so call it equally often on all: once a step.
     """
     return _progress.poll_stop is not None and _progress.poll_stop()
+
+
+def elastic_launch(
+    config: Any, entrypoint: Callable[..., Any] | str, *, options: Sequence[str] = ()
+) -> Callable[..., dict[int, Any]]:
+    """Stands in for torch's, and takes its `LaunchConfig`. `options` are safelaunch's own.
+
+    Call the result with the entry point's arguments. That returns each rank's value by its rank, or
+    raises `ChildFailedError`.
+    """
+    if isinstance(options, str):
+        raise TypeError(f"options is a string; give a list, such as {options.split()}")
+
+    def run(*args: Any) -> dict[int, Any]:
+        from safelaunch.torch_api.launch import launch
+
+        return launch(config, entrypoint, args, list(map(str, options)), os.environ)
+
+    return run

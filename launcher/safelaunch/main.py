@@ -34,8 +34,8 @@ def _run(arguments: Sequence[str], legacy: bool) -> int:
     from safelaunch.cli.options import flags
     from safelaunch.start import handover
 
-    handed = handover.take()
-    arguments = list(map(os.fsdecode, handed.arguments)) if handed else arguments
+    if handed := handover.take():
+        arguments, legacy = list(map(os.fsdecode, handed.arguments)), handed.legacy
     options = parser.parse(arguments, legacy)
     if options.help:
         from safelaunch.cli import help_page
@@ -49,11 +49,18 @@ def _run(arguments: Sequence[str], legacy: bool) -> int:
         print(completion.script_for(options.print_completion, (flag.name for flag in flags())))
         return 0
 
+    if options.wrap:
+        from safelaunch.start import wrap
+
+        return wrap.run(options, arguments)
+
     if not options.metrics_file:  # asyncio would load it unasked, for 5 MB
         sys.modules.setdefault("ssl", None)  # type: ignore[arg-type]
-    from safelaunch.start.choose import start
+    from safelaunch.start import choose, request
+    from safelaunch.torch_api import caller
 
-    return start(options, arguments, legacy, handed)
+    with caller.following() as outcome_file:
+        return choose.start(request.read(options, arguments, legacy, handed, outcome_file))
 
 
 def _fill_closed_standard_streams() -> None:

@@ -82,6 +82,7 @@ VARIANTS = {
     # A node that is DOWN stays so, and one that is silent is soon noticed.
     "fragile": (["4"], {"MINISLURM_CONF": "ReturnToService=0\nSlurmdTimeout=10\nMessageTimeout=5"}),
     "gpus": ([], {"MINISLURM_GPUS": "2"}),
+    "bound": ([], {"MINISLURM_GPUS": "2", "MINISLURM_CONF": "TaskPlugin=task/affinity"}),
 }
 
 

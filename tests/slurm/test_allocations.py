@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from harness import ROOT, SAFELAUNCH, fresh_torch, without_torch
-from safelaunch_agent.slurm import hostlist
+from safelaunch_agent.model import hostlist
 
 pytestmark = without_torch
 
@@ -54,13 +54,22 @@ def test_the_documented_batch_script(slurm):
     ("options", "line", "expected"),
     [
         ("-N2", "srun safelaunch --nnodes auto", BOTH),
+        ("-N2", "srun python -m safelaunch --nnodes auto", BOTH),
         ("-N2", "srun -N1 -w node02 safelaunch --nnodes auto", ["rank 0 of 1 on node02"]),
         ("-N2 --export=NONE", f"{SAFELAUNCH} --nnodes auto", BOTH),
         ("-N1 : -N1", "safelaunch --nnodes auto", BOTH),
         ("-N1 : -N1", "srun --het-group=0,1 safelaunch --nnodes 2", BOTH),
         ("-N1 -n2", "srun safelaunch --nnodes 2", [each[:-1] + "1" for each in BOTH]),
     ],
-    ids=["step", "part", "no export", "heterogeneous", "heterogeneous step", "counted tasks"],
+    ids=[
+        "step",
+        "module",
+        "part",
+        "no export",
+        "heterogeneous",
+        "heterogeneous step",
+        "counted tasks",
+    ],
 )
 def test_shapes(slurm, options, line, expected):
     colon = "" if "srun" in line else ": more"  # which srun would take for a second program
@@ -99,6 +108,14 @@ def test_each_agent_gets_its_whole_node_and_idle_gpus_are_pointed_out(slurm, gpu
     assert run.finish() == 0
     assert run.lines.count("has 6 0,1 3") == 2
     assert len(run.lines) == 4 and "2 GPUs for 1 rank" in run.notices[0]
+
+
+@pytest.mark.parametrize("slurm", ["gpus"], indirect=True)
+def test_with_uneven_gpus_each_node_gets_the_fewest(slurm):
+    show = "--no-python sh -c 'echo has $CUDA_VISIBLE_DEVICES of $SLURM_GPUS'"
+    run = slurm.sbatch(f"safelaunch --nnodes 2 {show}", "-N2", "--gpus=3")
+    assert run.finish() == 0
+    assert run.lines[1:] == ["has 0 of 3"] * 2
 
 
 def test_agents_need_no_slurm_command_until_a_feature_does(slurm):

@@ -24,6 +24,7 @@ from safelaunch_agent.model.incidents import Cause, Incident, Verdict, stop_requ
 from safelaunch_agent.model.job_spec import FORWARDED_SIGNALS, JobSpec
 from safelaunch_agent.model.launch_error import LaunchError
 from safelaunch_agent.model.messages import NodeInfo, Placement
+from safelaunch_agent.model.outcome import OwnRank
 from safelaunch_agent.net import channel, health_check
 from safelaunch_agent.net.encryption import Keys
 from safelaunch_agent.net.launcher_link import LauncherLink
@@ -131,11 +132,7 @@ class Agent:
                 return await self._leave_to_head(self._recovery, verdict)
             if again := self._next_meeting(verdict):
                 return again
-            if not self._head:
-                attempts = self._node.history.attempts if self._node else []
-                self._report.write(self._job_id, verdict, attempts, whole_job=False)
-            if verdict.root_cause and self._spec.error_file:
-                self._logs.write_error_file(self._spec.error_file, verdict.root_cause, time.time())
+            self._write_files(verdict)
         if self._head:
             await self._conclude_job(verdict)
         self._launcher.close(verdict.exit_code)
@@ -222,6 +219,19 @@ class Agent:
         self._console.say(f"{HOST} looks for the other nodes again, after {verdict.root_cause}")
         rendezvous = replace(spec.rendezvous, lost_head=self._joined.endpoint)
         return replace(spec, rendezvous=rendezvous, past_restarts=restarts)
+
+    def _write_files(self, verdict: Verdict) -> None:
+        spec, attempts = self._spec, self._node.history.attempts if self._node else []
+        if self._head:
+            attempts = self._head.attempts
+        else:
+            self._report.write(self._job_id, verdict, attempts, whole_job=False)
+        if verdict.root_cause and spec.error_file:
+            self._logs.write_error_file(spec.error_file, verdict.root_cause, time.time())
+        if spec.outcome_file:
+            ranks = self._attempt.ranks if self._attempt else ()
+            own = [OwnRank(each.rank, each.local_rank, each.pid) for each in ranks]
+            self._report.write_outcome(spec.outcome_file, verdict, attempts, own)
 
     async def _conclude_job(self, verdict: Verdict) -> None:
         allocation, announcer = self._allocation, self._announcer

@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-import shutil
 import time
 from collections.abc import Callable, Mapping
 
@@ -47,7 +46,7 @@ class AllocationWatch:
 
     async def report_preemption(self, post: Callable[[Preempted], None]) -> None:
         """After a SIGTERM. That looks like any other, and a job's variables never tell of it."""
-        if not shutil.which("squeue"):
+        if not commands.can_run("squeue"):
             return
         try:
             if grace := await in_thread(commands.preemption_grace, self._job.id):
@@ -95,7 +94,7 @@ class AllocationWatch:
 
     async def _ask_for_end(self) -> None:
         self._asked_at = time.monotonic()
-        if not shutil.which("squeue"):
+        if not commands.can_run("squeue"):
             return
         try:
             left = await in_thread(commands.seconds_left, self._job.id)

@@ -44,7 +44,7 @@ class Attempt:
         console: Console,
         post: Callable[[events.NodeEvent], None],
     ) -> None:
-        self._ranks = ranks
+        self.ranks = ranks
         self._socket = rank_socket
         self._logs = logs
         self._console = console
@@ -60,10 +60,10 @@ class Attempt:
     ) -> None:
         try:
             if not checking or await self._gpus_are_fit():
-                await start(self._ranks, self._stopped, self._on_exit)
+                await start(self.ranks, self._stopped, self._on_exit)
         except LaunchError as error:
             self._post(events.Fault(Incident(Cause.BAD_INPUT, HOST, str(error), error.exit_code)))
-        for rank in self._ranks:
+        for rank in self.ranks:
             if rank.pid is None:
                 self._report_exit(rank, None)
         await self.probes.watch_silent_ranks(timeouts, monitor_interval)
@@ -72,7 +72,7 @@ class Attempt:
         if isinstance(instruction, instructions.MeasureWork):
             self.probes.measure_work(instruction.local_ranks)
             return
-        rank = self._ranks[instruction.local_rank]
+        rank = self.ranks[instruction.local_rank]
         match instruction:
             case instructions.NotifyRank(_, number, only_if_caught):
                 rank.notify(number, only_if_caught)

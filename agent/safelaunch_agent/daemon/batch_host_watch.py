@@ -40,7 +40,8 @@ class BatchHostWatch:
     def watch(self, silent_for: float | None = None) -> None:
         """Without `silent_for`, the head is yet to be found."""
         recovery = self._recovery
-        if not self._watching and recovery.batch_host not in ("", recovery.own_node):
+        is_elsewhere = recovery.batch_host not in ("", recovery.own_node)
+        if not self._watching and is_elsewhere and commands.can_run("squeue"):
             self._watching = spawn(self._watch(silent_for))
 
     def stop_watching(self) -> None:

@@ -25,6 +25,7 @@ from safelaunch_agent.model.events import (
     StoreSeen,
     Tick,
 )
+from safelaunch_agent.model.history import AttemptRecord
 from safelaunch_agent.model.job_spec import JobSpec
 from safelaunch_agent.model.messages import (
     AgentKilled,
@@ -100,6 +101,7 @@ class Head:
             max_restarts=spec.max_restarts,
             check=spec.check,
             agents=rendezvous.agents,
+            tells_layout=bool(spec.per_task and spec.nodes_may_change),
             recovery=RecoveryTerms(
                 recovery.nodes, recovery.batch_host, recovery.no_requeue, recovery.past
             )
@@ -125,10 +127,17 @@ class Head:
         self._greeter: Greeter | None = None
         if listener and (rendezvous.max_nodes > 1 or recovery):
             port = self._socket.listen(only_on)
-            greeting = Greeting(PROTOCOL_VERSION, info.job_id, info.id, info.host, port, bool(keys))
+            sealed = keys.sealed_secret if keys else None
+            greeting = Greeting(
+                PROTOCOL_VERSION, info.job_id, info.id, info.host, port, bool(keys), sealed
+            )
             self._greeter = Greeter(listener, greeting)
             self._greeter.open()
         self._recovery = RecoveryHead(spec, recovery, self.post) if recovery else None
+
+    @property
+    def attempts(self) -> list[AttemptRecord]:
+        return self._coordinator.state.history.attempts
 
     def tick(self) -> None:
         if self._next_tick:
@@ -200,9 +209,8 @@ class Head:
                 case instructions.ReleasePorts():
                     self._release_ports()
                 case instructions.WriteReport(verdict):
-                    state = self._coordinator.state
-                    job_id, attempts = state.job.head.id, state.history.attempts
-                    self._report.write(job_id, verdict, attempts, whole_job=True)
+                    job_id = self._coordinator.state.job.head.id
+                    self._report.write(job_id, verdict, self.attempts, whole_job=True)
                 case instructions.Announce(event):
                     self._announcer.announce(event)
                 case instructions.AddToHistory(entry):

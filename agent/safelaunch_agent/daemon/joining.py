@@ -7,10 +7,12 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from safelaunch_agent.daemon import channel_keys
 from safelaunch_agent.daemon.head import Head
 from safelaunch_agent.model.ctl_messages import CtlQuery, JobAnswer
 from safelaunch_agent.model.events import Fault, NodeEvent
 from safelaunch_agent.model.job_spec import JobSpec
+from safelaunch_agent.model.launch_error import LaunchError
 from safelaunch_agent.model.messages import Directive, NodeInfo, NodeStatus, TurnedAway
 from safelaunch_agent.model.phases import Stage
 from safelaunch_agent.net import ip
@@ -51,7 +53,6 @@ class Joining:
         self._post = post
         self._hear_ctl = hear_ctl
         self._cleanup = cleanup
-        self._keys = Keys.from_secret(spec.secret) if spec.secret else None
 
     async def join(
         self,
@@ -67,13 +68,11 @@ class Joining:
             rendezvous, backend_rank = await adapter.resolve()
             sort_key = str(backend_rank)
 
-        search = HeadSearch(rendezvous, spec.timeouts.join, self._say, secured=bool(self._keys))
+        search = HeadSearch(rendezvous, spec.timeouts.join, self._say, secured=bool(spec.secret))
         try:
             found = await search.find_head()
         except Mismatch as mismatch:
-            # So that the head's log says why a node never came.
-            keys = (self._keys or Keys.from_secret(b"")) if mismatch.head.greeting.secured else None
-            self._connect(mismatch.head, keys, lambda _: None).send(TurnedAway(HOST, mismatch.why))
+            await self._explain(mismatch)
             raise
         address = found.address if isinstance(found, HeadThere) else None
         info = NodeInfo(
@@ -88,6 +87,7 @@ class Joining:
             sort_key,
             head_address=address if address and not ip.is_loopback(address) else None,
             past_restarts=spec.past_restarts,
+            slurm_name=spec.per_task.own_node if spec.per_task else "",
         )
         if spec.recovery and address:
             own = ip.address_towards(address)
@@ -98,16 +98,19 @@ class Joining:
             descriptors.raise_limit(spec, rendezvous.min_nodes)
 
         if isinstance(found, HeadThere):
+            secret = await channel_keys.secret_for(found.greeting, spec.secret)
             return Joined(
                 info,
-                self._connect(found, self._keys, self._post),
+                self._connect(found, secret, self._post),
                 found.greeting.head_id,
                 (rendezvous.host, found.port),
                 head_name=found.greeting.host,
-                head_address=HeadAddress(found.control, info.id, spec.secret),
+                head_address=HeadAddress(found.control, info.id, secret),
             )
         descriptors.raise_limit(spec, rendezvous.min_nodes)
-        head = become_head(info, found.listener, self._keys)
+        if found.listener:
+            self._cleanup.callback(found.listener.close)
+        head = become_head(info, found.listener, await channel_keys.for_head(spec, self._say))
         self._cleanup.callback(head.close)
         to_head = self._connect(None, None, self._post)
         if rendezvous.static and rendezvous.max_nodes > 1:
@@ -115,9 +118,19 @@ class Joining:
         endpoint = (rendezvous.host, ip.port_of(found.listener)) if found.listener else None
         return Joined(info, to_head, info.id, endpoint, head)
 
+    async def _explain(self, mismatch: Mismatch) -> None:
+        """So that the head's log says why a node never came."""
+        greeting, secret = mismatch.head.greeting, b""
+        with contextlib.suppress(LaunchError):
+            given = None if greeting.sealed_secret else self._spec.secret
+            secret = await channel_keys.secret_for(greeting, given) or b""
+        to_head = self._connect(mismatch.head, secret if greeting.secured else None, lambda _: None)
+        to_head.send(TurnedAway(HOST, mismatch.why))
+
     def _connect(
-        self, head: HeadThere | None, keys: Keys | None, post: Callable[[NodeEvent], None]
+        self, head: HeadThere | None, secret: bytes | None, post: Callable[[NodeEvent], None]
     ) -> NodeSocket:
+        keys = None if secret is None else Keys.from_secret(secret)
         to_head = NodeSocket(head.control if head else None, keys, post, self._hear_ctl)
         self._cleanup.callback(to_head.close)
         return to_head
@@ -131,5 +144,7 @@ class Joining:
                     to_rival.send(NodeStatus(info, serial=1, stage=Stage.LEAVING))
                     head.post(Fault(event.verdict.root_cause))
 
-            to_rival = self._connect(rival, self._keys, pass_refusal_on)
-            to_rival.send(NodeStatus(info))
+            with contextlib.suppress(LaunchError):  # it is another user's
+                secret = await channel_keys.secret_for(rival.greeting, self._spec.secret)
+                to_rival = self._connect(rival, secret, pass_refusal_on)
+                to_rival.send(NodeStatus(info))

@@ -69,7 +69,7 @@ class RankStarter:
             environment.torchrun_variables(spec, placement, rank.local_rank) | shared
             for rank in ranks
         ]
-        store = variables[0]["MASTER_ADDR"], placement.master_port
+        store = placement.master_addr, placement.master_port
         await self._logs.begin_attempt(placement, variables)
         await first_of(self._guard.loaded.wait(), stopped.wait())
         for rank, own in zip(ranks, variables, strict=True):
@@ -116,6 +116,7 @@ class RankStarter:
     ) -> RankConfig:
         shares_console = self._spec.instrument and self._logs.hides_stdout(rank.local_rank)
         console = os.fstat(console_fd := self._guard.console_fd)
+        per_task = None if placement.checking else self._spec.per_task
         return RankConfig(
             version=PROTOCOL_VERSION,
             announce_fallback=rank.is_python and rank.local_rank == 0,
@@ -130,7 +131,8 @@ class RankStarter:
             world_size=placement.world_size,
             on_head=placement.node_rank == 0,
             store=store,
-            endpoint=endpoint,
+            endpoint=None if per_task else endpoint,
+            tasks_port=per_task.port if per_task else None,
             beat_interval=self._spec.timeouts.beat_interval,
             barrier_timeout=self._spec.timeouts.barrier,
             console=(console_fd, (console.st_dev, console.st_ino)) if shares_console else None,

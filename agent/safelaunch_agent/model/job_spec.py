@@ -93,6 +93,15 @@ class Launcher:
 
 
 @dataclass(frozen=True)
+class PerTask:
+    """`--per-task`: each rank stands in for one of srun's tasks."""
+
+    own_node: str = ""  # by SLURM's name
+    variables: tuple[Mapping[str, str], ...] = ()  # for each local rank: how it is bound
+    port: int = 0  # MASTER_PORT, which stays free for a script that hosts a store itself
+
+
+@dataclass(frozen=True)
 class StepCommand:
     argv: Sequence[str]
     environment: Mapping[str, str] = field(repr=False)
@@ -134,6 +143,7 @@ class JobSpec:
     error_file: str | None = None
     report: str | None = None
     secret: bytes | None = field(default=None, repr=False)
+    seals_secret: bool = False  # without one, the head makes one, and has munge carry it
     check: Check = Check.NONE
     metrics_file: str | None = None
     preload: tuple[str, ...] = ()
@@ -144,6 +154,12 @@ class JobSpec:
     health_check_port: int | None = None
     recovery: Recovery | None = None
     on_event: str | None = None
+    per_task: PerTask | None = None
+    outcome_file: str | None = None  # for the caller of `elastic_launch`
+
+    @property
+    def nodes_may_change(self) -> bool:
+        return bool(self.recovery) or self.rendezvous.min_nodes < self.rendezvous.max_nodes
 
     @property
     def restarts_expected(self) -> bool:

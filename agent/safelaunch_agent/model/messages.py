@@ -28,6 +28,7 @@ class Greeting(Struct, frozen=True):
     host: str
     control_port: int
     secured: bool = False
+    sealed_secret: str | None = None  # by munge, if the user has given none
     address: str | None = None  # the head's own end of the connection, which NAT may hide
 
     def objection(self, job_id: str, secured: bool, where: str) -> tuple[str, str] | None:
@@ -44,10 +45,10 @@ class Greeting(Struct, frozen=True):
                 f"this safelaunch speaks {versions}; install the same on every node",
                 f"its safelaunch speaks {versions}",
             )
-        if self.secured != secured:
+        if (was_given_one := self.secured and not self.sealed_secret) != secured:
             who = (
                 "the head has a secret and this node has none"
-                if self.secured
+                if was_given_one
                 else "this node has a secret and the head has none"
             )
             return (
@@ -77,14 +78,21 @@ class NodeInfo(Struct, frozen=True):
     head_address: str | None = None  # how this node reached the head, unless by loopback
     version: int = PROTOCOL_VERSION
     past_restarts: int = 0  # under a head that was lost
+    slurm_name: Name = ""  # under --recover and --per-task
     # Under --recover, where any node may have to host the store:
-    slurm_name: Name = ""
     address: Name | None = None  # its own end of the way to the head, unless that is loopback
     store_port: int = 0
 
     @property
     def name(self) -> str:
         return self.slurm_name or self.host
+
+
+class Layout(Struct, frozen=True):
+    """An attempt's nodes, in the order of their ranks, and in SLURM's notation."""
+
+    nodes: str
+    tasks_per_node: str
 
 
 class Placement(Struct, frozen=True):
@@ -104,6 +112,7 @@ class Placement(Struct, frozen=True):
     role_size: int = 1
     checking: bool = False  # the ranks run the preflight check, and not the script
     head_address: str | None = None  # None while every node is on the head's machine
+    layout: Layout | None = None  # under --per-task, if the nodes may differ from the step's
 
 
 class Hold(enum.IntEnum):

@@ -33,6 +33,7 @@ class RankConfig(Struct, frozen=True):
     barrier_timeout: float
     # For a rank whose stdout leads elsewhere, the agent's: its descriptor, device and inode.
     console: tuple[int, tuple[int, int]] | None
+    tasks_port: int | None = None  # under --per-task: MASTER_PORT, on which nobody listens
 
 
 class GroupProgress(Struct, frozen=True):

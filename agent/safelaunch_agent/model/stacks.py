@@ -10,7 +10,9 @@ from safelaunch_agent.model.wording import numbered
 DEEPEST_STACK = 40
 LOADERS_WORKER = "loader's worker"
 
-_INSTALLED = re.compile(r"/(site|dist)-packages/|/lib(64)?/python3\.\d+t?/|^<frozen ")
+_INSTALLED = re.compile(
+    r"/(site|dist)-packages/|/lib(64)?/python3\.\d+t?/|^<frozen |/launcher/safelaunch/"
+)
 _TORCH_OR_PYTHON = re.compile(r"-packages/torch/|/python3\.\d+t?/(?!site-|dist-)|^<frozen ")
 
 

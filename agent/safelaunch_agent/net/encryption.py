@@ -18,11 +18,12 @@ class Keys:
 
     server: bytes = field(repr=False)
     client: bytes = field(repr=False)
+    sealed_secret: str | None = None  # for the head to hand out
 
     @classmethod
-    def from_secret(cls, secret: bytes) -> "Keys":
+    def from_secret(cls, secret: bytes, sealed: str | None = None) -> "Keys":
         material = hashlib.pbkdf2_hmac("sha512", secret, b"safelaunch control channel", STRETCHING)
-        return cls(z85.encode(material[:32]), z85.encode(material[32:]))
+        return cls(z85.encode(material[:32]), z85.encode(material[32:]), sealed)
 
 
 def secure_client(socket: Socket, keys: Keys | None) -> None:

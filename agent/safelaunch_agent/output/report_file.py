@@ -13,6 +13,7 @@ from safelaunch_agent.model import report
 from safelaunch_agent.model.history import AttemptRecord
 from safelaunch_agent.model.incidents import Verdict
 from safelaunch_agent.model.job_spec import Command
+from safelaunch_agent.model.outcome import JobOutcome, OwnRank
 from safelaunch_agent.output.logs import Logs
 from safelaunch_agent.system.linux import HOST
 
@@ -49,6 +50,15 @@ class ReportFile:
             replace_file(path, report.encode(report.build(verdict, attempts, origin)))
         except OSError as error:
             self._say(f"warning: cannot write the report {path}: {error.strerror}")
+
+    def write_outcome(
+        self, path: str, verdict: Verdict, attempts: Sequence[AttemptRecord], own: list[OwnRank]
+    ) -> None:
+        codes = {end.rank: end.returncode for last in attempts[-1:] for _, end in last.ends}
+        try:
+            Path(path).write_bytes(msgspec.json.encode(JobOutcome(verdict, own, codes)))
+        except OSError as error:
+            self._say(f"warning: cannot tell elastic_launch the outcome: {error}")
 
 
 def _job_of(path: Path) -> str | None:

@@ -12,9 +12,11 @@ from safelaunch_agent.model.job_spec import Command, JobSpec
 from safelaunch_agent.model.messages import Placement
 from safelaunch_agent.model.rank_messages import CONFIG_VARIABLE, RankConfig
 from safelaunch_agent.process.guard_messages import PRELOAD_VARIABLE
+from safelaunch_agent.slurm import tasks
 
 CHECK = "from safelaunch_agent.probes.preflight_process import main; main()"
 STARTUP_FOLDER = str(Path(__file__).parents[1] / "rank" / "site")
+AGENT_STORE = "TORCHELASTIC_USE_AGENT_STORE"
 NCCL_TIMING = ("TORCH_NCCL_ENABLE_TIMING", "NCCL_ENABLE_TIMING")
 
 
@@ -51,7 +53,7 @@ def shared_variables(spec: JobSpec) -> dict[str, str]:
         **({NCCL_TIMING[0]: "1"} if timed else {}),
         **spec.environment,
         "LOCAL_WORLD_SIZE": str(spec.ranks),
-        "TORCHELASTIC_USE_AGENT_STORE": "True",
+        **({} if spec.per_task else {AGENT_STORE: "True"}),
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1"),
     }
 
@@ -75,6 +77,15 @@ def torchrun_variables(spec: JobSpec, placement: Placement, local_rank: int) -> 
     }
     if spec.devices:
         variables |= {"LOCAL_RANK": 0, "CUDA_VISIBLE_DEVICES": spec.devices[local_rank]}
+    if spec.per_task and placement.checking:
+        variables[AGENT_STORE] = True
+    elif spec.per_task:
+        del variables["TORCHELASTIC_RUN_ID"]  # Lightning would take it that this is not SLURM
+        variables |= spec.per_task.variables[local_rank]
+        variables |= tasks.numbering(placement, local_rank, spec.ranks)
+        variables["MASTER_PORT"] = spec.per_task.port
+        if "MASTER_ADDR" in os.environ and not spec.nodes_may_change:
+            variables["MASTER_ADDR"] = os.environ["MASTER_ADDR"]
     return {name: str(value) for name, value in variables.items()}
 
 

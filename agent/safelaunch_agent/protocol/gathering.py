@@ -68,6 +68,7 @@ class Gathering:
                 host.store_port or job.store_port,
                 head_address=reached_at,
                 checking=state.checking,
+                layout=state.roster.layout() if job.tells_layout else None,
             )
         )
 

@@ -42,6 +42,7 @@ class JobTerms:
     check: Check = Check.NONE
     agents: int | None = None  # how many were started, if no other can ever join
     recovery: RecoveryTerms | None = None  # if so, the head has no ranks and no store
+    tells_layout: bool = False
 
 
 @dataclass

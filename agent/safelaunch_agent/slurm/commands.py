@@ -3,21 +3,30 @@
 import math
 import os
 import re
+import shutil
 import signal
 import subprocess
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
-from safelaunch_agent.slurm import hostlist
+from safelaunch_agent.model import hostlist
 
 COMMAND_TIMEOUT = 30.0
+
+run_elsewhere: Callable[[Sequence[str], float], str] | None = None  # see `proxy`
 
 
 class SlurmError(Exception):
     pass
 
 
+def can_run(name: str) -> bool:
+    return bool(run_elsewhere or shutil.which(name))
+
+
 def run(*command: str, timeout: float = COMMAND_TIMEOUT) -> str:
+    if run_elsewhere:
+        return run_elsewhere(command, timeout)
     # The user's defaults for these commands could hide a job, or change what it looks like.
     ours = {
         key: value

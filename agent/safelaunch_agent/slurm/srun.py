@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from safelaunch_agent.slurm import commands
 from safelaunch_agent.slurm.allocation import Allocation
@@ -26,17 +27,32 @@ TASK_VARIABLES = (
     "SLURM_TRES_BIND",
 )
 
-READ_BY_SCRIPTS = ("SLURM_CPUS_PER_TASK",)
+READ_BY_SCRIPTS = ("SLURM_CPUS_PER_TASK", "SLURM_GPUS", "SLURM_JOB_NAME")
+GPUS_IN_ALL = "SLURM_GPUS"  # srun would ask for as many, beside those on each node
 
 
-def one_task_per_node(
-    allocation: Allocation,
-    most: int,
-    name: str,
-    wait: int,
-    program: Sequence[str],
-    recovers: bool = False,
-) -> list[str]:
+@dataclass(frozen=True)
+class StepPlan:
+    name: str
+    wait: int  # for the other tasks, once one has ended; 0 is for ever
+    recovers: bool
+    users_options: Sequence[str]
+    program: Sequence[str]
+
+    @property
+    def options(self) -> list[str]:
+        return [
+            "--export=ALL",
+            "--overlap",
+            *self.users_options,
+            f"--job-name={self.name}",
+            "--kill-on-bad-exit=0",  # the agents end each other, and in order
+            f"--wait={self.wait}",
+            *["--no-kill", "--disable-status"] * self.recovers,
+        ]
+
+
+def one_task_per_node(allocation: Allocation, most: int, step: StepPlan) -> list[str]:
     parts, gpus = [], _gpus_per_node(allocation)
     for group, available in enumerate(allocation.groups):
         if nodes := min(available, most):
@@ -44,27 +60,26 @@ def one_task_per_node(
             parts += [
                 ":",
                 *[f"--het-group={group}"] * (len(allocation.groups) > 1),
-                f"--job-name={name}",
                 f"--nodes={nodes}",
                 f"--ntasks={nodes}",
                 "--ntasks-per-node=1",
                 *[f"--gpus-per-node={count}" for count in gpus[group : group + 1] if count],
-                "--export=ALL",
-                "--overlap",
-                "--kill-on-bad-exit=0",  # the agents end each other, and in order
-                f"--wait={wait}",
-                *["--no-kill", "--disable-status"] * recovers,
-                *program,
+                *step.options,
+                *step.program,
             ]
     return ["srun", *parts[1:]]
 
 
-def environment() -> dict[str, str]:
-    return {key: value for key, value in os.environ.items() if not key.startswith(TASK_VARIABLES)}
+def environment(per_task: bool) -> dict[str, str]:
+    return {
+        key: value
+        for key, value in os.environ.items()
+        if per_task or not (key.startswith(TASK_VARIABLES) or key == GPUS_IN_ALL)
+    }
 
 
 def hidden_variables() -> dict[str, str]:
-    """Those that `environment()` leaves out, and that the ranks must have back."""
+    """Those that our step lacks or changes, and that the ranks must have back."""
     return {key: os.environ[key] for key in READ_BY_SCRIPTS if key in os.environ}
 
 

@@ -5,10 +5,11 @@ import hashlib
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import count
 
+from safelaunch_agent.model import hostlist
 from safelaunch_agent.model.job_spec import Rendezvous
 from safelaunch_agent.model.launch_error import LaunchError
-from safelaunch_agent.slurm import hostlist
 from safelaunch_agent.slurm.allocation import number
 
 FIRST_SPECIAL_STEP_ID = 0xFFFFFFF0  # the batch script, salloc's interactive step and their kin
@@ -49,11 +50,23 @@ class Step:
     def crowded(self) -> bool:
         return self.tasks > len(self.hosts)
 
+    def with_first_tasks_only(self) -> "Step":
+        """Under `--per-task` the other tasks of each node have left at once."""
+        node_rank = number(os.environ, "SLURM_NODEID")
+        return dataclasses.replace(self, tasks=len(self.hosts), node_rank=node_rank)
+
     @property
     def ports(self) -> tuple[int, ...]:
         """Every task works out the same few, and the head takes the first that is free."""
-        digests = (hashlib.sha256(f"{self.name}/{n}".encode()).digest() for n in range(PORTS_TRIED))
-        return tuple(PORTS[int.from_bytes(digest, "big") % len(PORTS)] for digest in digests)
+        return tuple(map(self._port, range(PORTS_TRIED)))
+
+    @property
+    def port_for_script(self) -> int:
+        return next(each for n in count(PORTS_TRIED) if (each := self._port(n)) not in self.ports)
+
+    def _port(self, index: int) -> int:
+        digest = hashlib.sha256(f"{self.name}/{index}".encode()).digest()
+        return PORTS[int.from_bytes(digest, "big") % len(PORTS)]
 
     def rendezvous(self, base: Rendezvous, given_node_rank: int | None) -> Rendezvous:
         """In an elastic job the head gives the places, since any node may go."""

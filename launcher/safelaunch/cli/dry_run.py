@@ -8,11 +8,14 @@ from safelaunch.cli.options import Options
 from safelaunch_agent.model.job_spec import JobSpec
 from safelaunch_agent.model.wording import host_and_port
 from safelaunch_agent.process import environment
+from safelaunch_agent.slurm import munge
 
 LEFT_OUT = ("command", "dry_run", "help", "print_completion", "version", "use_env")
 
 
-def describe(options: Options, sources: Mapping[str, str], spec: JobSpec, how: str) -> str:
+def describe(
+    options: Options, sources: Mapping[str, str], spec: JobSpec, how: str, starts_agents: bool
+) -> str:
     rendezvous, timeouts = spec.rendezvous, spec.timeouts
     sizes = dict.fromkeys(map(str, (rendezvous.min_nodes, rendezvous.max_nodes)))
     after_term = (
@@ -32,7 +35,7 @@ def describe(options: Options, sources: Mapping[str, str], spec: JobSpec, how: s
         "with RANK, WORLD_SIZE, MASTER_ADDR and their kin set once the nodes have met, and:"
     )
     lines += [f"  {name}={value}" for name, value in environment.shared_variables(spec).items()]
-    lines.append(f"a secret is {'given' if spec.secret else 'not given'}")
+    lines.append(_describe_secret(spec, starts_agents))
     lines.append("settings:")
     for name, value in dataclasses.asdict(options).items():
         shown = resolved.get(name, value)
@@ -41,6 +44,22 @@ def describe(options: Options, sources: Mapping[str, str], spec: JobSpec, how: s
             source = sources.get(name, "the default")
             lines.append(f"  --{name.replace('_', '-')} {shown}{given}, from {source}")
     return "\n".join(lines)
+
+
+def _describe_secret(spec: JobSpec, starts_agents: bool) -> str:
+    if spec.secret:
+        return "a secret is given"
+    if starts_agents:
+        return "a secret is not given, so one is made for the job"
+    why = ""
+    if spec.seals_secret:
+        try:
+            munge.seal(b"")
+            return "a secret is not given, so the head makes one, and munge carries it"
+        except munge.MungeError as error:
+            why = f" ({error})"
+    is_open = f", so the agents' channel is open to whoever can reach it{why}"
+    return "a secret is not given" + (is_open if spec.rendezvous.max_nodes > 1 else "")
 
 
 def describe_meeting(spec: JobSpec) -> str:

@@ -17,18 +17,18 @@ NEGATIVE_NUMBER = re.compile(r"-\d+|-\d*\.\d+")
 def normalise(arguments: Sequence[str], flags: Sequence[Flag]) -> tuple[dict[str, str], list[str]]:
     """The values by each flag's full name, with "1" for a switch; and the script's command."""
     rest, values = list(arguments), {}
-    while rest and rest[0] != "--" and _is_option(rest[0], flags):
+    while rest and rest[0] != "--" and "--wrap" not in values and _is_option(rest[0], flags):
         token = rest.pop(0)
         given = [_read_long(token, flags)] if token[1] == "-" else _read_shorts(token, flags)
         for flag, value in given:
             if flag.takes_value and value is None:
-                if not rest or _is_option(rest[0], flags):
+                if not rest or (_is_option(rest[0], flags) and flag.name != "--srun-args"):
                     raise LaunchError(f"{flag.name} needs a value; see --help")
                 value = rest.pop(0)
             if not flag.takes_value and value is not None:
                 raise LaunchError(f"{flag.name} takes no value; leave out '={value}'")
             values[flag.name] = "1" if value is None else value
-    if "--" in rest[:2]:  # just before the script, or else just after it
+    if "--" in rest[: 1 if "--wrap" in values else 2]:  # just before the script, or else after it
         rest.remove("--")
     return values, rest
 
@@ -48,11 +48,9 @@ def _fitting(prefix: str, flags: Iterable[Flag]) -> list[Flag]:
 
 def _read_long(token: str, flags: Sequence[Flag]) -> tuple[Flag, str | None]:
     name, equals, value = token.partition("=")
-    fits = (
-        [flag for flag in flags if name in flag.spellings]
-        or _fitting(name, (flag for flag in flags if flag.declared.has_priority))
-        or _fitting(name, flags)
-    )
+    fits = [flag for flag in flags if name in flag.spellings] or _fitting(name, flags)
+    oldest = min((flag.declared.generation for flag in fits), default=0)
+    fits = [flag for flag in fits if flag.declared.generation == oldest]
     if len(fits) > 1:
         raise LaunchError(
             f"{name} could be {' or '.join(flag.name for flag in fits)}; spell it out"

@@ -32,7 +32,7 @@ class Topology:
 
     def _choose(self, mode: str, gpu: int) -> set[int]:
         node = self._node_of(gpu)
-        near = _parse_list(self._read(f"devices/system/node/node{node}/cpulist"))
+        near = parse_list(self._read(f"devices/system/node/node{node}/cpulist"))
         if mode == "socket":
             sockets = {self._socket_of(cpu) for cpu in near}
             return {cpu for cpu in self._allowed if self._socket_of(cpu) in sockets}
@@ -78,6 +78,6 @@ def _group(cpus: Iterable[int], key: Callable[[int], str]) -> list[set[int]]:
     return list(groups.values())
 
 
-def _parse_list(text: str) -> set[int]:
+def parse_list(text: str) -> set[int]:
     spans = (span.partition("-") for span in text.split(",") if span)
     return {cpu for first, _, last in spans for cpu in range(int(first), int(last or first) + 1)}

@@ -7,6 +7,7 @@ from typing import Annotated, get_args
 
 NODES = "Nodes and ranks"
 MEETING = "How the nodes meet"
+WAYS = "Other ways to launch"
 PROGRAM = "What to run"
 ENDING = "Failure and the ending"
 HANGS = "Hangs and reports"
@@ -24,11 +25,12 @@ class Declaration:
     metavar: str = ""
     short: str | None = None
     variables: tuple[str, ...] = ()  # "{}" stands for the option's name
-    has_priority: bool = False  # it keeps a prefix that a later option shares
+    generation: int = 1  # an option keeps a prefix that one of a later generation shares
 
 
-torchruns = partial(Declaration, variables=("PET_{}",), has_priority=True)
+torchruns = partial(Declaration, variables=("PET_{}",), generation=0)
 ours = partial(Declaration, variables=("SAFELAUNCH_{}",))
+later = partial(ours, generation=2)
 
 
 @dataclass(frozen=True)
@@ -100,12 +102,29 @@ class Options:
         ours(MEETING, "Let in only nodes that have it; or SAFELAUNCH_SECRET.", "PATH"),
     ] = None
 
+    per_task: Annotated[
+        bool, later(WAYS, "In place of srun: one rank for each task, which sees what that would.")
+    ] = False
+    wrap: Annotated[
+        bool,
+        later(WAYS, "All that follows is a command, and its torchrun is safelaunch.", variables=()),
+    ] = False
+    srun_args: Annotated[
+        str, later(WAYS, "More options for srun, such as --container-image.", "OPTIONS")
+    ] = ""
+    agent_prefix: Annotated[
+        str, later(WAYS, "Run each agent beneath this, such as apptainer exec.", "COMMAND")
+    ] = ""
+
     preload: Annotated[
         str,
         ours(PROGRAM, "Import these once on each node, and fork the ranks.", "MODULE,..."),
     ] = ""
     module: Annotated[
         bool, torchruns(PROGRAM, "SCRIPT is a module, as for python -m.", short="-m")
+    ] = False
+    unbuffered: Annotated[
+        bool, later(PROGRAM, "As for python -u. The ranks always are.", short="-u", variables=())
     ] = False
     no_python: Annotated[bool, torchruns(PROGRAM, "SCRIPT is a program of its own.")] = False
     run_path: Annotated[
@@ -220,7 +239,7 @@ class Options:
             "The tee prefix, with ${role_name}, ${rank}, ${local_rank} and ${hostname}.",
             "TEXT",
             variables=("PET_{}", "TORCHELASTIC_{}"),
-            has_priority=False,
+            generation=1,
         ),
     ] = None
     duplicate_stdout_filters: Annotated[

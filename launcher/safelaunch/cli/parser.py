@@ -23,6 +23,8 @@ ANY_BYTES = {
         "metrics_file",
         "history_dir",
         "on_event",
+        "srun_args",
+        "agent_prefix",
         "log_line_prefix_template",
     ),
     *("duplicate_stdout_filters", "duplicate_stderr_filters"),
@@ -33,6 +35,7 @@ UNDER_RECOVER: dict[str, Any] = {
     "hang_timeout": 1800.0,  # gloo's own timeout, and three times NCCL's
     "requeue": True,
 }
+OF_THE_PROGRAM = {"--module", "--no-python", "--run-path", "--per-task", "--wrap"}
 WANTED = {bool: "1 or 0", int: "a whole number", float: "a number of seconds"}
 
 
@@ -47,6 +50,18 @@ def parse(arguments: Sequence[str], legacy: bool = False) -> Options:
             raise LaunchError(f"{source} is {text!r}, which is no UTF-8; type it again")
         values[flag.field] = _convert(text, source, flag.kind)
     return Options(script or None, **(UNDER_RECOVER if values.get("recover") else {}) | values)
+
+
+def parse_own(arguments: Sequence[str]) -> Options:
+    """Those that go with a `LaunchConfig`, into which torch has already read its variables."""
+    typed, script = normalise(arguments, flags())
+    if script:
+        raise LaunchError(f"{script[0]!r} is no option")
+    for name in typed.keys() & OF_THE_PROGRAM:
+        raise LaunchError(f"{name} cannot be used where torchrun's caller says what to run")
+    given = (each for each in _given(typed) if not each[1].startswith("PET_"))
+    values = {flag.field: _convert(text, source, flag.kind) for flag, source, text in given}
+    return Options(**values)
 
 
 def sources(arguments: Sequence[str], legacy: bool, recovers: bool) -> dict[str, str]:

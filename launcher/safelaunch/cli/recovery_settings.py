@@ -9,6 +9,7 @@ from pathlib import Path
 
 from safelaunch.cli.options import Options
 from safelaunch.cli.rendezvous import names_no_place
+from safelaunch_agent.model import hostlist
 from safelaunch_agent.model.job_history import (
     AllocationBegan,
     AnyEntry,
@@ -21,7 +22,7 @@ from safelaunch_agent.model.job_spec import Recovery
 from safelaunch_agent.model.launch_error import LaunchError
 from safelaunch_agent.output import history_folder
 from safelaunch_agent.output.console import say_now
-from safelaunch_agent.slurm import commands, hostlist
+from safelaunch_agent.slurm import commands
 from safelaunch_agent.slurm.allocation import Allocation
 from safelaunch_agent.slurm.commands import JobFacts, SlurmError
 from safelaunch_agent.slurm.step import Step

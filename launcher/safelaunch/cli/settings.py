@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import sys
+from collections.abc import Callable
 
 from safelaunch.cli import devices, log_settings
 from safelaunch.cli.options import Options
@@ -14,7 +15,6 @@ from safelaunch_agent.model.job_spec import LARGEST_NUMBER, Check, Command, JobS
 from safelaunch_agent.model.launch_error import LaunchError
 from safelaunch_agent.model.timeouts import Timeouts
 from safelaunch_agent.output.console import say_now
-from safelaunch_agent.slurm import kill_wait
 
 START_METHODS = ("spawn", "fork", "forkserver")
 EVENT_HANDLERS = ("null", "console", "dynamic_rendezvous")
@@ -61,7 +61,8 @@ def check_program(command: Command) -> None:
         raise LaunchError(f"{command.program[0]} is not an executable program; check {source}")
 
 
-def timeouts(options: Options, under_slurm: bool) -> Timeouts:
+def timeouts(options: Options, after_term: Callable[[], float | None]) -> Timeouts:
+    """`after_term` gives the time that SLURM leaves after its SIGTERM."""
     conf = RendezvousConf.parse(options.rdzv_conf)
     heartbeat = options.heartbeat_timeout
     if heartbeat is None:
@@ -76,9 +77,7 @@ def timeouts(options: Options, under_slurm: bool) -> Timeouts:
         barrier=_seconds("--barrier-timeout", options.barrier_timeout),
         exit=_seconds("--exit-timeout", options.exit_timeout) or math.inf,
         shutdown=_seconds("--shutdown-timeout", shutdown),
-        after_term=kill_wait.grace_after_term()
-        if under_slurm and options.shutdown_timeout is None
-        else None,
+        after_term=after_term() if options.shutdown_timeout is None else None,
         join=conf.join_timeout(options.rdzv_backend),
         last_call=conf.seconds("last_call_timeout", Timeouts.last_call),
         hang=_seconds("--hang-timeout", options.hang_timeout) or math.inf,
@@ -89,8 +88,13 @@ def timeouts(options: Options, under_slurm: bool) -> Timeouts:
 
 
 def job_spec(
-    options: Options, command: Command, rendezvous: Rendezvous, timeouts: Timeouts
+    options: Options,
+    command: Command,
+    rendezvous: Rendezvous,
+    timeouts: Timeouts,
+    limits_threads: bool,
 ) -> JobSpec:
+    """`limits_threads` as the `torchrun` program does, and neither srun nor `elastic_launch`."""
     if options.max_restarts < 0:
         raise LaunchError(f"--max-restarts is {options.max_restarts}; give 0 or more")
     if not 0 < options.monitor_interval < math.inf:
@@ -98,7 +102,7 @@ def job_spec(
     _choose("--event-log-handler", options.event_log_handler, EVENT_HANDLERS)
     ranks = devices.count_ranks(options.nproc_per_node)
     environment = {"TORCHELASTIC_SIGNALS_TO_HANDLE": options.signals_to_handle}
-    if ranks > 1 and "OMP_NUM_THREADS" not in os.environ:
+    if limits_threads and ranks > 1 and "OMP_NUM_THREADS" not in os.environ:
         environment["OMP_NUM_THREADS"] = "1"
     if os.environ.get(NO_SHARED_STORE) == "1" and not rendezvous.static:
         say_now(f"{NO_SHARED_STORE} is not needed: the agent gives each attempt an empty store")

@@ -11,7 +11,10 @@ from safelaunch_agent.slurm.allocation import Allocation
 from safelaunch_agent.slurm.step import Step
 
 
-def job(options: Options, allocation: Allocation | None, is_head: bool) -> SlurmJob | None:
+def job(
+    options: Options, allocation: Allocation | None, is_head: bool, is_checked: bool
+) -> SlurmJob | None:
+    """It `is_checked` if a `safelaunch` of the batch script has started this one."""
     if not 0 <= options.warn_before < float("inf"):
         raise LaunchError(f"--warn-before is {options.warn_before:g}; give a number of seconds")
     if options.max_requeues < 0:
@@ -26,7 +29,7 @@ def job(options: Options, allocation: Allocation | None, is_head: bool) -> Slurm
         ("--requeue", options.requeue, "squeue"),
         ("--requeue", options.requeue, "scontrol"),
     ]:
-        if needed and not shutil.which(command):
+        if needed and not is_checked and not shutil.which(command):
             raise LaunchError(
                 f"{flag} needs {command}, which is not on PATH; add it, or drop {flag}"
             )
@@ -46,6 +49,13 @@ def warn_of_waste(
 ) -> None:
     """Only the first task speaks, since all share one log."""
     if step and step.node_rank:
+        return
+    if options.recover and not shutil.which("squeue"):
+        say_now(
+            "warning: the agents have no SLURM commands, so if the batch host is lost, "
+            "nobody can requeue the job"
+        )
+    if options.per_task:
         return
     if step and step.tasks > 1 and nodes == 1 and options.nnodes in (None, "auto"):
         say_now(

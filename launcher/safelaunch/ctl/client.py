@@ -1,6 +1,7 @@
 """Finds the user's jobs, here or through SLURM, and puts requests to them."""
 
 import contextlib
+import functools
 import os
 import re
 import subprocess
@@ -10,6 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import msgspec
+import psutil
 import zmq
 
 from safelaunch_agent.model.ctl_messages import SOCKET_NAME, CtlRequest, Identity, JobAnswer, Verb
@@ -81,11 +83,30 @@ def local_jobs(name: str | None = None) -> list[LocalJob]:
     paths = re.findall(rf"(?m) (/.*/safelaunch-[^/]*/{SOCKET_NAME})$", procfs.read("net/unix"))
     for path in dict.fromkeys(paths):
         with contextlib.suppress(OSError):
+            path = _as_seen_from_here(path)
             if os.stat(os.path.dirname(path)).st_uid == os.geteuid():
                 answer = _request(path, Verb.IDENTIFY, 0, IDENTIFY_TIMEOUT)
                 if answer and answer.identity:
                     jobs.setdefault(answer.identity.job, LocalJob(path, answer.identity))
     return [each for each in jobs.values() if name is None or each.is_called(name)]
+
+
+def _as_seen_from_here(path: str) -> str:
+    """A container's folder is reached through the root of one of its processes."""
+    if os.path.exists(path):
+        return path
+    through = next(
+        filter(os.path.exists, (f"/proc/{pid}/root{path}" for pid in psutil.pids())), None
+    )
+    if through is None:
+        return path
+    return f"/proc/self/fd/{_open_folder(os.path.dirname(through))}/{SOCKET_NAME}"
+
+
+@functools.cache
+def _open_folder(path: str) -> int:
+    """For a name that is short enough for a socket, and that outlasts the process."""
+    return os.open(path, os.O_PATH | os.O_DIRECTORY)
 
 
 def _request(path: str, verb: Verb, signal: int, timeout: float) -> JobAnswer | None:

@@ -1,33 +1,32 @@
 """What the `safelaunch` that starts srun tells its agents, through their environment."""
 
 import os
-from collections.abc import Sequence
 
 import msgspec
 
 from safelaunch_agent.model.job_spec import Recovery
-from safelaunch_agent.slurm import srun
+from safelaunch_agent.model.launch_error import LaunchError
+from safelaunch_agent.model.version import PROTOCOL_VERSION
 
 VARIABLE = "_SAFELAUNCH_HANDOVER"
 
 
 class Handover(msgspec.Struct, frozen=True):
     arguments: list[bytes]  # not on srun's command line, where a ":" would start another step
-    port: int
-    token: str  # by which the head proves itself; under --recover, the step's name
+    legacy: bool
     secret: bytes
     variables: dict[str, str]  # those that had to be hidden from srun
+    after_term: float | None  # a container has no slurm.conf
     log_file: bytes | None
-    recovery: Recovery | None
+    outcome_file: str | None
+    tasks: bytes | None  # under --per-task
+    port: int = 0
+    token: str = ""  # by which the head proves itself; under --recover, the step's name
+    proxy_port: int | None = None
+    recovery: Recovery | None = None
 
-
-def environment(
-    arguments: Sequence[str], port: int, token: str, secret: bytes, recovery: Recovery | None = None
-) -> dict[str, str]:
-    """For srun."""
-    words = [os.fsencode(each) for each in arguments]
-    handover = Handover(words, port, token, secret, srun.hidden_variables(), log_file(), recovery)
-    return srun.environment() | {VARIABLE: msgspec.json.encode(handover).decode()}
+    def as_variable(self) -> dict[str, str]:
+        return {VARIABLE: f"{PROTOCOL_VERSION} {msgspec.json.encode(self).decode()}"}
 
 
 def log_file() -> bytes | None:
@@ -37,6 +36,12 @@ def log_file() -> bytes | None:
 def take() -> Handover | None:
     if VARIABLE not in os.environ:
         return None
-    handover = msgspec.json.decode(os.environ.pop(VARIABLE), type=Handover)
+    version, _, text = os.environ.pop(VARIABLE).partition(" ")
+    if version != str(PROTOCOL_VERSION):
+        raise LaunchError(
+            "the batch script's safelaunch is of another version than this one, "
+            f"in {os.path.dirname(os.path.dirname(__file__))}; install the same for both"
+        )
+    handover = msgspec.json.decode(text, type=Handover)
     os.environ.update(handover.variables)
     return handover

@@ -32,9 +32,15 @@ class HeadLink:
         self._selector.register(self._signals, selectors.EVENT_READ)
         self._selector.register(self._listener, selectors.EVENT_READ)
 
-    def signals_until_exit_of(self, srun: "subprocess.Popen[bytes]") -> Iterator[int]:
+    def signals_until_exit_of(
+        self, srun: "subprocess.Popen[bytes]", patience: float
+    ) -> Iterator[int]:
+        """The head leaves last, so an agent that stays for `patience` after it must be frozen."""
         while srun.poll() is None:
-            for key, _ in self._selector.select():
+            head_has_left = self.exit_code is not None and not self._head
+            if not (ready := self._selector.select(min(patience, 3600) if head_has_left else None)):
+                srun.terminate()
+            for key, _ in ready:
                 if key.fileobj == self._signals:
                     yield from (
                         each for each in os.read(self._signals, 256) if each != signal.SIGCHLD

@@ -60,7 +60,8 @@ def run(spec: JobSpec) -> int:
             node_rank=index if rendezvous.min_nodes == nodes else None,
             listener_fd=listener.fileno() if index == 0 and (port or nodes > 1) else None,
         )
-        agents.append(_fork_agent(replace(spec, rendezvous=place)))
+        outcome_file = None if index else spec.outcome_file
+        agents.append(_fork_agent(replace(spec, rendezvous=place, outcome_file=outcome_file)))
         listener.close()
     return _await_agents(agents, passed_on, spec.timeouts.last_straggler)
 

@@ -1,3 +1,6 @@
+import sys
+import threading
+
 import torch
 from accelerate import Accelerator
 
@@ -9,6 +12,8 @@ model, optimizer, loader = accelerator.prepare(
     torch.utils.data.DataLoader(torch.randn(64, 8), batch_size=8),
 )
 for batch in loader:
+    if "stall" in sys.argv and accelerator.process_index == 1:
+        threading.Event().wait()  # stalls
     accelerator.backward(model(batch).square().mean())
     optimizer.step()
     optimizer.zero_grad()

@@ -14,6 +14,8 @@ from safelaunch_agent.model.wording import host_and_port, printable
 from safelaunch_agent.rank.evidence.stacks import to_frames
 from safelaunch_agent.rank.link.agent_link import AgentLink
 
+NOT_THE_HOST = 1  # a rank; torch has rank 0 host the store, unless it is told of an agent's
+
 
 class Stores:
     def __init__(self, config: RankConfig, link: AgentLink) -> None:
@@ -31,12 +33,18 @@ class Stores:
         self, create: Callable[..., Any], hostname: str, port: int, *args: Any, **kwargs: Any
     ) -> Any:
         """torch takes any address for the agent's store, so nobody would host the script's own."""
-        is_agents = self._means_agents_store(hostname, port)
+        config = self._config
+        if config.tasks_port is None:
+            is_agents = self._means_agents_store(hostname, port)
+        else:
+            is_agents = port == config.tasks_port and args[1:2] == (config.world_size,)
         if self._in_rendezvous:
-            self._address = host_and_port(*(self._config.store if is_agents else (hostname, port)))
+            self._address = host_and_port(*(config.store if is_agents else (hostname, port)))
             self.report_if_unusual(*args[:2], has_store=False)
         if is_agents:
-            self._agents_store = create(*self._config.store, *args, **kwargs)
+            if config.tasks_port is not None:
+                args = (NOT_THE_HOST, *args[1:])
+            self._agents_store = create(*config.store, *args, **kwargs)
             return self._agents_store
         self._host(port, *args, **kwargs)
         return create(hostname, port, *args, **kwargs)

@@ -16,7 +16,9 @@ def is_for_job(config: str, url: object, rank: Any = -1, world_size: Any = -1, *
             rank if rank != -1 else query.get("rank") or os.environ["RANK"],
             world_size if world_size != -1 else query.get("world_size") or os.environ["WORLD_SIZE"],
         )
-        wanted = [own["store"][1], own["rank"], own["world_size"]]
+        # A task's script chooses its own port.
+        port = own["store"][1] if own["tasks_port"] is None else int(place[0] or 0)
+        wanted = [port, own["rank"], own["world_size"]]
         return address.scheme in ("env", "tcp") and [int(each or 0) for each in place] == wanted
     except (KeyError, TypeError, ValueError):  # which torch is about to complain of
         return False

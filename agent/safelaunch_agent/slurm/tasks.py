@@ -1,0 +1,133 @@
+"""`--per-task`: what each of srun's tasks would have seen, for the rank that stands in for it.
+
+How srun spreads tasks and binds them depends on SLURM's version, its plugins and the hardware. So
+we do not work that out: a short step, started as the user's would be, says it. The agents' step
+then has the same tasks, unbound, and all but the first on each node leave at once. A step of one
+task for each node was rejected, since it cannot have more GPUs on one node than on another.
+"""
+
+import os
+import re
+import subprocess
+import zlib
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import msgspec
+
+from safelaunch_agent.model.launch_error import LaunchError
+from safelaunch_agent.model.messages import Placement
+
+GPU_LISTS = (
+    "CUDA_VISIBLE_DEVICES",
+    "ROCR_VISIBLE_DEVICES",
+    "GPU_DEVICE_ORDINAL",
+    "ZE_AFFINITY_MASK",
+)
+BINDING = r"SLURMD?_(CPU|GPU|TRES)_BIND[A-Z_]*"
+GPU_IDS = "SLURM_STEP_GPUS"  # the node's own numbers, whatever the task's cgroup hides
+NODE, CPUS = "SLURMD_NODENAME", "Cpus_allowed_list"
+
+FIRST_TASK_ONLY = ("sh", "-c", '[ "$SLURM_LOCALID" = 0 ] || exit 0; exec "$@"', "safelaunch")
+DESCRIBE_TASK = (
+    "sh",
+    "-c",
+    '{ env; cat /proc/self/status; } | grep -E "^($0)[=:]"',
+    "|".join([BINDING, GPU_IDS, *GPU_LISTS, NODE, CPUS]),
+)
+LONGEST_PACKED = 90_000  # it travels in a variable, as base64, and Linux allows 128 KiB
+
+
+class Task(msgspec.Struct, frozen=True, array_like=True):
+    cpus: str  # such as 0-3,8
+    variables: dict[str, str]
+
+
+def ask(srun: Sequence[str]) -> dict[str, list[Task]]:
+    """The tasks of each node. `srun` is that command with the user's options."""
+    streams = "--label", "--input=none", "--output=all", "--error=all"
+    done = subprocess.run([*srun, *streams, *DESCRIBE_TASK], capture_output=True, errors="replace")
+    if done.returncode:
+        raise LaunchError(f"--per-task: srun cannot start the tasks:\n{done.stderr.strip()}")
+    return read_answers(done.stdout)
+
+
+def read_answers(output: str) -> dict[str, list[Task]]:
+    answers: dict[int, dict[str, str]] = defaultdict(dict)
+    for task, name, value in re.findall(r"(?m)^ *(\d+): (\w+)[=:]\t?(.*)$", output):
+        answers[int(task)][name] = value
+    nodes: dict[str, list[Task]] = {}
+    for _, answer in sorted(answers.items()):
+        node = answer.pop(NODE)
+        if node in nodes and node != next(reversed(nodes)):
+            raise LaunchError(
+                "--per-task needs each node's tasks to be numbered in a row; "
+                "give srun --distribution=block, through --srun-args"
+            )
+        nodes.setdefault(node, []).append(Task(answer.pop(CPUS), answer))
+    return nodes
+
+
+def unbinding(nodes: Mapping[str, Sequence[Task]]) -> list[str]:
+    """srun's options for the agents. It complains of one for which the cluster has no plugin."""
+    names = {name for node in nodes.values() for task in node for name in task.variables}
+    options = {"SLURM_CPU_BIND": "--cpu-bind=none", GPU_IDS: "--gpu-bind=none"}
+    return [option for name, option in options.items() if name in names]
+
+
+def pack(nodes: Mapping[str, Sequence[Task]]) -> bytes:
+    packed = zlib.compress(msgspec.msgpack.encode(nodes))
+    if len(packed) > LONGEST_PACKED:
+        raise LaunchError(
+            f"--per-task cannot pass on the bindings of {len(nodes)} nodes that differ so much; "
+            "ask for whole nodes, with --exclusive"
+        )
+    return packed
+
+
+def unpack(packed: bytes, node: str) -> list[Task]:
+    nodes = msgspec.msgpack.decode(zlib.decompress(packed), type=dict[str, msgspec.Raw])
+    if node not in nodes:
+        raise LaunchError(f"--per-task: srun had put no task on {node}; give it --nodelist")
+    return msgspec.msgpack.decode(nodes[node], type=list[Task])
+
+
+def forget_own_binding() -> None:
+    """The agent's says "none", which no rank should inherit."""
+    for name in [each for each in os.environ if re.fullmatch(BINDING, each)]:
+        del os.environ[name]
+
+
+def binding(task: Task, agents: Mapping[str, str]) -> dict[str, str]:
+    """The task's variables, for a child of an agent whose own are `agents`.
+
+    Where a cgroup hides the other GPUs from a task, its own are numbered from 0. A rank is in the
+    agent's cgroup, so it needs the numbers that those GPUs have there.
+    """
+    variables, all_ids = dict(task.variables), agents.get(GPU_IDS, "").split(",")
+    own_ids = variables.get(GPU_IDS, "").split(",")
+    for name in variables.keys() & GPU_LISTS:
+        visible = agents.get(name, "").split(",")
+        agree = len(visible) == len(all_ids) and len(own_ids) == len(variables[name].split(","))
+        if GPU_IDS in agents and agree and set(own_ids) <= set(all_ids):
+            variables[name] = ",".join(visible[all_ids.index(each)] for each in own_ids)
+    return variables
+
+
+def numbering(placement: Placement, local_rank: int, ranks: int) -> dict[str, object]:
+    first = placement.first_rank
+    variables: dict[str, object] = {
+        "SLURM_PROCID": first + local_rank,
+        "SLURM_LOCALID": local_rank,
+        "SLURM_NODEID": placement.node_rank,
+        "SLURM_GTIDS": ",".join(map(str, range(first, first + ranks))),
+    }
+    if layout := placement.layout:
+        for names, value in [
+            ("NTASKS NPROCS STEP_NUM_TASKS", placement.world_size),
+            ("NNODES JOB_NUM_NODES STEP_NUM_NODES", placement.nodes),
+            ("NODELIST JOB_NODELIST STEP_NODELIST", layout.nodes),
+            ("TASKS_PER_NODE STEP_TASKS_PER_NODE", layout.tasks_per_node),
+        ]:
+            variables |= {f"SLURM_{name}": value for name in names.split()}
+    return variables

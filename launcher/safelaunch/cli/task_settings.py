@@ -1,0 +1,34 @@
+"""`--per-task`: from a node's tasks to its ranks."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+
+from safelaunch.cli import numa
+from safelaunch_agent.model.job_spec import JobSpec, PerTask
+from safelaunch_agent.model.launch_error import LaunchError
+from safelaunch_agent.slurm import tasks
+from safelaunch_agent.slurm.step import Step
+from safelaunch_agent.slurm.tasks import Task
+
+GPUS = "CUDA_VISIBLE_DEVICES"
+
+
+def apply(spec: JobSpec, own_tasks: Sequence[Task], own_node: str, step: Step) -> JobSpec:
+    variables = tuple(tasks.binding(each, os.environ) for each in own_tasks)
+    tasks.forget_own_binding()
+    gpus = tuple(each.get(GPUS, "") for each in variables)
+    return replace(
+        spec,
+        per_task=PerTask(own_node, variables, exported_port() or step.port_for_script),
+        # With GPUs of its own, a rank must not take its place on the node for a device's number.
+        devices=gpus if len(set(gpus)) > 1 else None,
+        cpus=tuple(frozenset(numa.parse_list(each.cpus)) for each in own_tasks),
+    )
+
+
+def exported_port() -> int | None:
+    text = os.environ.get("MASTER_PORT", "").strip()
+    if text and not (text.isdecimal() and int(text) < 2**16):
+        raise LaunchError(f"MASTER_PORT is {text!r}; give a number up to 65535, or unset it")
+    return int(text) if text else None

@@ -1,0 +1,4 @@
+"""torch's `elastic_launch`, carried out by a `safelaunch` process: from Python, and under `--wrap`.
+
+It runs in the caller's process, so it imports little: `cli.options`, and the agent's `model`.
+"""

@@ -1,0 +1,96 @@
+"""Carries a function and its arguments to the ranks, and their values back, through a folder.
+
+The ranks are no children of the caller, so they cannot be forks of it, or inherit its queues.
+"""
+
+import marshal
+import multiprocessing.spawn
+import os
+import pickle
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from string import Template
+from types import CodeType
+from typing import Any
+
+import cloudpickle
+
+from safelaunch.torch_api.unsupported import Unsupported
+
+CALL = "call"
+
+_is_importing_main = False
+
+
+def store(folder: Path, function: Callable[..., Any], args: Sequence[Any], method: str) -> None:
+    """A fork would not import the main module again, so what that defines travels by value."""
+    if _is_importing_main:
+        raise RuntimeError(
+            "a rank imports the main module, which launches again; "
+            'put the launch under `if __name__ == "__main__":`'
+        )
+    base: Any = cloudpickle.Pickler if method == "fork" else pickle.Pickler
+
+    class Pickler(base):  # type: ignore[misc]
+        def persistent_id(self, value: Any) -> None:
+            if isinstance(value, sys.modules["torch"].Tensor) and value.is_shared():
+                raise TypeError("a tensor in shared memory or on a GPU would only be copied")
+
+        def reducer_override(self, value: Any) -> Any:
+            if isinstance(value, CodeType):  # cloudpickle drops its file, which a verdict names
+                return marshal.loads, (marshal.dumps(value),)
+            return super().reducer_override(value) if method == "fork" else NotImplemented
+
+    with open(folder / CALL, "wb") as file:
+        pickle.dump(_describe_process(method), file)
+        try:
+            Pickler(file).dump((function, tuple(args)))
+        except (pickle.PicklingError, AttributeError, TypeError, RuntimeError) as error:
+            raise Unsupported(
+                f"the function and its arguments must be picklable: {error}"
+            ) from None
+
+
+def values(folder: Path, ranks: Iterable[int]) -> dict[int, Any]:
+    """None for a rank that has called `sys.exit(0)`."""
+    files = {rank: _value_file(folder, rank) for rank in ranks}
+    return {
+        rank: pickle.loads(file.read_bytes()) if file.exists() else None
+        for rank, file in files.items()
+    }
+
+
+def run_in_rank() -> None:
+    global _is_importing_main
+    folder, local_rank, rank = Path(sys.argv[1]), sys.argv[2], int(os.environ["RANK"])
+    with open(folder / CALL, "rb") as file:
+        _is_importing_main = True
+        multiprocessing.spawn.prepare(pickle.load(file))
+        _is_importing_main = False
+        function, args = pickle.load(file)
+    args = [
+        Template(each).safe_substitute(local_rank=local_rank) if type(each) is str else each
+        for each in args
+    ]
+    _value_file(folder, rank).write_bytes(cloudpickle.dumps(function(*args)))
+
+
+def _value_file(folder: Path, rank: int) -> Path:
+    return folder / f"value-{rank}"
+
+
+def _describe_process(method: str) -> dict[str, Any]:
+    """multiprocessing's own `get_preparation_data` would fix the caller's start method for good."""
+    data = {
+        "sys_path": [each or os.getcwd() for each in sys.path],
+        "sys_argv": sys.argv,
+        "start_method": method,
+    }
+    main = sys.modules["__main__"]
+    if method == "fork":
+        return data
+    if name := getattr(main.__spec__, "name", None):
+        return data | {"init_main_from_name": name}
+    path = os.path.abspath(getattr(main, "__file__", ""))
+    return data | {"init_main_from_path": path} if os.path.isfile(path) else data

@@ -1,0 +1,141 @@
+"""`safelaunch.elastic_launch`, beside torch's."""
+
+import signal
+import sys
+import textwrap
+
+import pytest
+
+from harness import line_of
+
+HEADER = """
+import multiprocessing, os, shutil, signal, sys, threading
+import psutil, torch, torch.distributed as dist
+from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+from torch.distributed.launcher.api import LaunchConfig, elastic_launch
+import safelaunch
+
+def config(ranks=2, **more):
+    meeting = {"rdzv_backend": "c10d", "rdzv_endpoint": "localhost:0", "run_id": "test"}
+    return LaunchConfig(1, 1, ranks, max_restarts=0, **meeting, **more)
+"""
+
+
+def call(lab, body):
+    script = lab.script(HEADER + textwrap.dedent(body))
+    return script, lab.command(sys.executable, script)
+
+
+def test_it_returns_what_torchs_does_and_leaves_the_caller_alone(lab):
+    _, run = call(
+        lab,
+        """
+        class Sum(float):
+            pass
+
+        def train(start, text):
+            dist.init_process_group("gloo")
+            total = torch.tensor(start + dist.get_rank())
+            dist.all_reduce(total)
+            return Sum(total), text, os.environ.get("OMP_NUM_THREADS"), sys.argv, __name__
+
+        def state():
+            me, method = psutil.Process(), multiprocessing.get_start_method(allow_none=True)
+            handlers = list(map(signal.getsignal, signal.valid_signals()))
+            return handlers, me.children(), me.num_fds(), me.num_threads(), {**os.environ}, method
+
+        if __name__ == "__main__":
+            before = state()
+            ours = safelaunch.elastic_launch(config(), train)(1.0, "rank ${local_rank}")
+            assert safelaunch.elastic_launch(config(), "true")() == {0: None, 1: None}
+            assert state() == before
+            theirs = elastic_launch(last := config(), train)(1.0, "rank ${local_rank}")
+            shutil.rmtree(last.logs_specs.root_log_dir)
+            assert ours == theirs and type(ours[0][0]) is Sum, (ours, theirs)
+            print("returned", {rank: value[:2] for rank, value in ours.items()})
+    """,
+    )
+    assert run.finish() == 0 and run.notices == []
+    assert "returned {0: (3.0, 'rank 0'), 1: (3.0, 'rank 1')}" in run.output
+
+
+def test_a_failure_is_a_child_failed_error_that_names_the_cause(lab):
+    script, run = call(
+        lab,
+        """
+        def main():
+            guilty = 1
+            def train():  # a closure, which only a fork could run under torch
+                dist.init_process_group("gloo")
+                if dist.get_rank() == guilty:
+                    threading.Event().wait()  # stalls
+                dist.barrier()
+            options = ["--hang-timeout", 5, "--preload", "torch"]
+            safelaunch.elastic_launch(config(start_method="fork"), train, options=options)()
+        try:
+            main()
+        except ChildFailedError as error:
+            rank, failure = error.get_first_failure()
+            print("caught", error.name, rank, failure.local_rank, failure.message.splitlines()[0])
+    """,
+    )
+    assert run.finish() == 0
+    (caught,) = run.expect("caught .*")
+    assert (
+        caught.startswith("caught train 1 1 rank 1 on ") and line_of(script, "# stalls") in caught
+    )
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=["TERM", "KILL"])
+def test_the_ranks_can_save_when_the_caller_is_signalled(lab, number):
+    _, run = call(
+        lab,
+        """
+        code = "from signal import *; pthread_sigmask(SIG_BLOCK, [15]); print('ready')"
+        launch = safelaunch.elastic_launch(config(), sys.executable)
+        launch("-u", "-c", code + "; sigwait([15]); print('saved')")
+    """,
+    )
+    run.expect("(?m)^ready", 2)
+    run.signal(number)
+    assert run.finish() == (1 if number == signal.SIGTERM else -number)
+    assert run.lines.count("saved") == 2
+    assert ("SignalException: Process" in run.output) == (number == signal.SIGTERM)
+
+
+def test_what_cannot_work_is_refused(lab):
+    _, run = call(
+        lab,
+        """
+        def train(*_):
+            pass
+
+        if __name__ == "__main__":
+            for entry, argument, options in [
+                (train, multiprocessing.Queue(), []),
+                (train, torch.ones(1).share_memory_(), []),
+                ("true", "", ["--hang-timout=5"]),
+                ("nosuch", "", []),
+            ]:
+                try:
+                    own = config(logs_specs=DefaultLogsSpecs("logs"))
+                    safelaunch.elastic_launch(own, entry, options=options)(argument)
+                except (TypeError, ValueError, RuntimeError) as error:
+                    print("refused:", error)
+        safelaunch.elastic_launch(config(1), train)()  # which each rank would run too
+    """,
+    )
+    assert run.finish() == 1
+    queue, tensor, option, program = run.expect("refused: .*")
+    assert "Queue objects" in queue and "shared memory" in tensor
+    assert "did you mean --hang-timeout?" in option and "code 2" in program
+    assert "nosuch is not an executable program" in run.output
+    assert 'put the launch under `if __name__ == "__main__":`' in run.notices[-1]
+
+
+@pytest.mark.quick
+def test_importing_safelaunch_loads_nothing_heavy(lab):
+    run = lab.command(sys.executable, "-c", "import safelaunch, sys; print(*sys.modules)")
+    assert run.finish() == 0
+    assert {"torch", "zmq", "msgspec", "cloudpickle", "subprocess"}.isdisjoint(run.output.split())
