@@ -6,7 +6,7 @@ from harness import CASES
 
 
 def test_the_tool_runs_on_each_node(slurm):
-    meeting = "--nnodes 2 --rdzv-backend c10d --rdzv-endpoint node01"
+    meeting = "--nnodes 2 --master-addr node01"  # and no node rank, which the step gives
     script = "--no-python sh -c 'test $RANK = 0 && exec sleep 600; exit 3'"
     run = slurm.sbatch(f"srun safelaunch --wrap torchrun {meeting} {script}", "-N2")
     assert run.finish() == 1

@@ -99,6 +99,7 @@ class PerTask:
     own_node: str = ""  # by SLURM's name
     variables: tuple[Mapping[str, str], ...] = ()  # for each local rank: how it is bound
     port: int = 0  # MASTER_PORT, which stays free for a script that hosts a store itself
+    withheld: tuple[str, ...] = ()  # of torchrun's variables
 
 
 @dataclass(frozen=True)

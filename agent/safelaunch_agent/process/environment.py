@@ -52,8 +52,7 @@ def shared_variables(spec: JobSpec) -> dict[str, str]:
     return {
         **({NCCL_TIMING[0]: "1"} if timed else {}),
         **spec.environment,
-        "LOCAL_WORLD_SIZE": str(spec.ranks),
-        **({} if spec.per_task else {AGENT_STORE: "True"}),
+        **({} if spec.per_task else {"LOCAL_WORLD_SIZE": str(spec.ranks), AGENT_STORE: "True"}),
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1"),
     }
 
@@ -64,6 +63,7 @@ def torchrun_variables(spec: JobSpec, placement: Placement, local_rank: int) -> 
         "RANK": placement.first_rank + local_rank,
         "WORLD_SIZE": placement.world_size,
         "LOCAL_RANK": local_rank,
+        "LOCAL_WORLD_SIZE": spec.ranks,
         "GROUP_RANK": placement.node_rank,
         "GROUP_WORLD_SIZE": placement.nodes,
         "ROLE_NAME": spec.role,
@@ -80,12 +80,14 @@ def torchrun_variables(spec: JobSpec, placement: Placement, local_rank: int) -> 
     if spec.per_task and placement.checking:
         variables[AGENT_STORE] = True
     elif spec.per_task:
-        del variables["TORCHELASTIC_RUN_ID"]  # Lightning would take it that this is not SLURM
         variables |= spec.per_task.variables[local_rank]
         variables |= tasks.numbering(placement, local_rank, spec.ranks)
         variables["MASTER_PORT"] = spec.per_task.port
         if "MASTER_ADDR" in os.environ and not spec.nodes_may_change:
             variables["MASTER_ADDR"] = os.environ["MASTER_ADDR"]
+        # By the run's id, Lightning would take it that this is not SLURM.
+        for name in ("TORCHELASTIC_RUN_ID", *spec.per_task.withheld):
+            del variables[name]
     return {name: str(value) for name, value in variables.items()}
 
 

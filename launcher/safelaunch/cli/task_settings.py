@@ -12,15 +12,26 @@ from safelaunch_agent.slurm.step import Step
 from safelaunch_agent.slurm.tasks import Task
 
 GPUS = "CUDA_VISIBLE_DEVICES"
+SUBMITIT = "submitit.core._submit"
+# Its `TorchDistributedEnvironment.export()` raises if it finds one of these set.
+SUBMITITS_OWN = (
+    "MASTER_ADDR",
+    "MASTER_PORT",
+    "RANK",
+    "WORLD_SIZE",
+    "LOCAL_RANK",
+    "LOCAL_WORLD_SIZE",
+)
 
 
 def apply(spec: JobSpec, own_tasks: Sequence[Task], own_node: str, step: Step) -> JobSpec:
     variables = tuple(tasks.binding(each, os.environ) for each in own_tasks)
     tasks.forget_own_binding()
     gpus = tuple(each.get(GPUS, "") for each in variables)
+    withheld = SUBMITITS_OWN if SUBMITIT in spec.command.arguments[:1] else ()
     return replace(
         spec,
-        per_task=PerTask(own_node, variables, exported_port() or step.port_for_script),
+        per_task=PerTask(own_node, variables, exported_port() or step.port_for_script, withheld),
         # With GPUs of its own, a rank must not take its place on the node for a device's number.
         devices=gpus if len(set(gpus)) > 1 else None,
         cpus=tuple(frozenset(numa.parse_list(each.cpus)) for each in own_tasks),

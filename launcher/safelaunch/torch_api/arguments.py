@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from safelaunch.torch_api.unsupported import Unsupported
+from safelaunch_agent.net import ip
 
 TORCHS_SHUTDOWN_TIMEOUT = 30
 LOGS_PLUGINS = "torchrun.logs_specs"
@@ -54,13 +55,23 @@ def for_command(program: str, args: Sequence[Any]) -> list[str]:
 
 def _meeting(config: Any) -> dict[str, object]:
     conf = dict(config.rdzv_configs)
+    node_rank = conf.pop("rank", None) if config.rdzv_backend == "static" else None
+    if node_rank == 0 and not _is_here(config.rdzv_endpoint):
+        node_rank = None  # it is only the tool's default, and srun's step knows better
     return {
         "rdzv-backend": config.rdzv_backend,
         "rdzv-endpoint": config.rdzv_endpoint,
-        "node-rank": conf.pop("rank", None) if config.rdzv_backend == "static" else None,
+        "node-rank": node_rank,
         "rdzv-conf": ",".join(f"{key}={value}" for key, value in conf.items() if value != ""),
         "local-addr": config.local_addr,
     }
+
+
+def _is_here(endpoint: str) -> bool:
+    try:
+        return any(map(ip.is_local, ip.resolve(endpoint.rpartition(":")[0].strip("[]"))))
+    except (OSError, UnicodeError):
+        return False
 
 
 def _logs(specs: Any, has_filters: bool) -> dict[str, object]:
