@@ -105,6 +105,37 @@ def test_an_exception_whose_hook_ends_the_process(lab, leave, code):
 
 
 @without_torch
+def test_an_exception_that_the_script_has_trained_past_is_no_cause(lab):
+    script = lab.script("""
+        import os, time, traceback, safelaunch
+        try:
+            open("optional.cfg")
+        except OSError:
+            traceback.print_exc()
+        for _ in range(400):
+            safelaunch.heartbeat(); time.sleep(0.01)
+        os._exit(3)
+    """)
+    run = lab.launch("--hang-timeout=600", script)
+    assert run.finish() == 3
+    assert run.notices[-1].endswith(": exited with code 3")
+
+
+@without_torch
+def test_a_crash_in_a_pool_has_no_false_lead(lab):
+    script = lab.script("""
+        import ctypes, multiprocessing
+        def decode(_):
+            ctypes.string_at(0)
+        list(multiprocessing.get_context("fork").Pool(1).imap(decode, [0]))
+    """)
+    run = lab.launch("--hang-timeout=2", script)
+    assert run.finish() == 1
+    assert "SIGSEGV" in run.notices[-1] and "IndexError" not in run.output
+    assert "suspect the native code" in run.lines[-1]
+
+
+@without_torch
 @pytest.mark.parametrize("producer", ["threading.Thread", "multiprocessing.Process"])
 def test_a_producer_that_has_died(lab, producer):
     script = lab.script(f"""
@@ -130,7 +161,10 @@ def test_what_a_killed_rank_leaves_in_dev_shm_is_named_and_stays(lab):
         os.rename("/dev/shm/held", "/dev/shm/in-use")
         os.kill(os.getpid(), 9)
     """)
-    shell = f"touch /dev/shm/older; exec 7>/dev/shm/held; {lab.safelaunch} {script}; ls /dev/shm"
+    # Another /dev/shm, beneath this one, has open files of the same inode numbers.
+    other = "exec 3>/dev/shm/a 4>/dev/shm/b 5>/dev/shm/c; mount -t tmpfs shm /dev/shm"
+    job = f"touch /dev/shm/older; exec 7>/dev/shm/held; {lab.safelaunch} {script}"
+    shell = f"{other}; {job}; ls /dev/shm"
     run = lab.command(*OWN_SHM, "sh", "-c", shell)
     assert run.finish() == 0
     (line,) = [each for each in run.lines if "left in /dev/shm" in each]

@@ -72,6 +72,12 @@ def test_srun_gets_the_options_as_typed(slurm):
     assert run.lines[1:] == ["0: two words mine"]
 
 
+def test_a_prefix_that_starts_no_agent_is_pointed_out(slurm):
+    run = slurm.sbatch("safelaunch --agent-prefix true --no-python echo ran")
+    assert run.finish() == 0
+    assert len(run.notices) == 1 and "no agent has reported" in run.notices[0]
+
+
 @pytest.mark.parametrize(
     ("options", "complaint"),
     [

@@ -18,7 +18,7 @@ pytestmark = without_torch
 
 SHOW = """
     import json, os, sys
-    seen = dict(os.environ, cpus=sorted(os.sched_getaffinity(0)))
+    seen = dict(os.environ, cpus=sorted(os.sched_getaffinity(0)), arguments=sys.argv[2:])
     json.dump(seen, open(f"{sys.argv[1]}-{os.environ['SLURM_PROCID']}.json", "w"))
 """
 OF_THE_STEP_ITSELF = {
@@ -26,6 +26,7 @@ OF_THE_STEP_ITSELF = {
     *("SLURM_TASK_PID", "SLURM_EXPORT_ENV", "SLURM_KILL_BAD_EXIT", "SLURM_OVERLAP"),
     *("_", "SHLVL", "PYTHONPATH", "_SAFELAUNCH_RANK"),
 }
+WORDS = shlex.join(["${local_rank}", "a$$b", "two words"])
 TORCHRUNS = ("RANK", "WORLD_SIZE", "LOCAL_", "GROUP_", "ROLE_", "MASTER_", "TORCH")
 
 
@@ -38,13 +39,13 @@ TORCHRUNS = ("RANK", "WORLD_SIZE", "LOCAL_", "GROUP_", "ROLE_", "MASTER_", "TORC
         ("-N2 --ntasks-per-node=2 --cpus-per-task=3", "--cpus-per-task=3", 4),
         ("-N2 --ntasks=3 --gpus-per-task=1", "", 3),
         ("-N1 --ntasks=2", "--cpu-bind=map_cpu:1,0", 2),
-        ("-N2", "", 2),
+        ("-N2", "--exclusive", 2),
     ],
 )
 def test_each_rank_sees_what_its_task_would(slurm, options, srun, count):
     script = slurm.lab.script(SHOW)
-    ours = f"safelaunch --per-task --srun-args {shlex.quote(srun)} -u {script} rank"
-    run = slurm.sbatch(f"srun {srun} python -u {script} task && {ours}", *options.split())
+    ours = f"safelaunch --per-task --srun-args {shlex.quote(srun)} -u {script} rank {WORDS}"
+    run = slurm.sbatch(f"srun {srun} python -u {script} task {WORDS} && {ours}", *options.split())
     assert run.finish() == 0 and run.notices == []
     assert len(list(slurm.lab.folder.glob("*.json"))) == 2 * count
     for number in range(count):
@@ -72,6 +73,8 @@ TRAIN = """
     total = torch.ones(1)
     if rank == 1 and "stall" in sys.argv:
         threading.Event().wait()  # stalls
+    if "client" in sys.argv:
+        dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])).add("key", 1)
     dist.all_reduce(total)
     print("total", total.item())
 """
@@ -85,14 +88,20 @@ OWN_STORE = 'store = dist.TCPStore(hosts[0], int(os.environ["MASTER_PORT"]), siz
     [
         (OWN_ADDRESS, "safelaunch --per-task"),
         (OWN_STORE, "MASTER_ADDR=node01 MASTER_PORT=12345 safelaunch --per-task"),
+        ("sys.argv.append('client')", "safelaunch --per-task"),
         ("", "env -u SAFELAUNCH_PRELOAD safelaunch --per-task --no-instrument"),
     ],
-    ids=["own address", "exported address, and a store there", "no address, and no hooks"],
+    ids=[
+        "own address",
+        "exported address, and a store there",
+        "a client",
+        "no address, and no hooks",
+    ],
 )
 def test_a_tasks_script_finds_its_peers(slurm, code, line):
-    run = slurm.sbatch(f"{line} {slurm.lab.script(TRAIN.format(code))}", "-N2", "--ntasks=3")
+    run = slurm.sbatch(f"{line} {slurm.lab.script(TRAIN.format(code))}", "-N2")
     assert run.finish() == 0
-    assert run.lines.count("total 3.0") == 3 and run.notices == []
+    assert run.lines.count("total 2.0") == 2 and run.notices == []
 
 
 @pytest.mark.torch("fresh")
@@ -132,6 +141,8 @@ def test_after_a_swap_the_variables_describe_the_nodes_that_run(slurm):
         ("safelaunch --per-task --nproc-per-node 2", "use #SBATCH --ntasks-per-node"),
         ("safelaunch --per-task --srun-args --distribution=cyclic", "numbered in a row"),
         ("safelaunch --per-task --srun-args --no-such", "unrecognized option '--no-such'"),
+        ("safelaunch --per-task python", "leave that word out"),
+        ("safelaunch --per-task --srun-args --export=A=1", "lost its environment"),
         ("MASTER_PORT=x safelaunch --per-task", "MASTER_PORT is 'x'"),
     ],
 )

@@ -77,7 +77,8 @@ def test_a_failure_is_a_child_failed_error_that_names_the_cause(lab):
             main()
         except ChildFailedError as error:
             rank, failure = error.get_first_failure()
-            print("caught", error.name, rank, failure.local_rank, failure.message.splitlines()[0])
+            text = failure.message["extraInfo"]["py_callstack"]
+            print("caught", error.name, rank, failure.local_rank, text)
     """,
     )
     assert run.finish() == 0
@@ -129,8 +130,10 @@ def test_what_cannot_work_is_refused(lab):
     assert run.finish() == 1
     queue, tensor, option, program = run.expect("refused: .*")
     assert "Queue objects" in queue and "shared memory" in tensor
-    assert "did you mean --hang-timeout?" in option and "code 2" in program
-    assert "nosuch is not an executable program" in run.output
+    assert (
+        "did you mean --hang-timeout?" in option
+        and "nosuch is not an executable program" in program
+    )
     assert 'put the launch under `if __name__ == "__main__":`' in run.notices[-1]
 
 

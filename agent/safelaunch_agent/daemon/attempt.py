@@ -145,4 +145,6 @@ class Attempt:
         if error or crashed or rank.pythons.has_heard_an_end or rank.signal_received:
             return error
         silence = self._logs.silence_of_stderr(rank.local_rank)
+        if rank.progressed_after > clock.now() - silence:  # it has trained on since
+            return None
         return printed_errors.find_last_error(stderr, silence, returncode)

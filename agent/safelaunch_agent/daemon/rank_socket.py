@@ -109,7 +109,9 @@ class RankSocket:
                     rank.at_barrier = rank.usage = None
                 case RankSaid(report=Hello()):
                     rank.usage = None
-                case RankSaid(report=Beat()):
+                case RankSaid(report=Beat(progress=progress)):
+                    if progress != rank.progress:
+                        rank.progress, rank.progressed_after = progress, rank.last_beat
                     rank.last_beat = clock.now()
                 case RankSaid(report=Evidence() | Finalizing() as said, wrapped=False) if (
                     rank.watch

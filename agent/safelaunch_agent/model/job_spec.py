@@ -56,6 +56,7 @@ class Command:
     arguments: tuple[str, ...]  # these may hold macros
     is_python: bool
     script: str | None  # a file that must exist
+    has_macros: bool = True  # srun knows none
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ class RankConfig(Struct, frozen=True):
     barrier_timeout: float
     # For a rank whose stdout leads elsewhere, the agent's: its descriptor, device and inode.
     console: tuple[int, tuple[int, int]] | None
-    tasks_port: int | None = None  # under --per-task: MASTER_PORT, on which nobody listens
+    tasks_port: int | None = None  # under --per-task: MASTER_PORT, which is not the store's
 
 
 class GroupProgress(Struct, frozen=True):

@@ -53,15 +53,21 @@ def _inodes(name: str) -> dict[int, int]:
 
 
 def _inodes_in_use() -> set[int]:
-    return {inode for pid in psutil.pids() for inode in _used_by(pid)}
+    device = os.stat(FOLDER).st_dev
+    return {inode for pid in psutil.pids() for inode in _used_by(pid, device)}
 
 
-def _used_by(pid: int) -> Iterator[int]:
-    """By inode, since a semaphore is mapped under another name than it keeps."""
+def _used_by(pid: int, device: int) -> Iterator[int]:
+    """By inode, since a semaphore is mapped under another name than it keeps.
+
+    Another job may have a /dev/shm of its own, with the same inode numbers.
+    """
+    in_maps = f" {os.major(device):02x}:{os.minor(device):02x} "
     for line in procfs.read(pid, "maps").split("\n"):
-        if f" {FOLDER}/" in line:
+        if f" {FOLDER}/" in line and in_maps in line:
             yield int(line.split()[4])
     for descriptor in procfs.numbered_entries(pid, "fd"):
         if procfs.target_of(pid, descriptor).startswith(f"{FOLDER}/"):
             with contextlib.suppress(OSError):
-                yield os.stat(f"/proc/{pid}/fd/{descriptor}").st_ino
+                if (status := os.stat(f"/proc/{pid}/fd/{descriptor}")).st_dev == device:
+                    yield status.st_ino

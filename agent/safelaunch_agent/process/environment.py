@@ -30,6 +30,8 @@ class Preload:
 
 
 def argv(command: Command, local_rank: int) -> list[str]:
+    if not command.has_macros:
+        return [*command.program, *command.arguments]
     expanded = (Template(each).safe_substitute(local_rank=local_rank) for each in command.arguments)
     return [*command.program, *expanded]
 

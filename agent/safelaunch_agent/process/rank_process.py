@@ -58,6 +58,8 @@ class RankProcess:
     question: Caller | None = None  # it waits to hear whether to stop
     at_barrier: Caller | None = None
     last_beat: float = float("-inf")
+    progress: int = 0  # as of that beat
+    progressed_after: float = float("-inf")  # the beat before the last that showed progress
     usage: Usage | None = None
     state: str = "starting"
     step: int | None = None

@@ -15,7 +15,6 @@ TASK_VARIABLES = (
     "SLURM_NTASKS",
     "SLURM_NPROCS",
     "SLURM_DISTRIBUTION",
-    "SLURM_PTY_PORT",
     "SLURM_EXACT",
     "SLURM_CPUS_PER_TASK",
     "SRUN_CPUS_PER_TASK",
@@ -26,6 +25,8 @@ TASK_VARIABLES = (
     "SLURM_MEM_BIND",
     "SLURM_TRES_BIND",
 )
+
+IN_A_SHELL = "SLURM_PTY_PORT"  # by which an agent would take its step for somebody's shell
 
 READ_BY_SCRIPTS = ("SLURM_CPUS_PER_TASK", "SLURM_GPUS", "SLURM_JOB_NAME")
 GPUS_IN_ALL = "SLURM_GPUS"  # srun would ask for as many, beside those on each node
@@ -42,14 +43,17 @@ class StepPlan:
     @property
     def options(self) -> list[str]:
         return [
-            "--export=ALL",
-            "--overlap",
-            *self.users_options,
+            *with_defaults(self.users_options),
             f"--job-name={self.name}",
             "--kill-on-bad-exit=0",  # the agents end each other, and in order
             f"--wait={self.wait}",
             *["--no-kill", "--disable-status"] * self.recovers,
         ]
+
+
+def with_defaults(users_options: Sequence[str]) -> list[str]:
+    is_exclusive = any(each.startswith("--exclus") for each in users_options)  # srun refuses both
+    return ["--export=ALL", *["--overlap"] * (not is_exclusive), *users_options]
 
 
 def one_task_per_node(allocation: Allocation, most: int, step: StepPlan) -> list[str]:
@@ -71,11 +75,11 @@ def one_task_per_node(allocation: Allocation, most: int, step: StepPlan) -> list
 
 
 def environment(per_task: bool) -> dict[str, str]:
-    return {
-        key: value
-        for key, value in os.environ.items()
-        if per_task or not (key.startswith(TASK_VARIABLES) or key == GPUS_IN_ALL)
-    }
+    hidden = (IN_A_SHELL,) if per_task else (*TASK_VARIABLES, IN_A_SHELL)
+    variables = {key: value for key, value in os.environ.items() if not key.startswith(hidden)}
+    if not per_task:
+        variables.pop(GPUS_IN_ALL, None)
+    return variables
 
 
 def hidden_variables() -> dict[str, str]:

@@ -28,9 +28,9 @@ BINDING = r"SLURMD?_(CPU|GPU|TRES)_BIND[A-Z_]*"
 GPU_IDS = "SLURM_STEP_GPUS"  # the node's own numbers, whatever the task's cgroup hides
 NODE, CPUS = "SLURMD_NODENAME", "Cpus_allowed_list"
 
-FIRST_TASK_ONLY = ("sh", "-c", '[ "$SLURM_LOCALID" = 0 ] || exit 0; exec "$@"', "safelaunch")
+FIRST_TASK_ONLY = ("/bin/sh", "-c", '[ "$SLURM_LOCALID" = 0 ] || exit 0; exec "$@"', "safelaunch")
 DESCRIBE_TASK = (
-    "sh",
+    "/bin/sh",
     "-c",
     '{ env; cat /proc/self/status; } | grep -E "^($0)[=:]"',
     "|".join([BINDING, GPU_IDS, *GPU_LISTS, NODE, CPUS]),
@@ -48,8 +48,13 @@ def ask(srun: Sequence[str]) -> dict[str, list[Task]]:
     streams = "--label", "--input=none", "--output=all", "--error=all"
     done = subprocess.run([*srun, *streams, *DESCRIBE_TASK], capture_output=True, errors="replace")
     if done.returncode:
-        raise LaunchError(f"--per-task: srun cannot start the tasks:\n{done.stderr.strip()}")
-    return read_answers(done.stdout)
+        raise LaunchError(
+            f"--per-task: srun cannot start the tasks:\n{done.stderr.strip()}\n"
+            "  try: check --srun-args, which needs an --ntasks if --nnodes leaves nodes out"
+        )
+    if not (nodes := read_answers(done.stdout)):
+        raise LaunchError("--per-task: srun has run no task; check --srun-args")
+    return nodes
 
 
 def read_answers(output: str) -> dict[str, list[Task]]:

@@ -58,7 +58,7 @@ def parse_own(arguments: Sequence[str]) -> Options:
     if script:
         raise LaunchError(f"{script[0]!r} is no option")
     for name in typed.keys() & OF_THE_PROGRAM:
-        raise LaunchError(f"{name} cannot be used where torchrun's caller says what to run")
+        raise LaunchError(f"{name} cannot be used with --wrap or elastic_launch; drop it")
     given = (each for each in _given(typed) if not each[1].startswith("PET_"))
     values = {flag.field: _convert(text, source, flag.kind) for flag, source, text in given}
     return Options(**values)

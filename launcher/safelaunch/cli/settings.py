@@ -3,6 +3,7 @@
 import importlib.util
 import math
 import os
+import re
 import shutil
 import signal
 import sys
@@ -52,10 +53,10 @@ def command(options: Options, legacy: bool) -> Command:
 
 def check_program(command: Command) -> None:
     if command.script and not os.path.exists(command.script):
-        raise LaunchError(
-            f"the script {command.script} does not exist in {os.getcwd()}; "
-            "check the path, or add -m for a module"
-        )
+        mend = "check the path, or add -m for a module"
+        if re.fullmatch(r"python[\d.]*", command.script):
+            mend = "leave that word out, since safelaunch runs Python itself"
+        raise LaunchError(f"the script {command.script} does not exist in {os.getcwd()}; {mend}")
     if not shutil.which(command.program[0]):
         source = "PYTHON_EXEC" if command.is_python else "PATH and the file's permissions"
         raise LaunchError(f"{command.program[0]} is not an executable program; check {source}")

@@ -28,13 +28,16 @@ def apply(spec: JobSpec, own_tasks: Sequence[Task], own_node: str, step: Step) -
     variables = tuple(tasks.binding(each, os.environ) for each in own_tasks)
     tasks.forget_own_binding()
     gpus = tuple(each.get(GPUS, "") for each in variables)
+    allowed = os.sched_getaffinity(0)  # a container may have fewer
     withheld = SUBMITITS_OWN if SUBMITIT in spec.command.arguments[:1] else ()
     return replace(
         spec,
         per_task=PerTask(own_node, variables, exported_port() or step.port_for_script, withheld),
         # With GPUs of its own, a rank must not take its place on the node for a device's number.
         devices=gpus if len(set(gpus)) > 1 else None,
-        cpus=tuple(frozenset(numa.parse_list(each.cpus)) for each in own_tasks),
+        cpus=tuple(
+            frozenset(numa.parse_list(each.cpus) & allowed or allowed) for each in own_tasks
+        ),
     )
 
 

@@ -98,7 +98,7 @@ def read(
             return handover.after_term
         return config.grace_after_term() if allocation else None
 
-    command = settings.command(options, legacy)
+    command = replace(settings.command(options, legacy), has_macros=legacy or not options.per_task)
     timeouts = settings.timeouts(options, after_term)
     slurm_job = slurm_settings.job(options, allocation, not options.node_rank, bool(handover))
     # A node that left before joining would keep the others waiting, so these report it from within.

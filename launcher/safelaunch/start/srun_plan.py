@@ -71,7 +71,7 @@ def plan(request: Request, allocation: Allocation) -> Srun:
     if options.per_task:
         start = "srun", f"--nodes={nodes}"
         users = srun_settings.srun_options_outside_containers(options)
-        found = tasks.ask([*start, "--export=ALL", "--overlap", *users])
+        found = tasks.ask([*start, *srun.with_defaults(users)])
         packed, first = tasks.pack(found), next(iter(found.values()))
         options = replace(options, nproc_per_node=str(len(first)))
         command = [*start, *step.options, *tasks.unbinding(found)]
@@ -95,4 +95,4 @@ def _program(options: Options) -> Sequence[str]:
     ours = helpers.python_command("safelaunch.main")
     if not (options.srun_args or options.agent_prefix):
         return ours
-    return [*srun_settings.agent_prefix(options), "sh", "-c", FIND_AGENT, "safelaunch", *ours]
+    return [*srun_settings.agent_prefix(options), "/bin/sh", "-c", FIND_AGENT, "safelaunch", *ours]

@@ -38,6 +38,8 @@ def run(request: Request, allocation: Allocation) -> int:
             process.terminate()
             process.wait()
             return 128 + number
+    if request.options.agent_prefix and link.exit_code is None and not process.returncode:
+        say_now("warning: no agent has reported; check that --agent-prefix runs its arguments")
     # srun gives the highest code of all, which may be that of a node that the job did without.
     return exit_code(process.returncode) if link.exit_code is None else link.exit_code
 

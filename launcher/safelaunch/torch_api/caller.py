@@ -2,9 +2,17 @@
 
 import contextlib
 import os
+import shutil
 import signal
 from collections.abc import Iterator
 from pathlib import Path
+
+import msgspec
+
+from safelaunch_agent.model.incidents import Cause, Incident, Verdict
+from safelaunch_agent.model.launch_error import LaunchError
+from safelaunch_agent.model.outcome import JobOutcome
+from safelaunch_agent.system import linux
 
 VARIABLE = "_SAFELAUNCH_CALLER"
 
@@ -20,14 +28,14 @@ def following() -> Iterator[str | None]:
     if VARIABLE not in os.environ:
         yield None
         return
-    import shutil
-
-    from safelaunch_agent.system import linux
-
     pid, _, outcome_file = os.environ.pop(VARIABLE).partition(" ")
     linux.signal_at_parents_death(signal.SIGTERM, int(pid))
     try:
         yield outcome_file
+    except LaunchError as error:
+        cause = Incident(Cause.BAD_INPUT, linux.HOST, str(error), error.exit_code)
+        Path(outcome_file).write_bytes(msgspec.json.encode(JobOutcome(Verdict(cause), [], {})))
+        raise
     finally:
         if os.getppid() != int(pid):
             shutil.rmtree(os.path.dirname(outcome_file), ignore_errors=True)

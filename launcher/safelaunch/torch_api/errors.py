@@ -11,7 +11,7 @@ from safelaunch_agent.model.wording import exit_code
 UNKNOWN = -1  # the local rank and pid of a rank on another node
 
 
-def for_outcome(name: str, outcome: JobOutcome) -> Exception:
+def for_outcome(name: str, outcome: JobOutcome, is_function: bool) -> Exception:
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
     cause = outcome.verdict.root_cause
@@ -30,6 +30,9 @@ def for_outcome(name: str, outcome: JobOutcome) -> Exception:
     ):
         return RuntimeError(f"safelaunch: {outcome.verdict.describe()}")
     failures = {root: _failure(outcome, root, cause.in_full().replace("\n", "\n  "))}
+    if is_function:  # which torch runs under @record
+        extra = {"py_callstack": cause.in_full(), "timestamp": str(failures[root].timestamp)}
+        failures[root].message = {"message": cause.what, "extraInfo": extra}
     for rank in own:
         if rank != root and outcome.returncodes.get(rank):
             failures[rank] = _failure(outcome, rank, "it ended after the root cause")

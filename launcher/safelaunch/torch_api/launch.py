@@ -66,7 +66,7 @@ def launch(
             return {}  # --dry-run
         outcome = msgspec.json.decode(file.read_bytes(), type=JobOutcome)
         if outcome.verdict.root_cause:
-            raise errors.for_outcome(_name(entrypoint, args), outcome)
+            raise errors.for_outcome(_name(entrypoint, args), outcome, callable(entrypoint))
         own_ranks = [each.rank for each in outcome.own_ranks]
         is_only_caller = places_nodes and not _in_step()
         ranks = sorted(outcome.returncodes) if is_only_caller else own_ranks

@@ -48,13 +48,14 @@ _KILLED_BY = re.compile(r"killed by (SIG[A-Z]+\d?)\b")
 
 
 def advice_for(cause: Incident, has_restarts: bool) -> str:
-    for_gpu = gpu_faults.cure_for("\n".join((cause.what, *cause.details)))
+    text = "\n".join((cause.what, *cause.details))
+    for_gpu = gpu_faults.cure_for(text)
     if known := cause.advice or for_gpu or BY_CAUSE.get(cause.cause) or _for_signal(cause):
         advice = known
     elif cause.rank is None:
         advice = ""
     else:
-        by_words = (cure for words, cure in BY_WORDS.items() if re.search(words, cause.what))
+        by_words = (cure for words, cure in BY_WORDS.items() if re.search(words, text))
         is_exit = cause.what.startswith(("exited with", "was killed by"))
         advice = next(by_words, AFTER_EXIT if is_exit else AFTER_EXCEPTION)
     may_pass = cause.cause is Cause.STORE_DIED or MAY_PASS.search(cause.what)

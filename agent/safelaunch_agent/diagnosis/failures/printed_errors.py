@@ -19,6 +19,7 @@ MOST_LINES_AFTER = 15  # the rest of a long message, and a hook's farewell
 # The longest silence between a traceback and an end that it explains. A hook may flush its logs
 # first, but a signal may come from anywhere.
 SILENCE_BEFORE_EXIT, SILENCE_BEFORE_SIGNAL = 30.0, 1.0
+AT_ONCE = 0.3
 
 _DECORATION = re.compile(r"\x1b\[[\d;]*m|^\[rank\d+\]: ?", re.MULTILINE)
 _FRAME = re.compile(r'  File "(.*)", line (\d{1,9}), in (.*)')
@@ -45,7 +46,8 @@ def find_last_error(stderr: str, silence: float, returncode: int) -> ScriptError
     message = "\n".join(last.after)
     gpus_words = _quote(gpu_faults.telling_line(message))
     details = [gpus_words] if gpus_words not in last.text else []
-    details.append(f"it printed that exception last, and then {describe_end(returncode)}")
+    doubt = f" {silence:.1f} s later, so it may have handled it" if silence > AT_ONCE else ""
+    details.append(f"it printed that exception last, and then {describe_end(returncode)}{doubt}")
     frames = tuple(last.frames[-DEEPEST_STACK:])
     return ScriptError(last.text, kind_of_error(message), frames, tuple(details))
 

@@ -20,9 +20,12 @@ def describe_stop(
 ) -> Incident:
     """After Ctrl-C each rank prints its own stack."""
     interrupted = stop.exit_code == 128 + signal.SIGINT
-    places = [] if interrupted else _describe_places(JobSnapshot(nodes, stopped_at))
+    job, what = JobSnapshot(nodes, stopped_at), f"{stop.what}; {_describe_ends(nodes)}"
+    places = [] if interrupted else _describe_places(job)
+    if not interrupted and (wrong := find_wrong_init(job)):  # any warning has said the same
+        return replace(stop, what=what, details=(*places, str(wrong)), advice=wrong.advice)
     warned = [f"the last warning still held: {warning}"] if warning else []
-    return replace(stop, what=f"{stop.what}; {_describe_ends(nodes)}", details=(*places, *warned))
+    return replace(stop, what=what, details=(*places, *warned))
 
 
 def _describe_places(job: JobSnapshot) -> list[str]:
@@ -39,8 +42,7 @@ def _describe_places(job: JobSnapshot) -> list[str]:
     running = (rank for rank, each in job.ranks.items() if not each.returned)
     telling = [rank for rank in running if job.frames(rank) or still_for(rank) >= LONG]
     places = rank_wording.by_place(telling, job)
-    wrong_init = [str(found)] if (found := find_wrong_init(job)) else []
-    return rank_wording.describe_places(places, map(describe, places)) + wrong_init
+    return rank_wording.describe_places(places, map(describe, places))
 
 
 def _describe_ends(nodes: Sequence[NodeSnapshot]) -> str:

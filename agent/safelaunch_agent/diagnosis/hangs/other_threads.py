@@ -18,7 +18,7 @@ _HANDOVER = re.compile(
     r"/python3\.\d+t?/(threading\.py|queue\.py|selectors\.py|multiprocessing/|concurrent/)"
     r"|/torch/(multiprocessing/|utils/data/(dataloader|_utils/worker)\.py)"
 )
-_LOCK = re.compile(r"lock|acquire", re.IGNORECASE)
+_LOCK = re.compile(r"lock|acquire|^with \w[\w.]*:", re.IGNORECASE)
 OWN_GROUP = "give that thread a group of its own (new_group), or call its collectives in turn"
 
 
@@ -90,6 +90,8 @@ def describe_thread(thread: ThreadStack) -> str:
 
 
 def advice_for(thread: ThreadStack) -> str:
+    if thread.died_of.startswith("SIG"):
+        return "suspect the native code that its last line calls; `ulimit -c` keeps a core"
     if thread.died_of:
         return "fix that error, and pass such errors on to the thread that waits"
     if thread.in_child and any(_LOCK.search(each.source) for each in thread.frames[-1:]):

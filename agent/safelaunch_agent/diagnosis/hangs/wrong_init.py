@@ -47,7 +47,7 @@ def _wrong_size(inits: Inits, job: JobSnapshot) -> Finding | None:
         return None
     size = inits[ranks[0]].world_size
     given = f"world_size={size}, but the job has {counted(job.world_size, 'rank')}"
-    return ranks, given, "leave world_size out, so that torch takes WORLD_SIZE from the launcher"
+    return ranks, given, "leave world_size out, and WORLD_SIZE as the launcher has set it"
 
 
 def _wrong_rank(inits: Inits, job: JobSnapshot) -> Finding | None:
@@ -69,7 +69,7 @@ def _wrong_rank(inits: Inits, job: JobSnapshot) -> Finding | None:
     first, number = ranks[0], inits[ranks[0]].rank
     rivals = set(takers[number]) - {first}
     too = f", and {numbered('rank', rivals)} gave {number} too" if rivals else ""
-    advice = "leave rank out, so that torch takes RANK: LOCAL_RANK and SLURM_PROCID are not unique"
+    advice = "leave rank out, and RANK as the launcher has set it; no other variable is sure to fit"
     return ranks, f"rank={number}, but its RANK is {first}{too}", advice
 
 

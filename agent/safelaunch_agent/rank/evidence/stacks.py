@@ -12,6 +12,7 @@ from safelaunch_agent.model.stacks import DEEPEST_STACK, Frame, ThreadStack
 from safelaunch_agent.model.wording import printable
 from safelaunch_agent.rank.evidence import live_frames
 
+LIBRARY = threading.__file__.removesuffix("threading.py")
 MOST_THREADS = 64
 LONGEST_TEXT = 300
 OUR_OWN_BUSINESS = ("finish", "_report_return", "_meet")  # what these call is not the script's
@@ -103,6 +104,11 @@ def headline(error: BaseException) -> str:
 def _describe_handled(handled: object) -> str | None:
     error = handled[1] if isinstance(handled, tuple) else handled  # a tuple before Python 3.12
     routine = (StopIteration, GeneratorExit)
-    if isinstance(error, BaseException) and not isinstance(error, routine):
-        return headline(error)
-    return None
+    if not isinstance(error, BaseException) or isinstance(error, routine):
+        return None
+    # Python's own library waits inside such a handler, as `Pool.imap` does.
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
+    is_pythons = files and all(
+        each.startswith(LIBRARY) and "-packages/" not in each for each in files
+    )
+    return None if is_pythons else headline(error)

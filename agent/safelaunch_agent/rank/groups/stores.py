@@ -26,6 +26,7 @@ class Stores:
         self._hosted: dict[int, Any] = {}
         self._store: Any = None  # the one on which the present group was made
         self._agents_store: Any = None
+        self._for_clients: Any = None  # a task's script may expect its init's store at MASTER_PORT
         self._slot = self._attendance = ""
         self.is_for_whole_job = False
 
@@ -43,6 +44,8 @@ class Stores:
             self.report_if_unusual(*args[:2], has_store=False)
         if is_agents:
             if config.tasks_port is not None:
+                if args[0] == 0 and self._in_rendezvous:
+                    self._for_clients = _try_hosting(port)
                 args = (NOT_THE_HOST, *args[1:])
             self._agents_store = create(*config.store, *args, **kwargs)
             return self._agents_store
@@ -63,14 +66,9 @@ class Stores:
                 self._link.call(UnusualInit(rank, size, address, jobs_address, has_store, frames))
 
     def _host(self, port: int, rank: int, *_: Any, **__: Any) -> None:
-        if rank != 0 or port in self._hosted:
-            return
-        # If the port is taken, the script or its peers have started a store there themselves.
-        with contextlib.suppress(RuntimeError):
-            # It lives as long as the process, or a second init would race with its closing.
-            self._hosted[port] = sys.modules["torch.distributed"].TCPStore(
-                "localhost", port, is_master=True, wait_for_workers=False, multi_tenant=True
-            )
+        # It lives as long as the process, or a second init would race with its closing.
+        if rank == 0 and self._hosted.get(port) is None:
+            self._hosted[port] = _try_hosting(port)
 
     def _means_agents_store(self, hostname: str, port: int) -> bool:
         """Under torchrun the rendezvous endpoint is a store too, and scripts rely on that."""
@@ -114,7 +112,7 @@ class Stores:
             self._store.add(self._slot, 1)
 
     def group_ended(self) -> None:
-        self._store = self._agents_store = self._address = None
+        self._store = self._agents_store = self._for_clients = self._address = None
         self.is_for_whole_job = False
 
     def all_ranks_attended(self) -> bool:
@@ -125,6 +123,15 @@ class Stores:
             return bool(self._store.add(self._attendance, 0) >= self._config.world_size)
         except RuntimeError:
             return False
+
+
+def _try_hosting(port: int) -> Any:
+    """If the port is taken, the script or its peers have started a store there themselves."""
+    with contextlib.suppress(RuntimeError):
+        return sys.modules["torch.distributed"].TCPStore(
+            "localhost", port, is_master=True, wait_for_workers=False, multi_tenant=True
+        )
+    return None
 
 
 def _resolve(hostname: str) -> set[str]:
