@@ -239,8 +239,10 @@ class Node:
             self._faults += filter(None, [self._verdict.root_cause])
 
     def _drive(self, ranks: LocalRanks, now: float) -> None:
+        if is_given_up := self._is_given_up(now):
+            self._watch_head(now)  # not at the next tick: killed ranks would pass for finished ones
         directive = self._directive
-        kill_now = self._interrupted_twice or directive.kill_now or self._is_given_up(now)
+        kill_now = self._interrupted_twice or directive.kill_now or is_given_up
         ranks.advance(directive, now)
         stopping = bool(
             directive.phase is Phase.STOPPING
