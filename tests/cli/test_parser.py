@@ -131,7 +131,7 @@ def test_our_flags_break_none_of_torchruns_prefixes(prefix, name):
 
 
 @pytest.mark.parametrize(
-    "line", [["--nproc-per_node=2"], ["--standalone=1"], ["-u"], ["--rdzv=x"], ["--role", "-m"]]
+    "line", [["--nproc-per_node=2"], ["--standalone=1"], ["-O"], ["--rdzv=x"], ["--role", "-m"]]
 )
 def test_what_torchrun_refuses(line):
     with pytest.raises(LaunchError):

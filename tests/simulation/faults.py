@@ -78,7 +78,7 @@ def a_partition(world, host):
     cuts = world.random.choice([{up}, {down}, {up, down}])
     world.cuts |= cuts
     if world.random.random() < 0.7:
-        world.after(_duration(world), world.cuts.difference_update, cuts)
+        world.after(_duration(world), lambda: world.cuts.difference_update(cuts - world.for_good))
 
 
 def a_reconnect(world, host):
@@ -148,7 +148,8 @@ def a_drain(world, host):
 
 
 def a_lasting_cut(world, host):
-    world.cuts |= {(host.name, "node0"), ("node0", host.name)}
+    world.for_good |= {(host.name, "node0"), ("node0", host.name)}
+    world.cuts |= world.for_good
     for rank in host.live_ranks:
         rank.is_stranded = True
 

@@ -59,6 +59,7 @@ class World:
         self.signals = {}  # when each of those for the ranks first came to an agent
         self.faults = []  # each with its host, as they have struck
         self.cuts = set()  # (from, to)
+        self.for_good = set()  # those of them that never heal
         self.hosts = {}
         self.log(
             self,

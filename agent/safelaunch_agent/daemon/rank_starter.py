@@ -69,7 +69,7 @@ class RankStarter:
             environment.torchrun_variables(spec, placement, rank.local_rank) | shared
             for rank in ranks
         ]
-        store = placement.master_addr, placement.master_port
+        store = shared.get("MASTER_ADDR", placement.master_addr), placement.master_port
         await self._logs.begin_attempt(placement, variables)
         await first_of(self._guard.loaded.wait(), stopped.wait())
         for rank, own in zip(ranks, variables, strict=True):

@@ -88,7 +88,7 @@ class NodeInfo(Struct, frozen=True):
         return self.slurm_name or self.host
 
 
-class Layout(Struct, frozen=True):
+class NodeLayout(Struct, frozen=True):
     """An attempt's nodes, in the order of their ranks, and in SLURM's notation."""
 
     nodes: str
@@ -112,7 +112,7 @@ class Placement(Struct, frozen=True):
     role_size: int = 1
     checking: bool = False  # the ranks run the preflight check, and not the script
     head_address: str | None = None  # None while every node is on the head's machine
-    layout: Layout | None = None  # under --per-task, if the nodes may differ from the step's
+    layout: NodeLayout | None = None  # under --per-task, if the nodes may differ from the step's
 
 
 class Hold(enum.IntEnum):

@@ -8,7 +8,7 @@ from itertools import groupby
 from msgspec.structs import replace
 
 from safelaunch_agent.model import hostlist
-from safelaunch_agent.model.messages import Layout, NodeInfo, NodeStatus, Placement
+from safelaunch_agent.model.messages import NodeLayout, NodeInfo, NodeStatus, Placement
 from safelaunch_agent.model.node_snapshot import NodeSnapshot
 from safelaunch_agent.model.phases import Stage
 from safelaunch_agent.model.wording import numbered, some_of
@@ -142,11 +142,11 @@ class Roster:
     def all_checked(self) -> bool:
         return all(member.checked for member in self.choose())
 
-    def layout(self) -> Layout:
+    def layout(self) -> NodeLayout:
         nodes = [member.node for member in self.choose()]
         runs = ((ranks, len(list(run))) for ranks, run in groupby(node.ranks for node in nodes))
         counts = (f"{ranks}(x{length})" if length > 1 else str(ranks) for ranks, length in runs)
-        return Layout(hostlist.compress(node.name for node in nodes), ",".join(counts))
+        return NodeLayout(hostlist.compress(node.name for node in nodes), ",".join(counts))
 
     def place(self, job: Placement) -> None:
         """Give out consecutive rank blocks. `job` has the fields that all nodes share."""

@@ -53,7 +53,9 @@ def failure_of(rank: RankState) -> Incident | None:
 def _follow_into_child(error: ScriptError, dead: Sequence[ThreadStack]) -> ScriptError:
     """An error that only passes a child's on gets that child's line, as its innermost frame."""
     child = next((each for each in reversed(dead) if each.in_child), None)
-    if child is None or not CHILDS_ERRORS.search(error.text):
+    # A worker that dies as it hands a batch over leaves only an EOFError or the like.
+    in_handover = any("/multiprocessing/" in frame.file for frame in error.frames[-1:])
+    if child is None or not (in_handover or CHILDS_ERRORS.search(error.text)):
         return error
     frames = users_frames(error.frames) + users_frames(child.frames)
     if child.died_of not in signal.Signals.__members__:
