@@ -72,6 +72,12 @@ def loses_its_worker(job, node):
     ends(1, dead=(worker(died_of="SIGBUS"),))(job, node)
 
 
+def loses_its_worker_in_a_handover(job, node):
+    frames = (*LOAD, Frame(f"{LIBRARY}/multiprocessing/connection.py", 399, "_recv"))
+    node.say(Returned(1, ScriptError("EOFError", frames=frames)))
+    ends(1, dead=(worker(died_of="SIGSEGV"),))(job, node)
+
+
 def leaves_a_segment(job, node):
     for each in job.nodes:
         each.sweeps_at_once = False
@@ -123,6 +129,7 @@ FAILURES = {
     "a kernel's assert": ends(-signal.SIGABRT, fatal_error=find_fatal_error(ASSERT, -6)),
     "out of memory": ends(-signal.SIGKILL, memory_kill="limit 64 GiB, peak 64 GiB"),
     "killed, with files in /dev/shm": leaves_a_segment,
+    "a worker that dies in a handover": loses_its_worker_in_a_handover,
     "a stranger's TERM": ends(-signal.SIGTERM),
     "a warning without a handler": ends(-signal.SIGUSR1),
     "a loader's worker crashes": loses_its_worker,

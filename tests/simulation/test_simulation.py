@@ -16,6 +16,15 @@ def test_the_promises_hold(first):
             pytest.fail(f"{error!r}; see scripts/simulate --replay {seed}")
 
 
+@pytest.mark.parametrize(
+    "seed",
+    [30343, 61635, 98195],
+    ids=["fenced between ticks", "fenced as it starts", "a node leaves after its rank has"],
+)
+def test_a_rare_schedule_comes_to_a_verdict(seed):
+    assert World(seed).run().head.verdict is not None
+
+
 @pytest.mark.parametrize("trains", [False, True])
 def test_a_seed_replays_as_the_same_story(trains):
     seed = next(seed for seed in range(1, 100) if World(seed).trains == trains)

@@ -23,6 +23,7 @@ from safelaunch_agent.system.tasks import first_of, in_thread, spawn
 
 POLL = 2.0  # the first survivor's; each further one asks SLURM that much less often
 LAST_LOOKS = 3
+LOOKS_AFTER_STOP = 3  # for each of those: a busy controller may fail one, or lag behind its signal
 
 
 class BatchHostWatch:
@@ -70,13 +71,15 @@ class BatchHostWatch:
         awaited = f"{HOST} waits to learn from SLURM whether {recovery.batch_host} is lost"
         with reminding(self._say, awaited):
             # If the head answers, the cut was in our own line.
+            looks_left = LOOKS_AFTER_STOP
             while await named_port.try_connecting(rendezvous.host, rendezvous.ports[0]):
-                is_last_look, duty = self._stop.done(), await self._ask_slurm()
+                is_stopped, duty = self._stop.done(), await self._ask_slurm()
                 if duty is Duty.REQUEUE:
                     await self._requeue(clock.now() - lost_at)
-                if duty is not Duty.WAIT or is_last_look:
+                looks_left -= is_stopped
+                if duty is not Duty.WAIT or not looks_left:
                     return
-                await self._pause((1 + turn) * POLL)
+                await (asyncio.sleep(POLL / 2) if is_stopped else self._pause((1 + turn) * POLL))
 
     async def _pause(self, seconds: float) -> None:
         await first_of(asyncio.shield(self._stop), asyncio.sleep(seconds))

@@ -18,6 +18,7 @@ from safelaunch_agent.model.timeouts import Timeouts
 from safelaunch_agent.protocol.roster import Member, Roster
 
 PLANNED = (Cause.NODE_JOINED, Cause.NODE_LEFT, Cause.RESTART_REQUESTED)
+HINTS = (Cause.LEFT_EARLY, Cause.MAY_HAVE_LEFT_EARLY)  # by themselves, they are no failure
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ class JobState:
     @property
     def restart_is_planned(self) -> bool:
         """Nothing has failed, so the ranks may save first."""
-        first = next(iter(self.incidents.values()), None)
+        first = next((each for each in self.incidents.values() if each.cause not in HINTS), None)
         return first is not None and first.cause in PLANNED and self.phase is not Phase.GATHERING
 
     def statuses(self) -> list[NodeStatus]:

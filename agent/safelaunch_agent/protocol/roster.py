@@ -8,7 +8,7 @@ from itertools import groupby
 from msgspec.structs import replace
 
 from safelaunch_agent.model import hostlist
-from safelaunch_agent.model.messages import NodeLayout, NodeInfo, NodeStatus, Placement
+from safelaunch_agent.model.messages import NodeInfo, NodeLayout, NodeStatus, Placement
 from safelaunch_agent.model.node_snapshot import NodeSnapshot
 from safelaunch_agent.model.phases import Stage
 from safelaunch_agent.model.wording import numbered, some_of
