@@ -25,7 +25,7 @@ class SimulatedNode:
         self.machine = Node(info, head, job.timeouts, STOP_SIGNALS, job.now)
         self.alive, self.stubborn = set(), set()
         self.placements, self.done = [], []
-        self.verdict = None
+        self.verdict, self.statuses_sent = None, 0
         self.connected = self.running = True
         self.sweeps_at_once = True
 
@@ -49,6 +49,7 @@ class SimulatedNode:
         match instruction:
             case do.SendStatus(status):
                 self.done.pop()
+                self.statuses_sent += 1
                 if self.connected:
                     job.queue.append((job, status))
             case do.StartRanks(placement):
@@ -78,6 +79,7 @@ class SimulatedJob:
         max_restarts=0,
         check=Check.NONE,
         agents=None,
+        writes_report=False,
         **timeouts,
     ):
         self.now, self.timeouts = 0.0, Timeouts(**timeouts)
@@ -94,6 +96,7 @@ class SimulatedJob:
             max_restarts=max_restarts,
             check=check,
             agents=agents,
+            writes_report=writes_report,
         )
         self.machine = Coordinator(job, self.now)
         for _ in range(size if present is None else present):

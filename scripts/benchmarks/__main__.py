@@ -2,12 +2,14 @@
 
 import argparse
 import statistics
+import subprocess
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
-from benchmarks import jobs, recovery, scale, steps
+from benchmarks import jobs, recovery, rendezvous, scale_tables, start_up, steps, store
 
 LAUNCHERS = "safelaunch", "torchrun"
 
@@ -16,17 +18,28 @@ LAUNCHERS = "safelaunch", "torchrun"
 class Benchmark:
     title: str
     unit: str
-    measure: Callable[[str], float] | None  # given the launcher's name
+    measure: Callable[[str], float]  # given the launcher's name
     ratio: float | None = None  # the target, unless it is `most`
     most: float | None = None
-    runs: int | None = None  # for those that take long
-    measure_both: Callable[[], tuple[float, float]] | None = None
+    runs: int = 5
 
 
 BENCHMARKS = {
-    "launch": Benchmark("Launch to exit, 2 ranks", "s", partial(jobs.launch, ranks=2), 0.75),
+    "launch": Benchmark(
+        "Launch to exit, 2 ranks", "s", partial(jobs.launch, ranks=2), 0.7, runs=15
+    ),
     "launch8": Benchmark(
         "Launch to exit, 8 ranks, preloaded", "s", partial(jobs.launch, ranks=8, preload=True), 0.5
+    ),
+    "slow-files": Benchmark(
+        "8 ranks on slow files", "s", start_up.launch_on_slow_files, 0.9, runs=3
+    ),
+    "slow-files-preloaded": Benchmark(
+        "8 ranks on slow files, preloaded",
+        "s",
+        partial(start_up.launch_on_slow_files, preload=True),
+        0.25,
+        runs=3,
     ),
     "restart-preloaded": Benchmark(
         "Death to next collective, preloaded", "s", partial(jobs.restart, preload=True), 0.15
@@ -36,15 +49,14 @@ BENCHMARKS = {
     "help": Benchmark("`--help`", "s", jobs.show_help, 0.15),
     "memory": Benchmark("Memory, other node", "MB", partial(jobs.memory, node=1), most=60, runs=1),
     "memory-head": Benchmark("Memory, head", "MB", partial(jobs.memory, node=0), runs=1),
-    "step": Benchmark("DDP step", "ms", None, 1.01, measure_both=steps.milliseconds),
     "cpu": Benchmark("Agent's CPU, 8 ranks", "%", jobs.agent_cpu, most=0.5, runs=1),
     "nodes32": Benchmark(
-        "Rendezvous and ending, 32 nodes", "s", partial(scale.meet_and_part, nodes=32), runs=3
+        "Rendezvous and ending, 32 nodes", "s", partial(rendezvous.meet_and_part, nodes=32), runs=3
     ),
     "nodes256": Benchmark(
         "Rendezvous and ending, 256 nodes",
         "s",
-        partial(scale.meet_and_part, nodes=256),
+        partial(rendezvous.meet_and_part, nodes=256),
         0.1,
         runs=1,
     ),
@@ -59,28 +71,25 @@ REACTIONS = {
         13,
     ),
 }
-TABLES = ("reactions", "scale")
-NEEDS_ROOT = "recovery"  # so it runs only if it is named
 
 
 def summarise(values: Sequence[float], unit: str) -> str:
     spread = f" ({min(values):.3g} to {max(values):.3g})" if len(values) > 1 else ""
-    bound = "over " * any(isinstance(each, scale.AtLeast) for each in values)
+    bound = "over " * any(isinstance(each, rendezvous.AtLeast) for each in values)
     return f"{bound}{statistics.median(values):.3g} {unit}{spread}"
 
 
-def compare(benchmark: Benchmark, runs: int) -> str:
-    measure_both = benchmark.measure_both or (lambda: tuple(map(benchmark.measure, LAUNCHERS)))
-    pairs = [measure_both() for _ in range(min(runs, benchmark.runs or runs))]
+def compare(benchmark: Benchmark, runs: int | None) -> str:
+    pairs = [tuple(map(benchmark.measure, LAUNCHERS)) for _ in range(runs or benchmark.runs)]
     ours, theirs = zip(*pairs, strict=True)
-    ratio, target = statistics.median(ours) / statistics.median(theirs), ""
+    ratio, target = statistics.median(own / other for own, other in pairs), ""
     if benchmark.ratio:
         target = f"{benchmark.ratio} x: {'met' if ratio <= benchmark.ratio else 'MISSED'}"
     elif benchmark.most:
         met = statistics.median(ours) <= benchmark.most
         target = f"{benchmark.most} {benchmark.unit}: {'met' if met else 'MISSED'}"
     cells = summarise(ours, benchmark.unit), summarise(theirs, benchmark.unit)
-    bound = "under " * any(isinstance(each, scale.AtLeast) for each in theirs)
+    bound = "under " * any(isinstance(each, rendezvous.AtLeast) for each in theirs)
     return f"| {benchmark.title} | {' | '.join(cells)} | {bound}{ratio:.3f} | {target} |"
 
 
@@ -92,12 +101,32 @@ def print_reactions(runs: int) -> None:
         print(f"| {title} | {summarise(times, 's')} | {most} s: {verdict} |", flush=True)
 
 
-def print_scale(runs: int) -> None:
-    print("\n| Nodes of 8 ranks | Joined | Head's CPU between | Ended |\n|---|---|---|---|")
-    for nodes in (256, 1024, 4096):
-        samples = zip(*(scale.simulate(nodes, steady_for=15) for _ in range(runs)), strict=True)
-        cells = map(summarise, samples, ("s", "%", "s"))
-        print(f"| {nodes} | {' | '.join(cells)} |", flush=True)
+def print_steps(_: int) -> None:
+    print(
+        "\n| Backend | Step | Ratio | Our CPU | Longest pause | Target |"
+        + "\n|---"
+        + "|---" * 5
+        + "|"
+    )
+    print(steps.describe("gloo"), flush=True)
+    minigpu = Path(__file__).parent.parent / "minigpu"
+    subprocess.run([minigpu, "run", "python", "-m", "benchmarks.steps", "nccl"], check=True)
+
+
+def print_rank(_: int) -> None:
+    cpu, memory = start_up.added_to_rank()
+    print("\n| Added to a rank | Result | Target |\n|---|---|---|")
+    print(f"| CPU time | {cpu:.0f} ms | 50 ms: {'met' if cpu <= 50 else 'MISSED'} |")
+    print(f"| Memory | {memory:.1f} MB | 12 MB: {'met' if memory <= 12 else 'MISSED'} |")
+    print(f"| Files opened | {start_up.files_added('')} | |")
+    print(
+        f"| Of them, not by `import torch` | {start_up.files_added('import torch')} | |", flush=True
+    )
+
+
+def print_store(_: int) -> None:
+    print("\n| Clients | Met | After a restart | Served at the end | Refused or reset |")
+    print("|---" * 5 + "|\n" + store.describe(), flush=True)
 
 
 def print_recovery(runs: int) -> None:
@@ -112,10 +141,21 @@ def print_recovery(runs: int) -> None:
     print(f"| Time in steps that are kept | {ours:.1f}%; torchrun {theirs:.1f}% | {verdict} |")
 
 
+TABLES = {
+    "step": print_steps,
+    "rank": print_rank,
+    "reactions": print_reactions,
+    "store": print_store,
+    "scale": lambda _: scale_tables.print_growth(),
+    "scale-troubles": lambda _: scale_tables.print_troubles(),
+    "recovery": print_recovery,  # it needs root, so it runs only if it is named
+}
+
+
 def main() -> None:
-    known = [*BENCHMARKS, *TABLES, NEEDS_ROOT]
+    known = [*BENCHMARKS, *TABLES]
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
-    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--runs", type=int, help="in place of each benchmark's own number")
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(known))
     args = parser.parse_args()
     names = args.names or known[:-1]
@@ -125,12 +165,9 @@ def main() -> None:
         print("| Work | safelaunch | torchrun | Ratio | Target |\n|---|---|---|---|---|")
         for benchmark in compared:
             print(compare(benchmark, args.runs), flush=True)
-    if "reactions" in names:
-        print_reactions(args.runs)
-    if "scale" in names:
-        print_scale(min(args.runs, 3))
-    if NEEDS_ROOT in names:
-        print_recovery(args.runs)
+    for name, print_table in TABLES.items():
+        if name in names:
+            print_table(args.runs or 5)
 
 
 if __name__ == "__main__":

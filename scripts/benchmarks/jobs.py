@@ -28,6 +28,7 @@ def running(
     command = [Path(sys.executable).with_name(launcher), *map(str, arguments)]
     with tempfile.TemporaryDirectory() as temp, tempfile.TemporaryFile() as errors:
         env = os.environ | {"TMPDIR": temp, "OMP_NUM_THREADS": "1"} | variables
+        env.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package is compiled
         with subprocess.Popen(
             command, stdout=subprocess.PIPE, stderr=errors, text=True, env=env
         ) as process:
@@ -42,8 +43,12 @@ def running(
             raise RuntimeError(f"{command} failed:\n{errors.read().decode()}")
 
 
+def words_after(process: subprocess.Popen, name: str) -> list[str]:
+    return next(line.split()[1:] for line in process.stdout if line.startswith(name))
+
+
 def hear(process: subprocess.Popen, name: str) -> float:
-    return next(float(line.split()[1]) for line in process.stdout if line.startswith(name))
+    return float(words_after(process, name)[0])
 
 
 def one_node(launcher: str, ranks: int, preload: bool = False) -> list[str]:
@@ -69,7 +74,7 @@ def _ranks_of(nodes: list[subprocess.Popen]) -> list[int]:
     return [int(hear(node, "pid")) for node in nodes]
 
 
-def _launchers_own(agent: subprocess.Popen, ranks: list[int]) -> list[psutil.Process]:
+def launchers_own(agent: subprocess.Popen, ranks: list[int]) -> list[psutil.Process]:
     process = psutil.Process(agent.pid)
     return [each for each in (process, *process.children(recursive=True)) if each.pid not in ranks]
 
@@ -79,15 +84,15 @@ def cpu_seconds(processes: list[psutil.Process]) -> float:
     return sum(time.clock_gettime((~each.pid << 3) | 2) for each in processes)
 
 
-def _time(*command: object) -> float:
+def _time(*command: object, **variables: str) -> float:
     began = time.monotonic()
-    with running(*command):
+    with running(*command, **variables):
         pass
     return time.monotonic() - began
 
 
-def launch(launcher: str, ranks: int, preload: bool = False) -> float:
-    return _time(*one_node(launcher, ranks, preload), WORKER, "once")
+def launch(launcher: str, ranks: int, preload: bool = False, **variables: str) -> float:
+    return _time(*one_node(launcher, ranks, preload), WORKER, "once", **variables)
 
 
 def show_help(launcher: str) -> float:
@@ -115,7 +120,7 @@ def wind_down(launcher: str) -> float:
 def memory(launcher: str, node: int) -> float:
     """Resident, so pages that our processes share are counted more than once."""
     with _two_nodes(launcher, WORKER, "pause") as nodes:
-        own = _launchers_own(nodes[node], _ranks_of(nodes))
+        own = launchers_own(nodes[node], _ranks_of(nodes))
         return sum(each.memory_info().rss for each in own) / 1e6
 
 
@@ -128,7 +133,7 @@ def reaction(fault: str, *options: str) -> float:
 
 def agent_cpu(launcher: str) -> float:
     with running(*one_node(launcher, 8, preload=True), WORKER, "loop") as job:
-        own = _launchers_own(job, [int(hear(job, "pid")) for _ in range(8)])
+        own = launchers_own(job, [int(hear(job, "pid")) for _ in range(8)])
         time.sleep(2)
         before = cpu_seconds(own)
         time.sleep(20)

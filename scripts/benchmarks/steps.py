@@ -1,60 +1,89 @@
-"""The time of a DDP step under both launchers.
+"""What our watching adds to a DDP step, measured inside one job.
 
-A machine's speed drifts by far more than the 1% that is at stake. So both jobs live at once and
-take turns, each with all its processes stopped while the other runs.
+Two jobs differ by far more than is at stake. But all our beats and ticks come on strokes of the
+clock, so one job's steps just after a stroke can be compared with those between two. Our CPU time
+is counted as well, which would also show work that is off the stroke.
 """
 
-import contextlib
-import struct
+import array
+import bisect
+import math
+import statistics
+import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
 
-import psutil
+from benchmarks.jobs import cpu_seconds, launchers_own, one_node, running, words_after
 
-from benchmarks.jobs import WORKER, hear, one_node, running
-
-TURNS, TURN = 20, 1.0  # a shorter turn would hold more than its share of heartbeats
-AFTER_SIGTERM = {"safelaunch": 143, "torchrun": 1}
-
-
-@contextlib.contextmanager
-def _stopped_job(launcher: str) -> Iterator[Callable[[], tuple[float, int]]]:
-    """Gives a function that lets it run for one turn, and returns the time and the steps."""
-    with tempfile.NamedTemporaryFile(buffering=0) as counts:
-        counts.write(bytes(16))
-        command = *one_node(launcher, 2), WORKER, "steps", counts.name
-        with running(*command, exit_code=AFTER_SIGTERM[launcher]) as job:
-            hear(job, "warm")
-            tree = [psutil.Process(job.pid), *psutil.Process(job.pid).children(recursive=True)]
-
-            def steps() -> int:
-                counts.seek(0)
-                return struct.unpack("Q", counts.read(8))[0]
-
-            def take_turn() -> tuple[float, int]:
-                before, began = steps(), time.monotonic()
-                for process in tree:
-                    process.resume()
-                time.sleep(TURN)
-                for process in tree:
-                    process.suspend()
-                return time.monotonic() - began, steps() - before
-
-            take_turn()
-            try:
-                yield take_turn
-            finally:
-                for process in tree:
-                    process.resume()
-                job.terminate()
+WORKER = str(Path(__file__).with_name("step_worker.py"))
+SECONDS = 100
+STROKE, WINDOW = 0.25, 0.03
+QUIET_WINDOWS = (-0.07, -0.04, 0.07, 0.1)  # their starts, from the stroke
 
 
-def milliseconds() -> tuple[float, float]:
-    with _stopped_job("safelaunch") as ours, _stopped_job("torchrun") as theirs:
-        turns = [(ours(), theirs()) for _ in range(TURNS)]
-    first, second = (
-        1000 * sum(seconds for seconds, _ in own) / sum(steps for _, steps in own)
-        for own in zip(*turns, strict=True)
+@dataclass
+class StepCost:
+    step: float  # in seconds
+    ratio: float
+    margin: float  # of its 95% confidence interval
+    cpu_share: float  # of one core, by all our threads and processes on the node
+    longest_pause: float  # the most CPU time that our thread in a rank took for one beat
+
+
+def measure(backend: str) -> StepCost:
+    with tempfile.TemporaryDirectory() as folder:
+        watching = "--hang-timeout=600", f"--metrics-file={folder}/m.prom", f"--report={folder}/r"
+        script = WORKER, backend, SECONDS + 3, f"{folder}/ends"
+        with running(*one_node("safelaunch", 2), *watching, *script) as job:
+            ranks = [words_after(job, "thread") for _ in range(2)]
+            own = launchers_own(job, [int(pid) for pid, _ in ranks])
+            threads = [Path(f"/proc/{pid}/task/{tid}/schedstat") for pid, tid in ranks]
+            first = math.ceil(time.monotonic()) + 1
+            strokes = [first + STROKE * n for n in range(round(SECONDS / STROKE))]
+            readings = []
+            for stroke in strokes:
+                time.sleep(max(stroke + 0.14 - time.monotonic(), 0))  # outside all windows
+                in_ranks = [int(each.read_text().split()[0]) / 1e9 for each in threads]
+                readings.append([cpu_seconds(own), *in_ranks])
+        ends = array.array("d", Path(folder, "ends").read_bytes())
+    ratio, margin = _slowdown(ends, strokes)
+    return StepCost(
+        statistics.median(after - before for before, after in pairwise(ends)),
+        ratio,
+        margin,
+        (sum(readings[-1]) - sum(readings[0])) / (strokes[-1] - strokes[0]),
+        max(after[n] - before[n] for before, after in pairwise(readings) for n in (1, 2)),
     )
-    return first, second
+
+
+def _slowdown(ends: array.array, strokes: list[float]) -> tuple[float, float]:
+    def steps_until(moment: float) -> float:
+        index = bisect.bisect(ends, moment)
+        return index + (moment - ends[index - 1]) / (ends[index] - ends[index - 1])
+
+    def steps_in_window(start: float) -> float:
+        return steps_until(start + WINDOW) - steps_until(start)
+
+    quiet = [statistics.mean(steps_in_window(at + by) for by in QUIET_WINDOWS) for at in strokes]
+    per_stroke = statistics.mean(quiet) * STROKE / WINDOW
+    lost = [(q - steps_in_window(at)) / per_stroke for q, at in zip(quiet, strokes, strict=True)]
+    by_second = [statistics.mean(lost[n : n + 4]) for n in range(0, len(lost), 4)]
+    error = statistics.stdev(by_second) / math.sqrt(len(by_second))
+    return 1 / (1 - statistics.mean(by_second)), 1.96 * error
+
+
+def describe(backend: str) -> str:
+    cost = measure(backend)
+    verdict = "met" if cost.ratio + cost.margin <= 1.005 else "MISSED"
+    interval = f"{cost.ratio - cost.margin:.4f} to {cost.ratio + cost.margin:.4f}"
+    return (
+        f"| {backend} | {1000 * cost.step:.2f} ms | {cost.ratio:.4f} ({interval}) | "
+        f"{cost.cpu_share:.2%} | {1000 * cost.longest_pause:.2f} ms | 1.005 x: {verdict} |"
+    )
+
+
+if __name__ == "__main__":  # as on simulated GPUs, which have a Python of their own
+    print(describe(sys.argv[1]))

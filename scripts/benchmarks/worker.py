@@ -1,6 +1,5 @@
-"""The training script of every benchmark. Its argument says what follows the first collective."""
+"""The training script of most benchmarks. Its argument says what follows the first collective."""
 
-import mmap
 import os
 import sys
 import time
@@ -40,16 +39,5 @@ elif mode == "loop":
     for _ in range(600):
         dist.all_reduce(torch.ones(1))
         time.sleep(0.04)
-elif mode == "steps":
-    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(32, 32))
-    optimizer, batch = torch.optim.SGD(model.parameters(), lr=0.0), torch.ones(8, 32)
-    with open(sys.argv[2], "r+b") as file:
-        counts = memoryview(mmap.mmap(file.fileno(), 16)).cast("Q")
-    while True:
-        model(batch).sum().backward()
-        optimizer.step()
-        counts[rank] += 1
-        if counts[rank] == 200:
-            tell("warm", 0)
 dist.barrier()
 dist.destroy_process_group()

@@ -12,6 +12,7 @@ from safelaunch_agent.model import events
 from safelaunch_agent.model.incidents import Cause, Incident, Verdict
 from safelaunch_agent.model.instructions import TakeStacks
 from safelaunch_agent.model.messages import LeftFile
+from safelaunch_agent.model.pace import Pace
 from safelaunch_agent.model.rank_messages import (
     Beat,
     Initialising,
@@ -214,7 +215,7 @@ def _hangs(size):
 def hangs(size):
     for name, odd, usual in _hangs(size):
         ranks, threads = zip(*(odd if n == 1 else usual for n in range(size)), strict=True)
-        watch, found = HangWatch(Timeouts(hang=30, hang_warning=math.inf)), None
+        watch, found = HangWatch(Pace(Timeouts(hang=30, hang_warning=math.inf))), None
         for now in (40, 41):
             nodes = nodes_of(ranks, now, watch.stack_request, 1, lambda n, t=threads: tuple(t[n]))
             found = watch.review(list(nodes), now)

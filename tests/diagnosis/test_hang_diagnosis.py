@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from safelaunch_agent.diagnosis.failures.post_mortem import explain
 from safelaunch_agent.diagnosis.hangs.watch import HangWatch
 from safelaunch_agent.model.incidents import Cause, Incident, Verdict
+from safelaunch_agent.model.pace import Pace
 from safelaunch_agent.model.rank_messages import Section
 from safelaunch_agent.model.rank_snapshot import Activity
 from safelaunch_agent.model.stacks import Frame, Stacks, ThreadStack, describe_stacks, fold
@@ -21,7 +22,7 @@ from snapshots import NCCL, PAIR, WORLD, call, nodes_of, rank, recv
 
 def watch(ranks, until=1000, **timeouts):
     """When the job is ended, for what, and the warnings on the way."""
-    watcher, warnings = HangWatch(Timeouts(**timeouts)), []
+    watcher, warnings = HangWatch(Pace(Timeouts(**timeouts))), []
     for now in range(until):
         finding = watcher.review(list(nodes_of(ranks, now, watcher.stack_request)), now)
         if isinstance(finding, Incident):
@@ -212,7 +213,7 @@ def test_a_hang_of_32768_ranks_fits_on_one_screen():
     world = range(32768)
     ranks = [rank(call(world, **NCCL))] * len(world)
     ranks[12345] = rank(enqueued={call(world).group: 4})
-    watcher = HangWatch(Timeouts(hang=30))
+    watcher = HangWatch(Pace(Timeouts(hang=30)))
     watcher.review(list(nodes_of(ranks, 40, per_node=8)), 40)
     incident = watcher.review(list(nodes_of(ranks, 41, watcher.stack_request, per_node=8)), 41)
     text = Verdict(incident).describe()

@@ -17,6 +17,7 @@ from safelaunch_agent.model.incidents import Cause, Verdict
 from safelaunch_agent.model.job_spec import Check
 from safelaunch_agent.model.lease import Lease
 from safelaunch_agent.model.messages import Directive, Hold, NodeStatus
+from safelaunch_agent.model.pace import Pace
 from safelaunch_agent.model.phases import Stage
 from safelaunch_agent.protocol import ctl_requests, node, roster, signals, transitions
 from safelaunch_agent.protocol.bad_nodes import BadNodes
@@ -157,8 +158,8 @@ def a_rank_may_not_be_stopped_for_a_moment(patch):
 
 @bug("only wants warnings", lambda world: world.timeouts.only_warns)
 def the_head_ignores_on_hang_warn(patch):
-    def build(original, self, timeouts):
-        original(self, dataclasses.replace(timeouts, only_warns=False))
+    def build(original, self, pace):
+        original(self, Pace(dataclasses.replace(pace.timeouts, only_warns=False)))
 
     wrap(patch, watch.HangWatch, "__init__", build)
 
@@ -199,7 +200,7 @@ def a_finished_rank_that_works_counts_as_idle(patch):
     def handle(original, self, news, now):
         (event,) = news
         if isinstance(event, events.LingerSeen):
-            event = dataclasses.replace(event, hold=Hold.BLOCKED)
+            event = replace(event, hold=Hold.BLOCKED)
         return original(self, [event], now)
 
     wrap(patch, node.Node, "handle", handle)

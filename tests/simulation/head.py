@@ -81,6 +81,7 @@ class Head:
     def __init__(self, world, host):
         self.world, self.host = world, host
         limits = {"max_restarts": world.restarts, "check": world.check}
+        limits["writes_report"] = world.ranks == 2
         if world.recovers:
             nodes = tuple(f"node{n + 1}" for n in range(world.size + world.spares))
             no_requeue = world.random.choice(["", "", "it is forbidden"])
@@ -176,6 +177,8 @@ class Head:
             case do.WriteReport(verdict):
                 self.verdict = verdict
                 promises.head_concludes(world, verdict)
+                if state.job.writes_report:
+                    world.after(0.1, self.handle, events.ReportWritten())
             case do.Exit():
                 self.exited = True
                 world.head_is_gone()

@@ -132,7 +132,7 @@ class Agent:
                 return await self._leave_to_head(self._recovery, verdict)
             if again := self._next_meeting(verdict):
                 return again
-            self._write_files(verdict)
+            await self._write_files(verdict)
         if self._head:
             await self._conclude_job(verdict)
         self._launcher.close(verdict.exit_code)
@@ -220,12 +220,12 @@ class Agent:
         rendezvous = replace(spec.rendezvous, lost_head=self._joined.endpoint)
         return replace(spec, rendezvous=rendezvous, past_restarts=restarts)
 
-    def _write_files(self, verdict: Verdict) -> None:
+    async def _write_files(self, verdict: Verdict) -> None:
         spec, attempts = self._spec, self._node.history.attempts if self._node else []
         if self._head:
             attempts = self._head.attempts
         else:
-            self._report.write(self._job_id, verdict, attempts, whole_job=False)
+            await self._report.write(self._job_id, verdict, attempts, whole_job=False)
         if verdict.root_cause and spec.error_file:
             self._logs.write_error_file(spec.error_file, verdict.root_cause, time.time())
         if spec.outcome_file:

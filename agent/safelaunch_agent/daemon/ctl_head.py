@@ -14,7 +14,7 @@ from safelaunch_agent.model.rank_messages import SAMPLE_SECONDS
 from safelaunch_agent.protocol import ctl_requests
 from safelaunch_agent.protocol.coordinator import Coordinator
 from safelaunch_agent.system.linux import HOST
-from safelaunch_agent.system.tasks import spawn, wait_at_most
+from safelaunch_agent.system.tasks import spawn, wait_at_most, with_pauses
 
 ANSWER_TIMEOUT = SAMPLE_SECONDS + 3
 
@@ -59,13 +59,16 @@ class CtlOnHead:
     async def _gather(self, request: CtlRequest) -> None:
         placed = self._coordinator.state.roster.placed
         round_ = self._rounds[request.id] = _Round({each.node.id for each in placed})
-        for node_id in round_.awaited:
-            self._send(node_id, CtlQuery(request.id, request.verb))
+        query = CtlQuery(request.id, request.verb)
+        async for node_id in with_pauses(round_.awaited):
+            self._send(node_id, query)
         if self._allocation and request.verb is Verb.STATUS:
             self._allocation.refresh_soon()
         if round_.awaited:
-            await wait_at_most(round_.complete, ANSWER_TIMEOUT)
+            await wait_at_most(
+                round_.complete, ANSWER_TIMEOUT + self._coordinator.state.pace.slack / 2
+            )
         self._rounds.pop(request.id, None)
         left = self._allocation.seconds_left if self._allocation else math.inf
-        answer = job_views.for_ctl(self._coordinator, request.id, round_.answers, left)
+        answer = await job_views.for_ctl(self._coordinator, request.id, round_.answers, left)
         self._send(request.node_id, answer)

@@ -20,12 +20,14 @@ from safelaunch_agent.model.events import (
     Fault,
     HungUp,
     NodeEvent,
+    ReportWritten,
     Signalled,
     StoreExited,
     StoreSeen,
     Tick,
 )
 from safelaunch_agent.model.history import AttemptRecord
+from safelaunch_agent.model.incidents import Verdict
 from safelaunch_agent.model.job_spec import JobSpec
 from safelaunch_agent.model.messages import (
     AgentKilled,
@@ -52,6 +54,8 @@ from safelaunch_agent.system import clock
 from safelaunch_agent.system.tasks import first_of, spawn
 
 REST_PER_WORK = 4  # a tick goes through every node, so in a burst it must leave time to read
+LONGEST_REST = 0.25
+REPORT_PATIENCE = 20.0  # a file system that hangs must not hold the other nodes
 
 
 class Head:
@@ -78,6 +82,7 @@ class Head:
         self._finished = asyncio.Event()
         self._next_tick: asyncio.TimerHandle | None = None
         self._rests_until = 0.0
+        self._writing: asyncio.Task[None] | None = None
 
         rendezvous, recovery = spec.rendezvous, spec.recovery
         only_on = ip.loopback_for(rendezvous.host) if rendezvous.loopback_only else None
@@ -102,6 +107,7 @@ class Head:
             check=spec.check,
             agents=rendezvous.agents,
             tells_layout=bool(spec.per_task and spec.nodes_may_change),
+            writes_report=report.is_wanted,
             recovery=RecoveryTerms(
                 recovery.nodes, recovery.batch_host, recovery.no_requeue, recovery.past
             )
@@ -145,7 +151,10 @@ class Head:
             self._next_tick = None
         began = time.monotonic()
         orders = self._coordinator.handle(Tick(), clock.now())
-        self._rests_until = began + min((1 + REST_PER_WORK) * (time.monotonic() - began), 0.25)
+        self._rests_until = began + min(
+            (1 + REST_PER_WORK) * (time.monotonic() - began),
+            LONGEST_REST + self._coordinator.state.pace.evidence_lag / 4,
+        )
         self._carry_out(orders)
 
     def post(self, event: CoordinatorEvent) -> None:
@@ -156,6 +165,8 @@ class Head:
 
     async def wait_until_finished(self) -> None:
         await self._finished.wait()
+        if self._writing:
+            await self._writing
         if self._recovery:
             state = self._coordinator.state
             await self._recovery.end_step(state.all_left_in_order)
@@ -208,9 +219,8 @@ class Head:
                     self._store.close()
                 case instructions.ReleasePorts():
                     self._release_ports()
-                case instructions.WriteReport(verdict):
-                    job_id = self._coordinator.state.job.head.id
-                    self._report.write(job_id, verdict, self.attempts, whole_job=True)
+                case instructions.WriteReport(verdict) if self._report.is_wanted:
+                    self._writing = spawn(self._write_report(verdict))
                 case instructions.Announce(event):
                     self._announcer.announce(event)
                 case instructions.AddToHistory(entry):
@@ -219,6 +229,13 @@ class Head:
                     self._recovery.look_for_checkpoints()
                 case instructions.Exit():
                     self._finished.set()
+
+    async def _write_report(self, verdict: Verdict) -> None:
+        job_id = self._coordinator.state.job.head.id
+        writing = spawn(self._report.write(job_id, verdict, self.attempts, whole_job=True))
+        await asyncio.wait([writing], timeout=REPORT_PATIENCE)
+        self.post(ReportWritten())
+        await writing
 
     def _on_store_event(self, event: StoreSeen | StoreExited) -> None:
         if isinstance(event, StoreExited) and self._greeter and self._shares_port:

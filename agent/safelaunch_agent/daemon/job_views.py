@@ -5,21 +5,20 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from safelaunch_agent.diagnosis.hangs.job_snapshot import JobSnapshot
-from safelaunch_agent.diagnosis.hangs.shared_waits import find_shared_waits
 from safelaunch_agent.diagnosis.hangs.stall_wording import describe_wait
 from safelaunch_agent.diagnosis.hangs.straggler import find_straggler
 from safelaunch_agent.model.ctl_messages import JobAnswer, NodeAnswer, NodeView
 from safelaunch_agent.model.phases import Phase
-from safelaunch_agent.model.stacks import fold
+from safelaunch_agent.model.stacks import Folding
 from safelaunch_agent.model.wording import numbered
 from safelaunch_agent.output.metrics import Figures
 from safelaunch_agent.protocol.coordinator import Coordinator
 from safelaunch_agent.protocol.roster import Member
 from safelaunch_agent.system import clock
+from safelaunch_agent.system.tasks import with_pauses
 
 
-def for_ctl(
+async def for_ctl(
     coordinator: Coordinator, request_id: str, answers: Mapping[str, NodeAnswer], time_left: float
 ) -> JobAnswer:
     state, waits = coordinator.state, _who_waits_for_whom(coordinator)
@@ -28,16 +27,23 @@ def for_ctl(
         state.roster.nodes,
         key=lambda each: each.placement.node_rank if each.placement else math.inf,
     )
+    views = [
+        _node_view(each, state.phase, answers.get(each.node.id), waits)
+        async for each in with_pauses(members)
+    ]
+    stacks = Folding()
+    async for answer in with_pauses(answers.values()):
+        stacks.add(answer.stacks)
     return JobAnswer(
         request_id,
         state.phase.value,
         max(state.attempt, 0),
         time_left if time_left < math.inf else None,
-        tuple(_node_view(each, state.phase, answers.get(each.node.id), waits) for each in members),
+        tuple(views),
         find_straggler(
             {each.rank: each.waiting_share for each in ranks if each.waiting_share is not None}
         ),
-        fold(stacks for answer in answers.values() for stacks in answer.stacks),
+        stacks.result(),
     )
 
 
@@ -70,7 +76,7 @@ def _node_view(
     else:
         state = member.status.stage.name.lower() if answer else "silent"
     ranks = (
-        replace(each, waits_for=waits.get(each.rank, ""))
+        replace(each, waits_for=waits[each.rank]) if each.rank in waits else each
         for each in (answer.ranks if answer else ())
     )
     return NodeView(member.node.host, state, clock.now() - member.heard, tuple(ranks))
@@ -78,7 +84,7 @@ def _node_view(
 
 def _who_waits_for_whom(coordinator: Coordinator) -> dict[int, str]:
     waits: dict[int, str] = {}
-    for search in find_shared_waits(JobSnapshot(coordinator.snapshots(), clock.now())).values():
+    for search in (each for stall in coordinator.stalls for each in stall.shared_waits):
         whom = numbered("rank", search.awaited) if search.awaited else "nobody"
         waits |= dict.fromkeys(search.present, f"{whom} in {describe_wait(search.wait)}")
     return waits

@@ -2,7 +2,8 @@
 
 import enum
 from collections.abc import Mapping
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from safelaunch_agent.model.gpus import Gpu
 from safelaunch_agent.model.incidents import Incident
@@ -11,50 +12,46 @@ from safelaunch_agent.model.rank_messages import RankNews, ScriptError
 from safelaunch_agent.model.stacks import Crash, ThreadStack
 
 
-@dataclass(frozen=True)
-class Tick:
+class Tick(Struct, frozen=True):
     pass
 
 
-@dataclass(frozen=True)
-class StoreSeen:
+class StoreSeen(Struct, frozen=True):
     stopped: bool  # by a signal
 
 
-@dataclass(frozen=True)
-class StoreExited:
+class StoreExited(Struct, frozen=True):
     how: str
 
 
-@dataclass(frozen=True)
-class Preempted:
+class Preempted(Struct, frozen=True):
     """SLURM's SIGTERM has only begun a grace of this many seconds."""
 
     grace: float
 
 
-@dataclass(frozen=True)
-class HungUp:
+class ReportWritten(Struct, frozen=True):
+    """Or it has failed, or takes too long to wait for."""
+
+
+class HungUp(Struct, frozen=True):
     """A node's connection was closed. A live agent is back within a moment."""
 
     node_id: str
     refused: bool = False  # and its host says that the agent's port is closed
 
 
-@dataclass(frozen=True)
-class NodesUnfit:
+class NodesUnfit(Struct, frozen=True):
     """SLURM has them down or draining."""
 
     reasons: Mapping[str, str]  # by the node's name
 
 
-@dataclass(frozen=True)
-class CheckpointsSeen:
+class CheckpointsSeen(Struct, frozen=True):
     newest: int  # the latest time at which any was changed; 0 if none was found
 
 
-@dataclass(frozen=True)
-class StepEnded:
+class StepEnded(Struct, frozen=True):
     """srun has exited, so no agent is left or to come."""
 
     exit_code: int
@@ -72,8 +69,7 @@ class Source(enum.Enum):
     CTL_SIGNAL = "safelaunch-ctl signal"
 
 
-@dataclass(frozen=True)
-class Signalled:
+class Signalled(Struct, frozen=True):
     """`protocol/signals.py` decides whether it stops the job, or is for the ranks."""
 
     number: int
@@ -84,32 +80,27 @@ class Signalled:
         return self.source in (Source.CTL_STOP, Source.CTL_SIGNAL)
 
 
-@dataclass(frozen=True)
-class HeadGone:
+class HeadGone(Struct, frozen=True):
     """The head's host says that nothing listens on the control port any more."""
 
 
-@dataclass(frozen=True)
-class Refused:
+class Refused(Struct, frozen=True):
     """The head breaks every handshake off."""
 
 
-@dataclass(frozen=True)
-class Fault:
+class Fault(Struct, frozen=True):
     """An incident that no rank has reported: the node cannot go on, or ctl wants a restart."""
 
     incident: Incident
 
 
-@dataclass(frozen=True)
-class RankSaid:
+class RankSaid(Struct, frozen=True):
     local_rank: int
     report: RankNews
     wrapped: bool = False  # from a Python process beneath the rank's own
 
 
-@dataclass(frozen=True)
-class SpeakerLeft:
+class SpeakerLeft(Struct, frozen=True):
     """The Python that spoke for the rank has ended or given up, and the rank lives on."""
 
     local_rank: int
@@ -117,8 +108,7 @@ class SpeakerLeft:
     still_asks_for_stop: bool = False
 
 
-@dataclass(frozen=True)
-class RankExited:
+class RankExited(Struct, frozen=True):
     local_rank: int
     returncode: int | None  # negative for a signal; None if it never started or nobody saw its end
     crash: Crash | None = None
@@ -127,8 +117,7 @@ class RankExited:
     dead: tuple[ThreadStack, ...] = ()  # its threads and children that have failed, the latest last
 
 
-@dataclass(frozen=True)
-class RankSeen:
+class RankSeen(Struct, frozen=True):
     """What the kernel shows of a rank."""
 
     local_rank: int
@@ -137,29 +126,25 @@ class RankSeen:
     traced: bool = False  # a debugger holds it
 
 
-@dataclass(frozen=True)
-class WorkSeen:
+class WorkSeen(Struct, frozen=True):
     local_rank: int
     working: bool
     in_kernel: bool = False
     sending: bool = False
 
 
-@dataclass(frozen=True)
-class StacksTaken:
+class StacksTaken(Struct, frozen=True):
     local_rank: int
     threads: tuple[ThreadStack, ...]
 
 
-@dataclass(frozen=True)
-class LingerSeen:
+class LingerSeen(Struct, frozen=True):
     local_rank: int
     hold: Hold
     inert: bool = False  # nothing in it could ever run again
 
 
-@dataclass(frozen=True)
-class Swept:
+class Swept(Struct, frozen=True):
     gpus: tuple[Gpu, ...] = ()  # as they were when the attempt failed
     left_in_shm: tuple[LeftFile, ...] = ()
 
@@ -171,5 +156,13 @@ NodeEvent = (
     Tick | Directive | Signalled | HeadGone | Refused | Fault | Swept | RankEvent | StoreEvent
 )
 CoordinatorEvent = (
-    Tick | NodeStatus | AgentKilled | HungUp | Preempted | Fault | StoreEvent | RecoveryEvent
+    Tick
+    | NodeStatus
+    | AgentKilled
+    | HungUp
+    | Preempted
+    | ReportWritten
+    | Fault
+    | StoreEvent
+    | RecoveryEvent
 )

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from safelaunch_agent.model.incidents import Incident
 from safelaunch_agent.model.messages import RankEnd
@@ -12,13 +11,20 @@ from safelaunch_agent.model.stacks import Stacks, fold
 
 MOST_ATTEMPTS = 100
 MOST_EVENTS = 1000
+MOST_RANKS = 100_000  # whose ends are kept, in all attempts but the first and the last
+
+
+class NodeEnds(Struct):
+    host: str
+    ranks: Sequence[RankEnd]
+    clock_offset: float  # from their moments to the head's clock
 
 
 class AttemptRecord(Struct):
     number: int
     timeline: list[tuple[float, str]] = []
     root_cause: Incident | None = None
-    ends: list[tuple[str, RankEnd]] = []  # each with its host
+    ends: list[NodeEnds] = []  # in the order of the ranks
     stacks: tuple[Stacks, ...] = ()
 
 
@@ -42,12 +48,12 @@ class History:
         record = self.attempts[-1]
         record.root_cause = root_cause
         record.stacks = fold(each for node in nodes for each in node.status.stacks)
-        record.ends = [(node.host, end) for node in nodes for end in _ends(node)]
+        record.ends = list(map(_ends, sorted(nodes, key=lambda node: node.ranks.start)))
+        ranks = max(sum(len(each.ranks) for each in record.ends), 1)
+        for older in self.attempts[1 : -1 - MOST_RANKS // ranks]:
+            older.ends = []
 
 
-def _ends(node: NodeSnapshot) -> list[RankEnd]:
+def _ends(node: NodeSnapshot) -> NodeEnds:
     unseen = (RankEnd(rank, None, "was not seen to end", {}) for rank in node.ranks)
-    return [
-        replace(end, moments={step: node.on_heads_clock(at) for step, at in end.moments.items()})
-        for end in node.status.ends or unseen
-    ]
+    return NodeEnds(node.host, node.status.ends or tuple(unseen), node.on_heads_clock(0))

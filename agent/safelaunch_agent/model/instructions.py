@@ -1,6 +1,6 @@
 """What the state machines ask of the daemon."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from safelaunch_agent.model.incidents import Verdict
 from safelaunch_agent.model.job_events import JobEvent
@@ -9,99 +9,81 @@ from safelaunch_agent.model.messages import Directive, NodeStatus, Placement
 from safelaunch_agent.model.rank_messages import Order
 
 
-@dataclass(frozen=True)
-class Say:
+class Say(Struct, frozen=True):
     text: str
 
 
-@dataclass(frozen=True)
-class Exit:
+class Exit(Struct, frozen=True):
     verdict: Verdict
 
 
-@dataclass(frozen=True)
-class SendDirective:
+class SendDirective(Struct, frozen=True):
     node_id: str
     directive: Directive
 
 
-@dataclass(frozen=True)
-class OpenStore:
+class OpenStore(Struct, frozen=True):
     pass
 
 
-@dataclass(frozen=True)
-class CloseStore:
+class CloseStore(Struct, frozen=True):
     pass
 
 
-@dataclass(frozen=True)
-class KillStore:
+class KillStore(Struct, frozen=True):
     """It serves nobody any more, so it need not outlive the ranks."""
 
 
-@dataclass(frozen=True)
-class Requeue:
+class Requeue(Struct, frozen=True):
     notice: str
 
 
-@dataclass(frozen=True)
-class ReleasePorts:
+class ReleasePorts(Struct, frozen=True):
     pass
 
 
-@dataclass(frozen=True)
-class WriteReport:
+class WriteReport(Struct, frozen=True):
     verdict: Verdict
 
 
-@dataclass(frozen=True)
-class Announce:
+class Announce(Struct, frozen=True):
     event: JobEvent
 
 
-@dataclass(frozen=True)
-class AddToHistory:
+class AddToHistory(Struct, frozen=True):
     entry: AnyEntry
 
 
-@dataclass(frozen=True)
-class LookForCheckpoints:
+class LookForCheckpoints(Struct, frozen=True):
     """Answer with `CheckpointsSeen`."""
 
 
-@dataclass(frozen=True)
-class CheckSpare:
+class CheckSpare(Struct, frozen=True):
     """Answer with a `Fault` if the node is unfit."""
 
 
-@dataclass(frozen=True)
-class RenewLease:
+class RenewLease(Struct, frozen=True):
     """For the guard's `Lease`."""
 
     clock: float
     confirmed: float
 
 
-@dataclass(frozen=True)
-class SendStatus:
+class SendStatus(Struct, frozen=True):
     status: NodeStatus
 
 
-@dataclass(frozen=True)
-class StartRanks:
+class StartRanks(Struct, frozen=True):
     placement: Placement
 
 
-@dataclass(frozen=True)
-class SignalRank:
+class SignalRank(Struct, frozen=True):
     local_rank: int
     number: int
     only_if_caught: bool = False
 
 
-@dataclass(frozen=True)
-class NotifyRank:
+class NotifyRank(Struct, frozen=True):
     """Signal the script's own process, and none of its children."""
 
     local_rank: int
@@ -109,35 +91,30 @@ class NotifyRank:
     only_if_caught: bool = False
 
 
-@dataclass(frozen=True)
-class Release:
+class Release(Struct, frozen=True):
     local_rank: int
     in_vain: bool = False  # no peer is left to complete what the rank has pending
 
 
-@dataclass(frozen=True)
-class OrderRank:
+class OrderRank(Struct, frozen=True):
     local_rank: int
     order: Order
     call: int = 0
 
 
-@dataclass(frozen=True)
-class Inspect:
+class Inspect(Struct, frozen=True):
     """Look at a lingering rank from outside, and answer with `LingerSeen`."""
 
     local_rank: int
 
 
-@dataclass(frozen=True)
-class MeasureWork:
+class MeasureWork(Struct, frozen=True):
     """Answer with a `WorkSeen` for each rank that was also measured the last time."""
 
     local_ranks: tuple[int, ...]
 
 
-@dataclass(frozen=True)
-class TakeStacks:
+class TakeStacks(Struct, frozen=True):
     """Answer with `StacksTaken`."""
 
     local_rank: int
@@ -146,16 +123,14 @@ class TakeStacks:
     quick: bool = False  # nothing that takes time: the rank may be about to save
 
 
-@dataclass(frozen=True)
-class ShowHolders:
+class ShowHolders(Struct, frozen=True):
     """Print `heading`, then the threads and children that hold the rank, with their stacks."""
 
     local_rank: int
     heading: str
 
 
-@dataclass(frozen=True)
-class Sweep:
+class Sweep(Struct, frozen=True):
     """End the ranks' descendants, and answer with `Swept`. A later one replaces an earlier."""
 
     spare_workers: bool = False

@@ -212,6 +212,7 @@ class Directive(Struct, frozen=True, tag=True, omit_defaults=True):
     probing: bool = False  # some rank has waited for long, so all are to say where they stand
     stack_request: StackRequest | None = None
     verdict: Verdict | None = None
+    pace_for: int = 0  # the `nodes` of the job's `Pace`
     last_heard: float | None = None  # under --recover: the `clock` of this node's latest status
 
 

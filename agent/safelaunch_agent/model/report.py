@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import msgspec
 from msgspec import Struct
 
-from safelaunch_agent.model.history import AttemptRecord
+from safelaunch_agent.model.history import AttemptRecord, NodeEnds
 from safelaunch_agent.model.incidents import Incident, Verdict
 from safelaunch_agent.model.stacks import Frame
 
@@ -76,14 +76,24 @@ class Report(Struct):
     format_version: int
     outcome: str
     exit_code: int
+    origin: Origin  # near the start, where another node looks for it
     root_cause: RootCause | None
-    origin: Origin
     attempts: list[AttemptReport]
 
 
 def build(verdict: Verdict, attempts: Sequence[AttemptRecord], origin: Origin) -> Report:
+    """The attempts' `ranks` are left to `ranks_of`, so that the caller can pause between nodes."""
     cause, records = root_cause_of(verdict.root_cause), list(map(_attempt, attempts))
-    return Report(FORMAT_VERSION, verdict.outcome, verdict.exit_code, cause, origin, records)
+    return Report(FORMAT_VERSION, verdict.outcome, verdict.exit_code, origin, cause, records)
+
+
+def ranks_of(node: NodeEnds) -> list[RankReport]:
+    return [
+        RankReport(
+            end.rank, node.host, end.returncode, end.how, _rounded(end.moments, node.clock_offset)
+        )
+        for end in node.ranks
+    ]
 
 
 def encode(report: Report) -> bytes:
@@ -95,10 +105,7 @@ def _attempt(record: AttemptRecord) -> AttemptReport:
         record.number,
         root_cause_of(record.root_cause),
         [TimelineEvent(round(time, 3), event) for time, event in record.timeline],
-        [
-            RankReport(end.rank, host, end.returncode, end.how, _rounded(end.moments))
-            for host, end in sorted(record.ends, key=lambda pair: pair[1].rank)
-        ],
+        [],
         [
             StackReport(
                 list(stacks.ranks),
@@ -133,7 +140,7 @@ def _lines(frames: Sequence[Frame]) -> list[Line]:
     return [Line(frame.file, frame.line, frame.function, frame.source) for frame in frames]
 
 
-def _rounded(moments: dict[str, float]) -> dict[str, float]:
+def _rounded(moments: dict[str, float], offset: float) -> dict[str, float]:
     return {
-        step: round(time, 3) for step, time in sorted(moments.items(), key=lambda each: each[1])
+        step: round(moments[step] + offset, 3) for step in sorted(moments, key=moments.__getitem__)
     }

@@ -16,7 +16,7 @@ _INSTALLED = re.compile(
 _TORCH_OR_PYTHON = re.compile(r"-packages/torch/|/python3\.\d+t?/(?!site-|dist-)|^<frozen ")
 
 
-class Frame(Struct, frozen=True):
+class Frame(Struct, frozen=True, gc=False):
     file: str
     line: int
     function: str
@@ -52,13 +52,24 @@ class Crash(Struct, frozen=True):
     in_native_thread: bool
 
 
+class Folding:
+    def __init__(self) -> None:
+        self._ranks: dict[tuple[ThreadStack, ...], list[int]] = {}
+
+    def add(self, stacks: Iterable[Stacks]) -> None:
+        for each in stacks:
+            self._ranks.setdefault(each.threads, []).extend(each.ranks)
+
+    def result(self) -> tuple[Stacks, ...]:
+        """The rarest first, since the odd one out is mostly the culprit."""
+        folded = (Stacks(tuple(sorted(group)), threads) for threads, group in self._ranks.items())
+        return tuple(sorted(folded, key=lambda each: (len(each.ranks), each.ranks)))
+
+
 def fold(stacks: Iterable[Stacks]) -> tuple[Stacks, ...]:
-    """The rarest first, since the odd one out is mostly the culprit."""
-    ranks: dict[tuple[ThreadStack, ...], list[int]] = {}
-    for each in stacks:
-        ranks.setdefault(each.threads, []).extend(each.ranks)
-    folded = (Stacks(tuple(sorted(group)), threads) for threads, group in ranks.items())
-    return tuple(sorted(folded, key=lambda each: (len(each.ranks), each.ranks)))
+    folding = Folding()
+    folding.add(stacks)
+    return folding.result()
 
 
 def is_installed(file: str) -> bool:

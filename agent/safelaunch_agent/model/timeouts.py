@@ -32,10 +32,6 @@ class Timeouts:
     def beat_interval(self) -> float:
         return min(0.5 if self.ends_hangs else 1.0, self.heartbeat / 4)
 
-    def heads_interval(self, nodes: int) -> float:
-        """The head beats less often in a large job, where each beat goes to thousands."""
-        return 0.9 * min(self.beat_interval * (1 + nodes / 2048), 3.0, self.heartbeat / 4)
-
     @property
     def ends_hangs(self) -> bool:
         return self.hang < float("inf")
@@ -59,9 +55,3 @@ class Timeouts:
         if stop_signal == signal.SIGTERM and self.after_term is not None:
             return preemption_grace + self.after_term
         return self.shutdown
-
-    def silence_limit(self, impatient: bool) -> float:
-        return min(self.heartbeat, IMPATIENT_SILENCE) if impatient else self.heartbeat
-
-    def is_lost(self, silence: float, impatient: bool) -> bool:
-        return silence > self.silence_limit(impatient) + (0 if impatient else TIME_TO_RECONNECT)

@@ -7,6 +7,7 @@ the head of a large job more than all its decisions.
 import asyncio
 import socket as sockets
 import time
+import uuid
 from collections.abc import Callable
 from typing import Any, Generic, TypeAlias, TypeVar
 
@@ -17,7 +18,7 @@ from zmq.utils.monitor import parse_monitor_message
 from safelaunch_agent.model.wording import host_and_port
 from safelaunch_agent.net.ip import BACKLOG
 
-LARGEST_MESSAGE = 4 * 2**20
+LARGEST_MESSAGE = 4 * 2**20  # to a listening socket, which strangers can reach
 SEND_QUEUE = 1000  # beyond it messages are dropped, which the next one makes good
 RECEIVE_QUEUE = 16  # for each peer; beyond it the peer has to wait
 # ZeroMQ may wait all of it for a peer that has just gone. Only a client may yet have to connect.
@@ -44,7 +45,7 @@ def open_socket(kind: int) -> Socket:
     socket.linger = 0
     socket.ipv6 = _HAS_IPV6
     socket.backlog = BACKLOG
-    socket.maxmsgsize = LARGEST_MESSAGE
+    socket.maxmsgsize = -1 if kind == zmq.DEALER else LARGEST_MESSAGE
     socket.sndhwm, socket.rcvhwm = SEND_QUEUE, RECEIVE_QUEUE
     socket.handshake_ivl = HANDSHAKE_MS
     socket.reconnect_ivl, socket.reconnect_ivl_max = 100, 400
@@ -113,7 +114,7 @@ class Channel(Generic[Received]):
 
     def send(self, message: object, route: bytes | None = None) -> None:
         body = message if isinstance(message, bytes) else self._encode(message)
-        if not self.socket.closed and len(body) <= LARGEST_MESSAGE:
+        if not self.socket.closed and (route or len(body) <= LARGEST_MESSAGE):
             try:
                 if route:
                     _send(self.socket, route, _MORE)
@@ -144,10 +145,15 @@ class Channel(Generic[Received]):
             event = parse_monitor_message([frame.bytes for frame in frames])
             deliver(event["event"], event["value"])
 
-        self._monitor = Reader(self.socket.get_monitor_socket(events), parse)
+        address = f"inproc://events-{uuid.uuid4().hex}"
+        self.socket.monitor(address, events)
+        monitor = self.socket.context.socket(zmq.PAIR)
+        monitor.rcvhwm = 0  # with the queue full, ZeroMQ's thread would stop, and `close` with it
+        monitor.connect(address)
+        self._monitor = Reader(monitor, parse)
 
     def close(self, flush: bool = False) -> None:
         if self._monitor and not self.socket.closed:
-            self.socket.disable_monitor()
+            self.socket.monitor(None, 0)
             self._monitor.close()
         self._reader.close(self._farewell if flush else 0)

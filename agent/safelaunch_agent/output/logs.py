@@ -39,9 +39,13 @@ class Logs:
         self._stderr_relays: dict[int, Relay] = {}  # by local rank
 
     @property
+    def are_kept(self) -> bool:
+        return bool(self._spec.directory)
+
+    @property
     def kept_folder(self) -> Path | None:
         """This run's, once there is one under --log-dir."""
-        return self._run_folder if self._spec.directory else None
+        return self._run_folder if self.are_kept else None
 
     async def begin_attempt(self, placement: Placement, variables: list[dict[str, str]]) -> None:
         """Adds to each rank's `variables`, as torch's `LogsSpecs` do."""

@@ -16,12 +16,10 @@ from safelaunch_agent.model.job_spec import Command
 from safelaunch_agent.model.outcome import JobOutcome, OwnRank
 from safelaunch_agent.output.logs import Logs
 from safelaunch_agent.system.linux import HOST
+from safelaunch_agent.system.tasks import in_thread, with_pauses
 
 DEFAULT_NAME = "report.json"
-
-
-class _Signed(msgspec.Struct):
-    origin: report.Origin
+ORIGIN_WITHIN = 1024  # bytes; every node looks there, and a large job's report has millions
 
 
 class ReportFile:
@@ -35,37 +33,47 @@ class ReportFile:
         self._say = say
         self._started = datetime.datetime.now(datetime.timezone.utc)
 
-    def write(
+    @property
+    def is_wanted(self) -> bool:
+        return bool(self._path) or self._logs.are_kept
+
+    async def write(
         self, job_id: str, verdict: Verdict, attempts: Sequence[AttemptRecord], whole_job: bool
     ) -> None:
         """The head writes before any other node has the verdict, and those leave its file alone."""
         folder = self._logs.kept_folder
         path = Path(self._path) if self._path else folder and folder / DEFAULT_NAME
-        if path is None or (not whole_job and _job_of(path) == job_id):
+        if path is None or (not whole_job and _is_of_job(path, job_id)):
             return
         started = self._started.isoformat(timespec="milliseconds")
         command = [os.fsencode(word).decode(errors="replace") for word in self._words]
         origin = report.Origin(job_id, HOST, whole_job, started, command)
+        content = report.build(verdict, attempts, origin)
+        for record, attempt in zip(attempts, content.attempts, strict=True):
+            async for node in with_pauses(record.ends):
+                attempt.ranks += report.ranks_of(node)
         try:
-            replace_file(path, report.encode(report.build(verdict, attempts, origin)))
+            await in_thread(lambda: replace_file(path, report.encode(content)))
         except OSError as error:
             self._say(f"warning: cannot write the report {path}: {error.strerror}")
 
     def write_outcome(
         self, path: str, verdict: Verdict, attempts: Sequence[AttemptRecord], own: list[OwnRank]
     ) -> None:
-        codes = {end.rank: end.returncode for last in attempts[-1:] for _, end in last.ends}
+        nodes = attempts[-1].ends if attempts else []
+        codes = {end.rank: end.returncode for node in nodes for end in node.ranks}
         try:
             Path(path).write_bytes(msgspec.json.encode(JobOutcome(verdict, own, codes)))
         except OSError as error:
             self._say(f"warning: cannot tell elastic_launch the outcome: {error}")
 
 
-def _job_of(path: Path) -> str | None:
-    with contextlib.suppress(OSError, msgspec.DecodeError):
+def _is_of_job(path: Path, job_id: str) -> bool:
+    with contextlib.suppress(OSError):
         if path.is_file():
-            return msgspec.json.decode(path.read_bytes(), type=_Signed).origin.job
-    return None
+            with path.open("rb") as file:
+                return job_id.encode() in file.read(ORIGIN_WITHIN)
+    return False
 
 
 def replace_file(path: Path, content: bytes) -> None:

@@ -9,13 +9,14 @@ from safelaunch_agent.model.launch_error import LaunchError
 BASE = 56
 PER_RANK = 8  # its connections to the agent, and its relays
 PER_TEED_STREAM = 2
+JOINING_AT_ONCE = 1024  # each of those has a second connection for a moment
 MOST = 2**20
 
 
 def raise_limit(spec: JobSpec, nodes: int = 0) -> None:
     """`nodes` is for the head: it holds a connection to each, and its store one to each rank."""
     teed = sum(mask.bit_count() for mask in spec.logs.tee)
-    agent = PER_RANK * spec.ranks + PER_TEED_STREAM * teed + 2 * nodes
+    agent = PER_RANK * spec.ranks + PER_TEED_STREAM * teed + nodes + min(nodes, JOINING_AT_ONCE)
     needed = BASE + max(agent, nodes * spec.ranks)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     allowed = MOST if hard == resource.RLIM_INFINITY else min(hard, MOST)

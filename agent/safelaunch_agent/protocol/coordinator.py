@@ -3,12 +3,14 @@
 import signal
 
 from safelaunch_agent.diagnosis.failures import post_mortem
+from safelaunch_agent.diagnosis.hangs.stalls import Stall
 from safelaunch_agent.diagnosis.hangs.watch import HangWatch
 from safelaunch_agent.model.events import (
     CoordinatorEvent,
     Fault,
     HungUp,
     Preempted,
+    ReportWritten,
     StoreExited,
     StoreSeen,
     Tick,
@@ -24,6 +26,7 @@ from safelaunch_agent.model.instructions import (
 from safelaunch_agent.model.job_spec import Check
 from safelaunch_agent.model.messages import AgentKilled, Hold, NodeStatus
 from safelaunch_agent.model.node_snapshot import NodeSnapshot
+from safelaunch_agent.model.pace import Pace
 from safelaunch_agent.model.phases import Phase, Stage
 from safelaunch_agent.model.reminder import Reminder
 from safelaunch_agent.model.stacks import describe_stacks
@@ -46,13 +49,13 @@ class Coordinator:
 
     def __init__(self, job: JobTerms, now: float) -> None:
         roster = Roster(job.head, head_has_ranks=not job.recovery)
-        self.state = JobState(job, roster, now, Reminder(now))
+        pace = Pace(job.timeouts).grown_to(job.head.min_nodes)
+        self.state = JobState(job, roster, now, Reminder(now), pace)
         self._membership = Membership(self.state)
         self._gathering = Gathering(self.state)
         self._directives = Directives(self.state)
-        self._hang_watch = HangWatch(job.timeouts)
+        self._hang_watch = HangWatch(pace)
         self._exit_clock = ExitClock(job.timeouts.exit, now)
-        self._next_review = now
         self._stop: post_mortem.Stop | None = None  # of the present attempt
         self._participants: list[Member] = []  # those placed in the attempt, lost ones included
         self._store = StoreWatch(
@@ -80,6 +83,8 @@ class Coordinator:
                 state.preemption_grace = grace
                 limit = state.job.timeouts.grace(signal.SIGTERM, grace)
                 self._say(Say(f"SLURM preempts the job; the ranks have {limit:g} s to save"))
+            case ReportWritten():
+                state.awaits_report = False
             case Fault(incident):
                 state.incidents[state.job.head.id, None, incident.cause] = incident
             case Tick():
@@ -87,7 +92,8 @@ class Coordinator:
                 self._store.check(now)
                 if state.has_news or not self._is_calm():
                     self._advance()
-                    self._directives.compose(self._exit_clock, self._hang_watch)
+                    if not state.awaits_report:
+                        self._directives.compose(self._exit_clock, self._hang_watch)
                 self._directives.broadcast()
                 state.has_news = False
             case _ if self.recovery:
@@ -98,15 +104,23 @@ class Coordinator:
     def snapshots(self) -> list[NodeSnapshot]:
         return [member.snapshot() for member in self._participants]
 
+    @property
+    def stalls(self) -> list[Stall]:
+        """As of the last review."""
+        return self._hang_watch.stalls if self.state.phase is Phase.RUNNING else []
+
     def _is_calm(self) -> bool:
         """Then time alone changes nothing, and a tick need not go through every node."""
         return self.state.phase is Phase.RUNNING and not (
             self._someone_waits
             or self.state.incidents
-            or self.state.someone_is_still
-            or self._hang_watch.is_busy
+            or self._review_is_due()
             or self._gathering.in_last_call
         )
+
+    def _review_is_due(self) -> bool:
+        state, watch = self.state, self._hang_watch
+        return (state.someone_is_still or watch.is_busy) and watch.is_due(state.now)
 
     # From phase to phase
 
@@ -157,7 +171,7 @@ class Coordinator:
         self._gathering.place_nodes()
         self._participants = state.roster.placed
         self._exit_clock = ExitClock(state.job.timeouts.exit, state.now)
-        self._hang_watch = HangWatch(state.job.timeouts)
+        self._hang_watch = HangWatch(state.pace)
         state.history.begin(state.attempt)
         if self.recovery:
             self.recovery.begin_attempt()
@@ -225,6 +239,7 @@ class Coordinator:
         # Before any node can leave: its next command may be a new job on the same port.
         state.out.append(ReleasePorts())
         self._take(Trigger.VERDICT)
+        state.awaits_report = state.job.writes_report
         state.out.append(WriteReport(state.verdict))
 
     # Within a phase
@@ -237,17 +252,16 @@ class Coordinator:
 
     def _look_for_hangs(self) -> None:
         state, watch = self.state, self._hang_watch
-        due = state.now >= self._next_review or watch.stack_request
-        if not due or state.root_cause() or not (state.someone_is_still or watch.is_busy):
+        if not self._review_is_due() or state.root_cause():
             return
-        self._next_review = state.now + state.job.timeouts.beat_interval / 2.5
+        watch.pace = state.pace
         state.someone_is_still = any(each.still_ranks for each in state.statuses())
         finding = watch.review(self.snapshots(), state.now)
         if isinstance(finding, Incident):
             state.incidents[state.job.head.id, finding.rank, finding.cause] = finding
         elif finding:
             state.say(finding.text)
-            if watch.has_warned:
+            if watch.has_warned and finding.text.startswith("warning: "):
                 state.announce("hang", finding.text.removeprefix("warning: "))
 
     def _watch_the_ending(self) -> None:

@@ -57,15 +57,13 @@ class Directives:
             probing=state.phase is Phase.RUNNING and hang_watch.probing,
             stack_request=hang_watch.stack_request,
             verdict=state.verdict,
+            pace_for=state.pace.nodes,
         )
 
     def broadcast(self) -> None:
         state = self._state
         directive = self._directive
-        beat_due = state.now - self._sent_at >= state.job.timeouts.heads_interval(
-            len(state.roster.members)
-        )
-        if directive == self._sent and not beat_due:
+        if directive == self._sent and state.now - self._sent_at < state.pace.interval:
             return
         self._serial += directive != self._sent
         self._sent, self._sent_at = directive, state.now

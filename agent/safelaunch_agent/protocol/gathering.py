@@ -75,11 +75,8 @@ class Gathering:
     def consider_growing(self) -> None:
         state = self._state
         placed, spares = state.roster.placed, state.roster.spares
-        ending = any(
-            member.current and (member.status.finishing or member.status.stage > Stage.RUNNING)
-            for member in placed
-        )
-        if not spares or len(placed) >= state.job.head.max_nodes or ending or state.checking:
+        ending = (each.finishing or each.stage > Stage.RUNNING for each in state.statuses())
+        if not spares or len(placed) >= state.job.head.max_nodes or state.checking or any(ending):
             self._last_call_since = None
         elif self._last_call_is_over():
             state.note(spares[0].node, Cause.NODE_JOINED, "joined the job")

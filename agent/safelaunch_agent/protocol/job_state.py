@@ -11,6 +11,7 @@ from safelaunch_agent.model.job_events import JobEvent
 from safelaunch_agent.model.job_history import AnyEntry
 from safelaunch_agent.model.job_spec import Check
 from safelaunch_agent.model.messages import NodeInfo, NodeStatus
+from safelaunch_agent.model.pace import Pace
 from safelaunch_agent.model.phases import Phase, Stage
 from safelaunch_agent.model.reminder import Reminder
 from safelaunch_agent.model.report import root_cause_of
@@ -44,6 +45,7 @@ class JobTerms:
     agents: int | None = None  # how many were started, if no other can ever join
     recovery: RecoveryTerms | None = None  # if so, the head has no ranks and no store
     tells_layout: bool = False
+    writes_report: bool = False
 
 
 @dataclass
@@ -52,6 +54,7 @@ class JobState:
     roster: Roster
     now: float
     reminder: Reminder  # for the wait that the present phase is
+    pace: Pace
     history: History = field(default_factory=History)
     phase: Phase = Phase.GATHERING
     attempt: int = -1
@@ -69,6 +72,7 @@ class JobState:
     kill_now: bool = False  # Ctrl-C has come twice
     signals: dict[int, int] = field(default_factory=dict)  # how many of each are for the ranks
     verdict: Verdict | None = None
+    awaits_report: bool = False  # no node has the verdict until then
     someone_is_still: bool = False  # some rank makes no progress
     has_news: bool = False  # a tick now would do more than keep time
     out: list[CoordinatorInstruction] = field(default_factory=list)
@@ -86,7 +90,7 @@ class JobState:
         return first is not None and first.cause in PLANNED and self.phase is not Phase.GATHERING
 
     def statuses(self) -> list[NodeStatus]:
-        return [member.status for member in self.roster.placed if member.current]
+        return [member.current for member in self.roster.placed if member.current]
 
     def slowest_stage(self) -> Stage:
         return min((member.stage for member in self.roster.placed), default=Stage.CLEAR)
@@ -114,5 +118,5 @@ class JobState:
 
     def can_replace_nodes(self) -> bool:
         head = self.job.head
-        has_spare = self.phase is not Phase.GATHERING and bool(self.roster.spares)
+        has_spare = self.phase is not Phase.GATHERING and self.roster.has_spares
         return head.min_nodes < head.max_nodes or has_spare

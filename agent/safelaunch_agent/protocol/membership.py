@@ -74,11 +74,11 @@ class Membership:
     def drop_silent_nodes(self) -> None:
         state = self._state
         impatient = state.stop_signal is not None or state.phase is Phase.FINISHED
-        timeouts = state.job.timeouts
-        recently = state.now - timeouts.silence_limit(impatient=True)
-        for member in [*state.roster.members.values()]:
-            if (member.heard < recently or member.refused) and self._is_lost(member, impatient):
-                limit = timeouts.silence_limit(impatient)
+        recently = state.now - state.pace.silence_limit(impatient=True)
+        members = state.roster.members.values()
+        for member in [each for each in members if each.heard < recently or each.refused]:
+            if self._is_lost(member, impatient):
+                limit = state.pace.silence_limit(impatient)
                 what = (
                     "the agent is gone"
                     if member.hung_up
@@ -87,13 +87,13 @@ class Membership:
                 self.expel(member, Verdict(self._note_loss(member, what)))
 
     def _is_lost(self, member: Member, impatient: bool) -> bool:
-        job, silence = self._state.job, self._state.now - member.heard
-        if not job.recovery:
-            return job.timeouts.is_lost(silence, impatient or member.hung_up)
+        pace, silence = self._state.pace, self._state.now - member.heard
+        if not self._state.job.recovery:
+            return pace.is_lost(silence, impatient or member.hung_up)
         # Another attempt will follow, so the node's ranks must be dead for certain.
         if member.refused:
             return silence > TIME_TO_KILL
-        return job.timeouts.is_lost(silence - TIME_TO_KILL, impatient or member.killed)
+        return pace.is_lost(silence - TIME_TO_KILL, impatient or member.killed)
 
     def find_dispensable(self, cause: Incident) -> Member | None:
         """The node on which the incident lies, if the job can do without it."""
@@ -127,6 +127,7 @@ class Membership:
             state.incidents[node.id, None, refusal.cause] = refusal
         member = Member(status, state.now)
         state.roster.add(member)
+        state.pace = state.pace.grown_to(len(state.roster.members))
         state.restarts = max(state.restarts, node.past_restarts)
         return member
 
@@ -135,9 +136,10 @@ class Membership:
         request = stop_request(node.host, number, member.status.stopped_by_ctl)
         is_spare = not member.placement and state.phase is not Phase.GATHERING
         state.leaving.add(node.id)
-        can_go = is_spare or (state.can_replace_nodes() and not state.is_short_for_good)
         if state.job.recovery:  # which finds other nodes, unless the signal is for the whole job
             can_go = state.stop_signal is None and not self._most_are_signalled(node)
+        else:
+            can_go = is_spare or (state.can_replace_nodes() and not state.is_short_for_good)
         if node.id != state.job.head.id and can_go:
             if member.placement and state.phase is Phase.RUNNING:
                 state.note(node, Cause.NODE_LEFT, request.what)
@@ -156,6 +158,8 @@ class Membership:
         times[node.id] = state.now
         while state.now - times[oldest := next(iter(times))] > ONE_SIGNAL_WITHIN:
             del times[oldest]
+        if 2 * len(times) <= state.roster.size:  # which spares half of a large job the count
+            return False
         left = len(times.keys() & state.departed.keys())
         return 2 * len(times) > state.roster.size + left
 

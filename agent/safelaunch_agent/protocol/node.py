@@ -34,6 +34,7 @@ from safelaunch_agent.model.instructions import (
 )
 from safelaunch_agent.model.messages import Directive, NodeInfo, NodeStatus
 from safelaunch_agent.model.node_snapshot import NodeSnapshot
+from safelaunch_agent.model.pace import Pace
 from safelaunch_agent.model.phases import Phase, Stage
 from safelaunch_agent.model.rank_messages import Beat
 from safelaunch_agent.model.reminder import Reminder
@@ -41,6 +42,7 @@ from safelaunch_agent.model.timeouts import Timeouts
 from safelaunch_agent.model.wording import NODE_LOST_ADVICE
 from safelaunch_agent.protocol import signals
 from safelaunch_agent.protocol.local_ranks import LocalRanks
+from safelaunch_agent.protocol.statuses import Statuses
 from safelaunch_agent.protocol.store_watch import StoreWatch
 
 LONGEST_UNCHECKED = 60.0  # for a spare
@@ -65,6 +67,7 @@ class Node:
         self._info = info
         self._head = head
         self._timeouts = timeouts
+        self._pace = Pace(timeouts).grown_to(info.min_nodes)
         self._stop_signals = stop_signals
         self._out: list[NodeInstruction] = []
         self._directive = Directive(Phase.GATHERING)
@@ -86,9 +89,7 @@ class Node:
         self.has_lost_head = False
         self._store = StoreWatch(timeouts.heartbeat, self._out.append, self._on_store_lost)
         self._next_check = now
-        self._sent: NodeStatus | None = None
-        self._sent_at = now
-        self._serial = 0
+        self._statuses = Statuses(now)
 
     def silence(self, now: float) -> float:
         """The head's."""
@@ -104,7 +105,8 @@ class Node:
         if news:
             if self._ranks:
                 self._drive(self._ranks, now)
-            self._report(now)
+            if status := self._statuses.due(self._status(), self._pace, now):
+                self._out.append(SendStatus(status))
             if self._verdict and not self._ranks:
                 self._out.append(Exit(self._verdict))
         out = self._out.copy()
@@ -167,6 +169,7 @@ class Node:
             return
         if directive.phase is not self._directive.phase:
             self._reminder = Reminder(now)
+        self._pace = self._pace.grown_to(directive.pace_for)
         # The head's count starts when it last heard us, and ours must not start later.
         since = directive.last_heard if self._recovers else None
         self._directive, self._heard = directive, now if since is None else max(since, self._heard)
@@ -203,8 +206,8 @@ class Node:
         if self._head is None or self._verdict:
             return
         impatient = self._stop_signal is not None
-        if self._timeouts.is_lost(now - self._heard, impatient):
-            limit = self._timeouts.silence_limit(impatient)
+        if self._pace.is_lost(now - self._heard, impatient):
+            limit = self._pace.silence_limit(impatient)
             self._conclude_alone(f"the head was silent for {limit:g} s", now)
         elif self._recovers or (self._ranks and self._ranks.stage < Stage.REAPED):
             self._reminder = Reminder(now)
@@ -267,7 +270,7 @@ class Node:
     def _is_given_up(self, now: float) -> bool:
         """Then the next attempt may start, and no rank of ours must save anything beside it."""
         sent_away = self._verdict is not None and not self.has_lost_head
-        return self._recovers and (sent_away or self._timeouts.is_lost(now - self._heard, False))
+        return self._recovers and (sent_away or self._pace.is_lost(now - self._heard, False))
 
     @property
     def _interrupted_twice(self) -> bool:
@@ -320,10 +323,3 @@ class Node:
                 furthest_call=ranks.stop_agreement.furthest_call,
             )
         return status
-
-    def _report(self, now: float) -> None:
-        status = self._status()
-        if status != self._sent or now - self._sent_at >= 0.9 * self._timeouts.beat_interval:
-            self._serial += status != self._sent
-            self._sent, self._sent_at = status, now
-            self._out.append(SendStatus(replace(status, serial=self._serial, clock=now)))

@@ -14,7 +14,7 @@ from safelaunch_agent.model.phases import Stage
 from safelaunch_agent.model.wording import numbered, some_of
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Member:
     status: NodeStatus
     heard: float
@@ -25,10 +25,24 @@ class Member:
     killed: bool = False  # its guard is cleaning up in the agent's place
     status_at: float = 0.0
     checked: bool = False  # it has passed the preflight
+    # These two follow from the others. They are kept, since each tick reads them for every node.
+    current: NodeStatus | None = None  # its status, if of the attempt in which it was last placed
+    stage: Stage = Stage.CLEAR
 
     def hear(self, status: NodeStatus, now: float) -> None:
         self.status, self.status_at, self.heard, self.hung_up = status, now, now, False
         self.refused = False
+        self._sum_up()
+
+    def take(self, placement: Placement) -> None:
+        self.placement, self.place = placement, placement.node_rank
+        self._sum_up()
+
+    def _sum_up(self) -> None:
+        if self.placement:
+            is_current = self.placement.attempt == self.status.attempt
+            self.current = self.status if is_current else None
+            self.stage = self.status.stage if is_current else Stage.RUNNING
 
     def snapshot(self) -> NodeSnapshot:
         first = self.placement.first_rank if self.placement else 0
@@ -41,18 +55,6 @@ class Member:
     def node(self) -> NodeInfo:
         return self.status.node
 
-    @property
-    def stage(self) -> Stage:
-        if self.placement is None:
-            return Stage.CLEAR
-        return self.status.stage if self.current else Stage.RUNNING
-
-    @property
-    def current(self) -> NodeStatus | None:
-        """Its status, if that speaks of the attempt in which it was last placed."""
-        current = self.placement and self.placement.attempt == self.status.attempt
-        return self.status if current else None
-
 
 class Roster:
     def __init__(self, head: NodeInfo, head_has_ranks: bool = True) -> None:
@@ -60,6 +62,7 @@ class Roster:
         self._rankless = None if head_has_ranks else head.id
         self.members: dict[str, Member] = {}
         self._by_node_rank: dict[int, Member] = {}
+        self._placed: dict[str, Member] = {}
 
     @property
     def nodes(self) -> list[Member]:
@@ -72,11 +75,15 @@ class Roster:
 
     @property
     def placed(self) -> list[Member]:
-        return [member for member in self.members.values() if member.placement]
+        return list(self._placed.values())
+
+    @property
+    def has_spares(self) -> bool:
+        return self.size > len(self._placed)
 
     @property
     def spares(self) -> list[Member]:
-        return [member for member in self.nodes if not member.placement]
+        return [member for member in self.nodes if not member.placement] if self.has_spares else []
 
     def conflict(self, node: NodeInfo) -> str | None:
         """Why the node cannot be part of this job, and what to do about it."""
@@ -106,6 +113,7 @@ class Roster:
 
     def remove(self, member: Member) -> None:
         del self.members[member.node.id]
+        self._placed.pop(member.node.id, None)
         node_rank = member.node.node_rank
         if node_rank is not None and self._by_node_rank.get(node_rank) is member:
             del self._by_node_rank[node_rank]
@@ -157,8 +165,7 @@ class Roster:
         given: Counter[str] = Counter()
         for node_rank, member in enumerate(chosen):
             role = member.node.role
-            member.place = node_rank
-            member.placement = replace(
+            placement = replace(
                 job,
                 node_rank=node_rank,
                 nodes=len(chosen),
@@ -167,7 +174,9 @@ class Roster:
                 first_role_rank=given[role],
                 role_size=role_sizes[role],
             )
+            member.take(placement)
             given[role] += member.node.ranks
+        self._placed = {key: member for key, member in self.members.items() if member.placement}
 
     def _order(self, member: Member) -> tuple[int, int, str]:
         """The head, then survivors as they stood, then newcomers by name."""

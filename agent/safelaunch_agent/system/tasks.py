@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import threading
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from typing import Any, NoReturn, TypeVar
 
 T = TypeVar("T")
@@ -43,6 +43,14 @@ async def in_thread(function: Callable[..., T], *args: Any) -> T:
 
     threading.Thread(target=run, daemon=True).start()
     return await outcome
+
+
+async def with_pauses(items: Iterable[T], every: int = 256) -> AsyncIterator[T]:
+    """For long work on the loop. In a thread it would make each socket call wait for the GIL."""
+    for count, item in enumerate(items, 1):
+        yield item
+        if count % every == 0:
+            await asyncio.sleep(0)
 
 
 class InOrder:

@@ -27,12 +27,13 @@ class JobSnapshot:
                 for rank in node.ranks:
                     self.ranks[rank] = RankSnapshot(rank, Activity.UNREACHABLE, node.heard)
                 continue
+            offset = node.on_heads_clock(0)
             for each in node.status.still_ranks:
                 self.ranks[each.rank] = replace(
                     each,
-                    progress_at=node.on_heads_clock(each.progress_at),
-                    work_at=node.on_heads_clock(each.work_at),
-                    wait_at=node.on_heads_clock(each.wait_at),
+                    progress_at=each.progress_at + offset,
+                    work_at=each.work_at + offset,
+                    wait_at=each.wait_at + offset,
                 )
         self._settle_unrecorded_waits()
 

@@ -1,5 +1,6 @@
 """Groups the waiting ranks by what they wait in, and works out who is missing from each."""
 
+import functools
 import re
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from safelaunch_agent.model.waits import Wait, WaitKind, from_spans
 
 # These hold their peers up even in a collective that they have entered.
 INCAPABLE = {Activity.FROZEN, Activity.IN_KERNEL, Activity.UNREACHABLE, Activity.IN_DEBUGGER}
+NOT_WAITING = (*INCAPABLE, Activity.AT_BARRIER)
 # No member can complete these before all have begun, as the root of a broadcast can.
 END_TOGETHER = ("allreduce", "allgather", "reducescatter")
 # Each rank's evidence is up to two seconds old. After this long, all of it is true at once.
@@ -26,8 +28,9 @@ class SharedWait:
     @property
     def mismatched(self) -> bool:
         """Only once all are there: until then, calls that differ may yet turn out to fit."""
-        recorded = self.wait.sequence > 0 and all(each.recorded for each in self.present.values())
-        return recorded and not self.awaited and len(self.factions()) > 1
+        if self.awaited or not self.wait.sequence:
+            return False
+        return all(each.recorded for each in self.present.values()) and len(self.factions()) > 1
 
     def factions(self) -> list[list[int]]:
         """The ranks, by what they have called. The smallest group is first."""
@@ -39,6 +42,7 @@ class SharedWait:
         return sorted(factions.values(), key=len)
 
 
+@functools.lru_cache
 def family(operation: str) -> str:
     """NCCL has several names for what is one exchange on the wire."""
     return re.sub(r"_barrier|_base|_coalesced|_into_tensor|_tensor|_oop|_", "", operation.lower())
@@ -46,7 +50,7 @@ def family(operation: str) -> str:
 
 def is_waiting(snapshot: RankSnapshot) -> bool:
     """Not a rank that works on while a collective is pending, nor one whose own GPU lags."""
-    if snapshot.activity in (*INCAPABLE, Activity.AT_BARRIER):
+    if snapshot.activity in NOT_WAITING:
         return False
     waits = [wait for wait in snapshot.waits if not wait.queued]
     if not waits:
@@ -73,7 +77,9 @@ def find_shared_waits(job: JobSnapshot) -> dict[Hashable, SharedWait]:
     for rank, snapshot in waiting.items():
         begun = [wait for wait in snapshot.waits if not wait.queued]
         for wait in [wait for wait in begun if wait.kind is not WaitKind.UNKNOWN] or begun:
-            shared_waits.setdefault(key_of(snapshot, wait), SharedWait(wait)).present[rank] = wait
+            if (key := key_of(snapshot, wait)) not in shared_waits:
+                shared_waits[key] = SharedWait(wait)
+            shared_waits[key].present[rank] = wait
     by_group_rank = {
         each.group_rank: rank for rank, each in job.ranks.items() if each.group_rank is not None
     }

@@ -12,8 +12,9 @@ from safelaunch_agent.model.incidents import Incident
 from safelaunch_agent.model.instructions import Say
 from safelaunch_agent.model.messages import StackRequest
 from safelaunch_agent.model.node_snapshot import NodeSnapshot
+from safelaunch_agent.model.pace import Pace
 from safelaunch_agent.model.rank_snapshot import Activity
-from safelaunch_agent.model.timeouts import Timeouts
+from safelaunch_agent.model.stacks import fold
 from safelaunch_agent.model.wording import SPARED
 
 SILENT_AFTER = 3.0  # three beats, at their slowest
@@ -23,8 +24,11 @@ RECOVERED_AFTER = 3.0  # evidence may be missing for a moment while a rank holds
 
 
 class HangWatch:
-    def __init__(self, timeouts: Timeouts) -> None:
-        self._timeouts = timeouts
+    def __init__(self, pace: Pace) -> None:
+        self.pace = pace
+        self._timeouts = pace.timeouts
+        self.stalls: list[Stall] = []
+        self._next_review = float("-inf")
         self.probing = False  # some rank has waited for long, so all are to say where they stand
         self.stack_request: StackRequest | None = None
         self._stack_requests = 0
@@ -48,17 +52,27 @@ class HangWatch:
         """And has not taken it back."""
         return self._warned_of is not None
 
+    def is_due(self, now: float) -> bool:
+        return self.stack_request is not None or now - self.pace.evidence_lag >= self._next_review
+
+    @property
+    def _silent_after(self) -> float:
+        return SILENT_AFTER + 2 * self.pace.slack
+
     def review(self, nodes: Sequence[NodeSnapshot], now: float) -> Say | Incident | None:
         """An incident ends the attempt."""
         timeouts = self._timeouts
-        job = JobSnapshot(nodes, now, SILENT_AFTER)
-        if self.stack_request and not self._is_answered(self.stack_request, nodes, job):
+        now -= self.pace.evidence_lag  # whatever had changed by then has been told
+        # A review goes through every rank, so a large job has fewer.
+        self._next_review = now + timeouts.beat_interval / 2.5 + self.pace.slack
+        if self.stack_request and not self._is_answered(self.stack_request, nodes, now):
             return None
         if self._breach:
             incident = self._judge_again(*self._breach, answers=nodes)
             return self._spare(incident, now) if timeouts.only_warns else incident
+        job = JobSnapshot(nodes, now, self._silent_after)
         self._excuse_suspension(job)
-        stalls = find_stalls(job)
+        stalls = self.stalls = find_stalls(job)
         # A rank that falls silent may still wait: NCCL's watchdog takes the GIL before it aborts.
         self.probing = any(
             each.waits or (self.probing and not each.answers)
@@ -71,7 +85,8 @@ class HangWatch:
         elif breach:
             self._breach = breach, nodes, now
             self._ask(now, fatal=not timeouts.only_warns)
-            return None
+            takes_long = self.pace.slack and not timeouts.only_warns
+            return Say(f"ending the job, once the stacks are in: {breach}") if takes_long else None
         return self._warn(job, stalls)
 
     def _ask(self, now: float, fatal: bool) -> None:
@@ -79,11 +94,11 @@ class HangWatch:
         self.stack_request, self._asked_at = StackRequest(self._stack_requests, fatal), now
 
     def _is_answered(
-        self, stack_request: StackRequest, nodes: Sequence[NodeSnapshot], job: JobSnapshot
+        self, stack_request: StackRequest, nodes: Sequence[NodeSnapshot], now: float
     ) -> bool:
-        audible = (node for node in nodes if node.heard >= self._asked_at - STACKS_LIMIT)
+        audible = (node for node in nodes if node.heard >= self._asked_at - self._silent_after)
         answered = all(node.status.stacks_taken == stack_request.number for node in audible)
-        return answered or job.now - self._asked_at >= STACKS_LIMIT
+        return answered or now - self._asked_at >= STACKS_LIMIT + self.pace.slack
 
     def _judge_again(
         self,
@@ -93,8 +108,8 @@ class HangWatch:
         answers: Sequence[NodeSnapshot],
     ) -> Incident:
         """Judged as things stood before the stacks were taken, which continues a stopped rank."""
-        job = JobSnapshot(nodes, then, SILENT_AFTER)
-        job.stacks = JobSnapshot(answers, then).stacks
+        job = JobSnapshot(nodes, then, self._silent_after)
+        job.stacks = fold(each for node in answers for each in node.status.stacks)
         found = limits.find_breach(job, find_stalls(job), self._timeouts.hang, self._excused)
         return found or breach
 
@@ -116,12 +131,15 @@ class HangWatch:
         now, timeouts = job.now, self._timeouts
         stacks_taken, self.stack_request = self.stack_request is not None, None
         idlers, idle_since = limits.find_idlers(job, stalls)
+        began = [max(limits.stalled_since(stall, job), self._excused) for stall in stalls]
+        if (limit := min(began, default=now) + timeouts.hang) > now:
+            self._next_review = min(self._next_review, limit)
         notable = [
             stall
-            for stall in stalls
+            for stall, stalled_since in zip(stalls, began, strict=True)
             if stall.escapers
             or now - max(stall.since, self._excused) >= timeouts.hang_warning
-            or now - max(limits.stalled_since(stall, job), self._excused) >= timeouts.hang / 2
+            or now - stalled_since >= timeouts.hang / 2
         ]
         idle_limit = min(timeouts.hang / 2, timeouts.hang_warning)
         idle = bool(idlers) and now - max(idle_since, self._excused) >= idle_limit

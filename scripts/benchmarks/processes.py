@@ -1,0 +1,42 @@
+"""Child processes that each play many nodes, and answer the benchmark's commands."""
+
+import contextlib
+import multiprocessing
+import time
+from collections.abc import Callable, Iterable, Iterator
+from multiprocessing.connection import Connection
+
+GIVE_UP_AFTER = 120
+
+
+class TookTooLong(Exception):
+    pass
+
+
+@contextlib.contextmanager
+def started(target: Callable, arguments: Iterable[tuple]) -> Iterator[list[Connection]]:
+    """Each gets its end of a pipe as the last argument, and says there when it is ready."""
+    children, processes = [], []
+    try:
+        for own in arguments:
+            ours, theirs = multiprocessing.Pipe()
+            processes.append(multiprocessing.Process(target=target, args=(*own, theirs)))
+            processes[-1].start()
+            theirs.close()
+            children.append(ours)
+        for child in children:
+            child.recv()
+        yield children
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+
+
+def ask(children: list[Connection], *command: object) -> list:
+    deadline = time.monotonic() + GIVE_UP_AFTER
+    for child in children:
+        child.send(command)
+    if not all(child.poll(max(deadline - time.monotonic(), 0)) for child in children):
+        raise TookTooLong
+    return [child.recv() for child in children]

@@ -1,0 +1,44 @@
+"""Runs large jobs to each kind of end, and prints what they cost."""
+
+from benchmarks.scale import Cost, large_job
+
+SIZES = (256, 1024, 4096, 16384)
+
+
+def print_growth() -> None:
+    print("\n| Nodes | Joined | Head's CPU between | Ended | `status` | `stacks` | Head busy |")
+    print("|---" * 7 + "|")
+    for nodes in SIZES:
+        with large_job(nodes) as job:
+            job.train(5)
+            steady = job.train(20)
+            looks = job.ctl("status"), job.ctl("stacks")
+            ended = job.finish()
+        silence = max(each.longest_silence for each in (steady, *looks, ended))
+        cells = (
+            _with_cpu(job.joined),
+            f"{steady.heads_cpu / steady.seconds:.1%}",
+            *map(_with_cpu, (ended, *looks)),
+            f"{silence:.2f} s",
+        )
+        print(f"| {nodes:,} | {' | '.join(cells)} |", flush=True)
+
+
+def print_troubles(nodes: int = SIZES[-1]) -> None:
+    with large_job(nodes) as job:
+        job.train(3)
+        ended = job.terminate()
+    print(f"\nAfter SIGTERM no node of {nodes:,} is taken for lost: {_with_cpu(ended)}", flush=True)
+    with large_job(nodes) as job:
+        job.train(3)
+        limit = job.stall()
+        ended = job.wait_for_verdict()
+    assert any(f"rank {job.culprit} on" in line for _, line in job.lines), "it is not named"
+    print(f"A hang, with the head busy for at most {ended.longest_silence:.1f} s at a time.")
+    print("Its log, with the seconds since --hang-timeout was over:")
+    for moment, line in job.lines:
+        print(f"{moment - limit:6.1f} {line}")
+
+
+def _with_cpu(cost: Cost) -> str:
+    return f"{cost.seconds:.1f} s ({cost.heads_cpu:.2g})"
