@@ -1,6 +1,7 @@
 import shutil
 import signal
 import tempfile
+import zlib
 from pathlib import Path
 
 import pytest
@@ -15,17 +16,38 @@ def pytest_addoption(parser):
     parser.addoption(
         "--quick", action="store_true", help="only the pure tests, and those that are marked quick"
     )
+    parser.addoption("--all", action="store_true", help="also what CI has no time for")
 
 
 def pytest_collection_modifyitems(config, items):
     """Whatever starts a process does so through `lab`, so a test without one is pure."""
-
-    def is_slow(item):
-        return "lab" in item.fixturenames and not item.get_closest_marker("quick")
-
+    slow = [
+        each
+        for each in items
+        if "lab" in each.fixturenames and not each.get_closest_marker("quick")
+    ]
+    was_chosen = config.getoption("keyword") or config.args_source is config.ArgsSource.ARGS
     if config.getoption("quick"):
-        config.hook.pytest_deselected(items=[each for each in items if is_slow(each)])
-        items[:] = [each for each in items if not is_slow(each)]
+        left_out = set(slow)
+    elif config.getoption("all") or was_chosen:
+        return
+    else:
+        left_out = set(_beyond_ci(slow))
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [each for each in items if each not in left_out]
+
+
+def _beyond_ci(items):
+    """Long tests, and two in three cases of each test whose jobs import torch."""
+    cases = {}
+    for item in items:
+        if item.get_closest_marker("long"):
+            yield item
+        elif item.get_closest_marker("torch", fresh_torch).args != ("absent",):
+            cases.setdefault(item.nodeid.partition("[")[0], []).append(item)
+    for test, own in cases.items():
+        first = zlib.crc32(test.encode()) % min(len(own), 3)  # or all would skip the same fixtures
+        yield from (each for each in own if each not in own[first::3])
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -4,7 +4,7 @@ import contextlib
 import multiprocessing
 import time
 from collections.abc import Callable, Iterable, Iterator
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 
 GIVE_UP_AFTER = 120
 
@@ -37,6 +37,9 @@ def ask(children: list[Connection], *command: object) -> list:
     deadline = time.monotonic() + GIVE_UP_AFTER
     for child in children:
         child.send(command)
-    if not all(child.poll(max(deadline - time.monotonic(), 0)) for child in children):
-        raise TookTooLong
-    return [child.recv() for child in children]
+    answers: dict[Connection, object] = {}
+    while silent := [child for child in children if child not in answers]:
+        if not (ready := wait(silent, deadline - time.monotonic())):
+            raise TookTooLong
+        answers |= {child: child.recv() for child in ready}
+    return list(answers.values())

@@ -29,6 +29,11 @@ from safelaunch_agent.net import named_port
 
 COHORT = 64
 NODES_PER_PROCESS = 4096  # each takes four descriptors
+HEADS_RANK = """
+import safelaunch, select
+while not select.select([0], [], [], 0.2)[0]:
+    safelaunch.heartbeat()
+"""
 SAFELAUNCH = str(Path(sys.executable).with_name("safelaunch"))
 
 
@@ -48,7 +53,7 @@ class LargeJob:
             [
                 *(SAFELAUNCH, f"--nnodes={nodes}", f"--rdzv-endpoint={HOST}:{port}"),
                 *("--rdzv-backend=c10d", f"--hang-timeout={TIMEOUTS.hang}"),
-                *(f"--report={self._report}", "--no-python", "cat"),
+                *(f"--report={self._report}", "--no-python", sys.executable, "-c", HEADS_RANK),
             ],
             stdin=subprocess.PIPE,
             stderr=subprocess.PIPE,

@@ -10,10 +10,12 @@ import os
 import random
 import resource
 import signal
+import socket
 import time
 from functools import partial
 from multiprocessing.connection import Connection
 
+import msgspec
 import zmq
 from msgspec.structs import replace
 
@@ -22,7 +24,7 @@ from safelaunch_agent.model import events
 from safelaunch_agent.model import instructions as do
 from safelaunch_agent.model.ctl_messages import CtlQuery
 from safelaunch_agent.model.incidents import Verdict
-from safelaunch_agent.model.messages import Directive, NodeInfo, NodeStatus
+from safelaunch_agent.model.messages import Directive, Greeting, NodeInfo, NodeStatus
 from safelaunch_agent.model.stacks import Stacks
 from safelaunch_agent.model.timeouts import Timeouts
 from safelaunch_agent.net import named_port
@@ -45,14 +47,14 @@ class Cohort:
         self._queries = 0
         self._statuses: list[NodeStatus] = []
         self.ranks: SimulatedRanks | None = None
-        self.started = asyncio.Event()
+        self.connected, self.started = asyncio.Event(), asyncio.Event()
         self.verdict: asyncio.Future[Verdict] = asyncio.Future()
 
     async def run(self, port: int, keys: Keys) -> None:
-        for index in range(len(self._infos)):  # each knocks as `HeadSearch` does
-            control = HOST, (await named_port.fetch_greeting(HOST, port)).control_port
-            assert await named_port.try_connecting(*control) is None
+        for index in range(len(self._infos)):
+            control = _find_head(port)
             self._sockets.append(NodeSocket(control, keys, partial(self._hear, index), self._ask))
+        self.connected.set()
         self._node = Node(self._infos[0], "head", TIMEOUTS, [signal.SIGTERM], time.monotonic())
         while not self.verdict.done():
             if self.ranks:
@@ -82,10 +84,10 @@ class Cohort:
 
     async def _answer(self, query: CtlQuery) -> None:
         answer = await self.ranks.answer(query)
-        for index, (info, socket) in enumerate(zip(self._infos, self._sockets, strict=True)):
+        for index, (info, to_head) in enumerate(zip(self._infos, self._sockets, strict=True)):
             by = RANKS * index
             ranks, stacks = _moved(answer.ranks, by), _moved_stacks(answer.stacks, by)
-            socket.send(replace(answer, node_id=info.id, ranks=ranks, stacks=stacks))
+            to_head.send(replace(answer, node_id=info.id, ranks=ranks, stacks=stacks))
 
     def _flush(self) -> None:
         news, self._events = self._events, []
@@ -106,8 +108,17 @@ class Cohort:
     def _send(self, status: NodeStatus) -> None:
         if not self._statuses or self._statuses[0].serial != status.serial:
             self._statuses = [_as_from(status, *each) for each in enumerate(self._infos)]
-        for own, socket in zip(self._statuses, self._sockets, strict=True):
-            socket.send(replace(own, clock=status.clock))
+        for own, to_head in zip(self._statuses, self._sockets, strict=True):
+            to_head.send(replace(own, clock=status.clock))
+
+
+def _find_head(port: int) -> tuple[str, int]:
+    """With the connections that `HeadSearch` makes, at a fraction of its cost."""
+    with socket.create_connection((HOST, port), named_port.TIMEOUT) as named:
+        named.sendall(named_port.GREETING_REQUEST)
+        greeting = msgspec.json.decode(named.recv(4096)[8:], type=Greeting)
+    socket.create_connection((HOST, greeting.control_port), named_port.TIMEOUT).close()
+    return HOST, greeting.control_port
 
 
 def _as_from(status: NodeStatus, index: int, info: NodeInfo) -> NodeStatus:
@@ -152,6 +163,7 @@ async def _obey(blocks: list[range], nodes: int, port: int, parent: Connection) 
         for cohort in cohorts:
             if verb == "join":
                 spawn(cohort.run(port, keys))
+                await cohort.connected.wait()
             elif verb == "terminate":
                 cohort.post(events.Signalled(signal.SIGTERM))
             elif verb != "wait":

@@ -27,7 +27,7 @@ IN_STEP, IN_LOADER = _threads(40, "step"), _threads(17, "next_batch")
 class SimulatedRanks:
     def __init__(self, placement: Placement, post: Callable[..., None]) -> None:
         self._first, self._post = placement.first_rank, post
-        self._members = ((1, placement.world_size, 1),)  # rank 0 is the head's, and only waits
+        self._members = ((1, placement.world_size, 1),)  # rank 0 is the head's real one
         self._training = True
         self._stalled_at: int | None = None
         self._culprit: int | None = None

@@ -12,7 +12,7 @@ import sys
 import pytest
 
 from cases.odd_scripts.catalogue import SCRIPTS
-from harness import Nodes
+from harness import Nodes, without_torch
 
 # Our warnings of a long wait; and lines of torch's, which have times and pids.
 NOT_THE_SCRIPTS = (
@@ -51,16 +51,21 @@ def outcome(job, folder):
     return codes, lines, {each.relative_to(folder): each.read_bytes() for each in files}
 
 
-@pytest.mark.parametrize("name", SCRIPTS)
-def test_same_as_under_torchrun(lab, name):
+def as_case(name):
+    needs_torch = ALWAYS_TORCHRUN or SCRIPTS[name].stem == "collectives"
+    is_bare = not needs_torch and name not in ALSO_UNDER_TORCHRUN
+    return pytest.param(name, is_bare, id=name, marks=[without_torch] * is_bare)
+
+
+@pytest.mark.parametrize(("name", "is_bare"), list(map(as_case, SCRIPTS)))
+def test_same_as_under_torchrun(lab, name, is_bare):
     lab.env["OMP_NUM_THREADS"] = "1"
     (theirs := lab.folder / "theirs").mkdir()
     (ours := lab.folder / "ours").mkdir()
-    if ALWAYS_TORCHRUN or SCRIPTS[name].stem == "collectives" or name in ALSO_UNDER_TORCHRUN:
-        reference = launch(lab, "torch.distributed.run", name, theirs)
-    else:
-        lab.hide_torch()
+    if is_bare:
         reference = start_bare(lab, name, theirs)
+    else:
+        reference = launch(lab, "torch.distributed.run", name, theirs)
     job = launch(lab, "safelaunch", name, ours)
     expected, seen = outcome(reference, theirs), outcome(job, ours)
     for torchruns in lab.temp.glob("torchelastic_*"):

@@ -31,6 +31,7 @@ def set_limit(slurm, job, minutes):
 
 
 @fresh_torch
+@pytest.mark.long
 def test_the_example_goes_through_two_requeues_to_the_weights_of_an_unbroken_run(slurm):
     lab = slurm.lab
     shutil.copy(ROOT / "examples/resumable.py", lab.folder)

@@ -1,6 +1,7 @@
 """Runs the coordinator, and carries out what it asks of the sockets and the store."""
 
 import asyncio
+import gc
 import signal
 import socket
 import time
@@ -46,6 +47,7 @@ from safelaunch_agent.net.named_port import Greeter
 from safelaunch_agent.output import metrics
 from safelaunch_agent.output.console import Console
 from safelaunch_agent.output.report_file import ReportFile
+from safelaunch_agent.probes import tcp_traffic
 from safelaunch_agent.process.guard import Guard
 from safelaunch_agent.process.store import Store
 from safelaunch_agent.protocol.coordinator import Coordinator
@@ -85,6 +87,8 @@ class Head:
         self._writing: asyncio.Task[None] | None = None
 
         rendezvous, recovery = spec.rendezvous, spec.recovery
+        # Each round of statuses replaces objects for every node, and those hold no cycles.
+        gc.set_threshold(max(gc.get_threshold()[0], 20 * rendezvous.min_nodes))
         only_on = ip.loopback_for(rendezvous.host) if rendezvous.loopback_only else None
         self._shares_port = rendezvous.static
         self._store_listener = listener if listener and rendezvous.static else ip.listen(0, only_on)
@@ -133,11 +137,12 @@ class Head:
         self._greeter: Greeter | None = None
         if listener and (rendezvous.max_nodes > 1 or recovery):
             port = self._socket.listen(only_on)
+            tcp_traffic.served_ports.add(port)
             sealed = keys.sealed_secret if keys else None
             greeting = Greeting(
                 PROTOCOL_VERSION, info.job_id, info.id, info.host, port, bool(keys), sealed
             )
-            self._greeter = Greeter(listener, greeting)
+            self._greeter = Greeter(listener, greeting, self._socket.is_crowded)
             self._greeter.open()
         self._recovery = RecoveryHead(spec, recovery, self.post) if recovery else None
 

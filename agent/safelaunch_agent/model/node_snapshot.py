@@ -1,12 +1,11 @@
 """What the head knows of one node in the present attempt."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from safelaunch_agent.model.messages import NodeStatus
 
 
-@dataclass(frozen=True)
-class NodeSnapshot:
+class NodeSnapshot(Struct, frozen=True):
     host: str
     ranks: range
     status: NodeStatus

@@ -37,6 +37,11 @@ class Pace:
         """How long a node may keep to itself what has changed in its still ranks."""
         return self.slack / 4
 
+    @property
+    def longest_step(self) -> float:
+        """Of ranks that stand still for less, and wait for nobody, the head would say nothing."""
+        return min(self.timeouts.hang / 4, self.timeouts.hang_warning / 2, 30.0)
+
     def silence_limit(self, impatient: bool) -> float:
         limit = self.timeouts.heartbeat
         return min(limit, IMPATIENT_SILENCE + 2 * self.slack) if impatient else limit

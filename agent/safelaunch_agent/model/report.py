@@ -141,6 +141,6 @@ def _lines(frames: Sequence[Frame]) -> list[Line]:
 
 
 def _rounded(moments: dict[str, float], offset: float) -> dict[str, float]:
-    return {
-        step: round(moments[step] + offset, 3) for step in sorted(moments, key=moments.__getitem__)
-    }
+    in_order = sorted(moments, key=moments.__getitem__)
+    # `round(time, 3)` goes by way of text, and took most of a large report's time.
+    return {step: round(1000 * (moments[step] + offset)) / 1000 for step in in_order}

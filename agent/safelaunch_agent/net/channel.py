@@ -30,10 +30,9 @@ Received = TypeVar("Received")
 Socket: TypeAlias = "zmq.Socket[bytes]"
 
 _HAS_IPV6 = sockets.has_dualstack_ipv6()
-_EVENTS, _POLLIN, _MORE = zmq.EVENTS, int(zmq.POLLIN), int(zmq.SNDMORE | zmq.DONTWAIT)
-_LAST = int(zmq.DONTWAIT)
+_AT_ONCE, _MORE = int(zmq.DONTWAIT), int(zmq.SNDMORE | zmq.DONTWAIT)
 _send: Callable[..., object] = zmq.backend.Socket.send  # past pyzmq's conveniences
-_get: Callable[..., Any] = zmq.backend.Socket.get
+_receive: Callable[..., zmq.Frame] = zmq.backend.Socket.recv
 
 
 def tcp_address(host: str, port: int) -> str:
@@ -78,12 +77,13 @@ class Reader:
     def _drain(self) -> None:
         socket, self._due = self._socket, True
         for _ in range(BATCH):
-            if socket.closed or not _get(socket, _EVENTS) & _POLLIN:
+            try:
+                frames = [_receive(socket, _AT_ONCE, False)]
+            except zmq.ZMQError:  # there is no more, or the socket has been closed
                 self._due = False
                 return
-            frames = [socket.recv(copy=False)]
             while frames[-1].more:
-                frames.append(socket.recv(copy=False))
+                frames.append(_receive(socket, _AT_ONCE, False))
             self._deliver(frames)
         self._loop.call_soon(self._drain)
 
@@ -118,7 +118,7 @@ class Channel(Generic[Received]):
             try:
                 if route:
                     _send(self.socket, route, _MORE)
-                _send(self.socket, body, _LAST)
+                _send(self.socket, body, _AT_ONCE)
             except zmq.Again:
                 pass
             self._reader.look_soon()

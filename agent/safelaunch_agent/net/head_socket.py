@@ -9,7 +9,7 @@ from safelaunch_agent.model.ctl_messages import CtlRequest, NodeAnswer
 from safelaunch_agent.model.events import HungUp
 from safelaunch_agent.model.messages import Downward, NodeInfo, NodeStatus, TurnedAway, Upward
 from safelaunch_agent.model.wording import printable
-from safelaunch_agent.net import encryption
+from safelaunch_agent.net import encryption, ip
 from safelaunch_agent.net.channel import Channel, Reader, tcp_address
 from safelaunch_agent.net.node_socket import IN_PROCESS
 from safelaunch_agent.system import clock
@@ -35,11 +35,14 @@ class HeadSocket:
         self._members = members
         self._channel: Channel[Upward] = Channel(zmq.ROUTER, Upward, self._receive, MOST_PER_SECOND)
         self._channel.socket.bind(IN_PROCESS)
-        self._channel.watch(zmq.EVENT_DISCONNECTED | BAD_HANDSHAKE, self._on_event)
+        self._channel.watch(
+            zmq.EVENT_LISTENING | zmq.EVENT_DISCONNECTED | BAD_HANDSHAKE, self._on_event
+        )
         self._authenticator: Reader | None = None
         self._routes: dict[str, bytes] = {}
         self._connections: dict[object, str] = {}
         self._next_notice = 0.0
+        self._listener_fd: int | None = None
 
     def listen(self, only_on: str | None) -> int:
         control = self._channel.socket
@@ -49,6 +52,10 @@ class HeadSocket:
             self._authenticator = encryption.secure_server(control, self._keys)
         control.bind(tcp_address(only_on or "*", 0))
         return int(control.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
+
+    def is_crowded(self) -> bool:
+        """With nodes that wait to be let in."""
+        return self._listener_fd is not None and ip.is_crowded(self._listener_fd)
 
     def send(self, node_id: str, message: Downward) -> None:
         if route := self._routes.get(node_id):
@@ -60,7 +67,12 @@ class HeadSocket:
             self._authenticator.close()
 
     def _receive(self, frame: zmq.Frame, message: Upward) -> None:
-        if isinstance(message, TurnedAway):
+        if isinstance(message, NodeStatus):
+            if self._routes.get(message.node.id) == frame.bytes:
+                self._deliver(message)
+            else:
+                self._connect(frame, message)
+        elif isinstance(message, TurnedAway):
             self._complain(printable(f"{message.host} was turned away: {message.why}"))
         elif isinstance(message, CtlRequest | NodeAnswer):
             if (
@@ -68,12 +80,8 @@ class HeadSocket:
                 and self._routes.get(message.node_id) == frame.bytes
             ):
                 self._deliver(message)
-        elif (
-            not isinstance(message, NodeStatus) or self._routes.get(message.node.id) == frame.bytes
-        ):
-            self._deliver(message)
         else:
-            self._connect(frame, message)
+            self._deliver(message)
 
     def _connect(self, frame: zmq.Frame, status: NodeStatus) -> None:
         node = status.node
@@ -88,7 +96,9 @@ class HeadSocket:
             self._connections[frame.get(zmq.SRCFD)] = node.id
 
     def _on_event(self, event: int, descriptor: int) -> None:
-        if event & BAD_HANDSHAKE:
+        if event == zmq.EVENT_LISTENING:
+            self._listener_fd = descriptor
+        elif event & BAD_HANDSHAKE:
             if self._keys:
                 self._complain(
                     "a connection was turned away, most likely for a wrong or missing secret"

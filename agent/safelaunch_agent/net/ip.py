@@ -2,7 +2,9 @@
 
 import errno
 import ipaddress
+import os
 import socket
+import struct
 
 import psutil
 
@@ -60,6 +62,14 @@ def listen(port: int, only_on: str | None = None) -> socket.socket:
             ("::", port), family=socket.AF_INET6, backlog=BACKLOG, dualstack_ipv6=True
         )
     return socket.create_server(("0.0.0.0", port), backlog=BACKLOG)
+
+
+def is_crowded(listener_fd: int) -> bool:
+    """Whether its backlog is a quarter full."""
+    with socket.socket(fileno=os.dup(listener_fd)) as listener:
+        info = listener.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 32)
+    waiting, room = struct.unpack_from("=II", info, 24)
+    return bool(4 * waiting > room)
 
 
 def is_busy(error: OSError) -> bool:

@@ -9,6 +9,7 @@ import asyncio
 import contextlib
 import socket
 import struct
+from collections.abc import Callable
 
 import msgspec
 
@@ -21,6 +22,7 @@ GREETING_KEY = b"/safelaunch/greeting"
 TIMEOUT = 5.0
 LONGEST_GREETING = 4096
 BATCH = 64
+PAUSE = 0.05
 
 _LENGTH = struct.Struct("=Q")
 _VALIDATE, _SET, _GET = struct.pack("=BI", 0, 0x3C85F7CE), b"\x01", b"\x03"
@@ -39,8 +41,16 @@ class ForeignStore(Exception):
 
 
 class Greeter:
-    def __init__(self, listener: socket.socket, greeting: Greeting) -> None:
+    def __init__(
+        self, listener: socket.socket, greeting: Greeting, is_crowded: Callable[[], bool]
+    ) -> None:
+        """While the control port `is_crowded`, nodes wait here, where they know to try again.
+
+        There they would take a full backlog for a firewall, or a slow handshake for a wrong secret.
+        """
         self.listener = listener
+        self._is_crowded = is_crowded
+        self._pause: asyncio.TimerHandle | None = None
         self._greeting = greeting
         self._callers: dict[socket.socket, tuple[bytes, asyncio.TimerHandle]] = {}
         self._most_callers = linux.descriptor_limit() // 4
@@ -52,20 +62,29 @@ class Greeter:
 
     def make_way_for_store(self) -> None:
         """Leaves the greeting in the backlog, as the first request that the store will read."""
-        self._loop.remove_reader(self.listener)
+        self._stop_accepting()
         request = _VALIDATE + _SET + _sized(GREETING_KEY)
         address = ip.own_address(self.listener)
         with contextlib.suppress(OSError), socket.create_connection(address, timeout=1) as store:
             store.sendall(request + _sized(msgspec.json.encode(self._greeting)))
 
     def close(self) -> None:
-        self._loop.remove_reader(self.listener)
+        self._stop_accepting()
         self.listener.close()
         for caller in list(self._callers):
             self._hang_up(caller)
 
+    def _stop_accepting(self) -> None:
+        self._loop.remove_reader(self.listener)
+        if self._pause:
+            self._pause.cancel()
+
     def _accept(self) -> None:
         with contextlib.suppress(OSError):
+            if self._is_crowded():
+                self._stop_accepting()
+                self._pause = self._loop.call_later(PAUSE, self.open)
+                return
             for _ in range(BATCH):
                 caller, _ = self.listener.accept()
                 caller.setblocking(False)

@@ -9,6 +9,8 @@ NETLINK_SOCK_DIAG = 4
 SOCK_DIAG_BY_FAMILY = 20
 DUMP_REQUEST = 0x301
 INET_DIAG_INFO = 2
+INET_DIAG_REQ_BYTECODE = 1
+JUMP, SOURCE_PORT_AT_LEAST, SOURCE_PORT_AT_MOST = 1, 2, 3
 ALL_BUT_LISTENING = 0xFFFFFFFF & ~(1 << 10)
 
 MESSAGE_HEADER = struct.Struct("=IHHII")
@@ -16,6 +18,10 @@ ATTRIBUTE_HEADER = struct.Struct("=HH")
 REQUEST = struct.Struct("=BBBxI48x")  # inet_diag_req_v2
 REPLY = struct.Struct("=60xI4xI")  # inet_diag_msg: idiag_wqueue, idiag_inode
 BYTE_COUNTS = struct.Struct("=120xQQ")  # tcp_info: bytes_acked, bytes_received
+OPERATION = struct.Struct("=BBH")  # inet_diag_bc_op: a test, and how far to jump on yes and on no
+
+# The head's and the store's. Each has a socket for every node or rank, and none is a rank's own.
+served_ports: set[int] = set()
 
 
 def bytes_by_inode() -> dict[int, tuple[int, int]]:
@@ -33,6 +39,9 @@ def bytes_by_inode() -> dict[int, tuple[int, int]]:
 
 def _dump(family: int) -> Iterator[bytes]:
     request = REQUEST.pack(family, socket.IPPROTO_TCP, 1 << (INET_DIAG_INFO - 1), ALL_BUT_LISTENING)
+    if program := _filter_out(served_ports):
+        size = ATTRIBUTE_HEADER.size + len(program)
+        request += ATTRIBUTE_HEADER.pack(size, INET_DIAG_REQ_BYTECODE) + program
     length = MESSAGE_HEADER.size + len(request)
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, NETLINK_SOCK_DIAG) as kernel:
         kernel.send(MESSAGE_HEADER.pack(length, SOCK_DIAG_BY_FAMILY, DUMP_REQUEST, 0, 0) + request)
@@ -41,6 +50,19 @@ def _dump(family: int) -> Iterator[bytes]:
                 if kind != SOCK_DIAG_BY_FAMILY:  # the end, or an error
                     return
                 yield reply
+
+
+def _filter_out(ports: set[int]) -> bytes:
+    """A program for the kernel, which drops a socket if that jumps past its end."""
+    program = b""
+    for port in tuple(ports):
+        operations = [
+            *((SOURCE_PORT_AT_LEAST, 8, 20), (0, 0, port)),
+            *((SOURCE_PORT_AT_MOST, 8, 12), (0, 0, port)),
+            (JUMP, 4, len(program) + 8),
+        ]
+        program = b"".join(OPERATION.pack(*each) for each in operations) + program
+    return program
 
 
 def _records(data: bytes, header: struct.Struct) -> Iterator[tuple[int, bytes]]:

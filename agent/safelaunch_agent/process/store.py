@@ -12,8 +12,9 @@ from typing import NoReturn
 from safelaunch_agent.model.events import StoreExited, StoreSeen
 from safelaunch_agent.model.timeouts import IMPATIENT_SILENCE, Timeouts
 from safelaunch_agent.model.wording import describe_end
+from safelaunch_agent.net import ip
 from safelaunch_agent.output.console import Console
-from safelaunch_agent.probes import procfs
+from safelaunch_agent.probes import procfs, tcp_traffic
 from safelaunch_agent.process.guard import Guard, SpawnError
 from safelaunch_agent.process.guard_messages import ForkStore
 from safelaunch_agent.process.store_process import StoreConfig
@@ -35,6 +36,7 @@ class Store:
         """A standby is the next attempt's store, forked in advance."""
         self._guard = guard
         self._listener = listener
+        tcp_traffic.served_ports.add(ip.port_of(listener))
         self._patience = timeouts.longest_shutdown + IMPATIENT_SILENCE
         self._look_interval = 2 * timeouts.beat_interval  # at most half of the limit on a stop
         self._keeps_standby = keeps_standby

@@ -19,6 +19,7 @@ class Membership:
     def __init__(self, state: JobState) -> None:
         self._state = state
         self._signalled_at: dict[str, float] = {}
+        self._next_look = state.now
 
     def take_heartbeat(self, status: NodeStatus) -> bool:
         """The short way, for a status with nothing new. Still ranks keep until the next review."""
@@ -73,6 +74,9 @@ class Membership:
 
     def drop_silent_nodes(self) -> None:
         state = self._state
+        if state.now < self._next_look:
+            return
+        self._next_look = state.now + state.pace.slack / 8
         impatient = state.stop_signal is not None or state.phase is Phase.FINISHED
         recently = state.now - state.pace.silence_limit(impatient=True)
         members = state.roster.members.values()

@@ -105,7 +105,8 @@ class Node:
         if news:
             if self._ranks:
                 self._drive(self._ranks, now)
-            if status := self._statuses.due(self._status(), self._pace, now):
+            probing = self._directive.probing
+            if status := self._statuses.due(self._status(), self._pace, probing, now):
                 self._out.append(SendStatus(status))
             if self._verdict and not self._ranks:
                 self._out.append(Exit(self._verdict))

@@ -13,9 +13,9 @@ class Statuses:
         self._sent_at = now
         self._serial = 0
 
-    def due(self, status: NodeStatus, pace: Pace, now: float) -> NodeStatus | None:
+    def due(self, status: NodeStatus, pace: Pace, probing: bool, now: float) -> NodeStatus | None:
         sent, since = self._sent, now - self._sent_at
-        if pace.slack and _only_in_a_step(status, now - pace.slack):
+        if pace.slack and not probing and _only_in_a_step(status, now - pace.longest_step):
             status = replace(status, still_ranks=())
         if status == sent and since < pace.interval:
             return None

@@ -17,10 +17,13 @@ def deadlocked(
     job: JobSnapshot, shared_waits: Mapping[Hashable, SharedWait], heed_ways_out: bool = True
 ) -> set[int]:
     """Start from all that may be stuck, and free each for which any wait could still end."""
-    stuck = {rank for rank, each in job.ranks.items() if _may_be_stuck(each, job.now)}
-    stuck -= {rank for rank in stuck if heed_ways_out and job.ranks[rank].way_out}
     ended = {rank for rank, each in job.ranks.items() if each.activity is Activity.ENDED}
     mismatched = {key for key, shared in shared_waits.items() if shared.mismatched}
+    absent = {rank for shared in shared_waits.values() for rank in shared.absent}
+    if not (mismatched or absent & ended or any(job.rank(each).in_wait for each in absent)):
+        return set()  # the usual stall, which in a large job is worth a short cut
+    stuck = {rank for rank, each in job.ranks.items() if _may_be_stuck(each, job.now)}
+    stuck -= {rank for rank in stuck if heed_ways_out and job.ranks[rank].way_out}
     while stuck:
         helpless = ended | {rank for rank in stuck if _cannot_help(job.ranks[rank])}
         hopeless = mismatched | {
@@ -54,8 +57,8 @@ def _is_unseen(wait: Wait) -> bool:
 def _may_be_stuck(snapshot: RankSnapshot, now: float) -> bool:
     at_rest = snapshot.activity is Activity.IDLE and not snapshot.sending
     return (
-        is_waiting(snapshot)
-        and snapshot.in_wait
+        snapshot.in_wait
+        and is_waiting(snapshot)
         and snapshot.activity is not Activity.ENDED
         and now - snapshot.wait_at >= SETTLED_AFTER
         and not all(map(_is_unseen, snapshot.waits))  # it may wait for somebody outside the job

@@ -59,6 +59,8 @@ def _passed_timeout(stall: Stall, job: JobSnapshot, excused: float) -> float | N
 
 def stalled_since(stall: Stall, job: JobSnapshot) -> float:
     """The last moment at which any of its ranks made progress."""
+    if not stall.roots <= job.ranks.keys():
+        return job.now
     moments = [stall.since]
     for snapshot in map(job.rank, stall.waiters | stall.roots):
         moments.append(job.now if _has_own_limit(snapshot) else snapshot.progress_at)

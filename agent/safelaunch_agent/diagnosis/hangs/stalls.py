@@ -63,6 +63,8 @@ def judge_alone(shared: SharedWait, job: JobSnapshot) -> Stall:
 
 def _tie_together(shared_waits: Iterable[SharedWait]) -> list[list[SharedWait]]:
     unseen = dict.fromkeys(shared_waits)
+    if len(unseen) == 1:  # then a large job is spared a list for each rank
+        return [list(unseen)]
     by_rank: dict[int, list[SharedWait]] = {}
     for shared in unseen:
         for rank in (*shared.present, *shared.awaited):
@@ -108,8 +110,9 @@ def _judge(
 
 
 def _most_alarming(job: JobSnapshot, ranks: set[int]) -> list[int]:
+    still = [job.ranks[rank] for rank in ranks & job.ranks.keys()]
     for activities in ALARM:
-        if found := sorted(rank for rank in ranks if job.rank(rank).activity in activities):
+        if found := sorted(each.rank for each in still if each.activity in activities):
             return found
     return sorted(ranks)
 

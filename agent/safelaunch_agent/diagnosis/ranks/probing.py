@@ -23,6 +23,8 @@ from safelaunch_agent.model.stacks import Stacks, ThreadStack, fold
 from safelaunch_agent.model.timeouts import Timeouts
 
 STACKS_LIMIT = 2.0
+# A wait that has timed out ends some seconds before we hear of the error, and of who was late.
+MEASURE_AFTER_WAIT = 10.0
 
 
 class Prober:
@@ -38,6 +40,7 @@ class Prober:
         self._next_look: float | None = None
         self.still_ranks: tuple[RankSnapshot, ...] = ()
         self._stopping = self._sealed = self._was_probing = False
+        self._probed_at = float("-inf")
         self._stack_request: StackRequest | None = None
         self._awaited: set[int] = set()
         self._deadline = 0.0
@@ -57,7 +60,8 @@ class Prober:
         probing = directive.probing or bool(directive.stack_request) or self._has_long_wait(now)
         self._was_probing, after = probing, self._timeouts.probe_after
         idle = [rank for rank in living(self._ranks) if idleness.has_idled(rank, after, now)]
-        closely = probing or self._timeouts.ends_hangs
+        self._probed_at = now if probing else self._probed_at
+        closely = now - self._probed_at < MEASURE_AFTER_WAIT or self._timeouts.ends_hangs
         all_idle = len(idle) == len(living(self._ranks))
         still = self._find_still(now) if closely or all_idle else []
         watched = still if closely else idleness.choose_to_measure(self._ranks, after, now)

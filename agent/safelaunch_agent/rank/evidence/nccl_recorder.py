@@ -44,6 +44,9 @@ class NcclRecorder:
                 return Reading(problem=self._latest.problem or TOO_SLOW)
         return self._latest
 
+    def await_answer(self, seconds: float) -> None:
+        self._answered.wait(seconds)
+
     def _holds(self, counts: Hashable, longest: float) -> bool:
         latest = self._latest
         final = all(record.done for record in latest.records)

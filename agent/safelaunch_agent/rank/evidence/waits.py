@@ -19,12 +19,13 @@ from safelaunch_agent.rank import background, torch_private
 from safelaunch_agent.rank.evidence import positions, ways_out
 from safelaunch_agent.rank.evidence.group_waits import GroupWaits, pending_on_device
 from safelaunch_agent.rank.evidence.meter import Meter
-from safelaunch_agent.rank.evidence.nccl_recorder import NcclRecorder, Reading
+from safelaunch_agent.rank.evidence.nccl_recorder import TOO_SLOW, NcclRecorder, Reading
 from safelaunch_agent.rank.evidence.positions import Position
 from safelaunch_agent.rank.groups.default_group import Groups
 from safelaunch_agent.rank.torch_private import Group, Record
 
 LOCK_PATIENCE = 0.2
+LAST_LOOKS = 3
 
 
 @dataclass
@@ -105,7 +106,12 @@ class WaitFinder:
         """None unless NCCL has operations pending, in a torch whose destroy lets them finish."""
         if not (torch_private.cuda_is_in_use() and torch_private.destroy_waits()):
             return None
-        evidence = self.look(True, now=True)
+        # Inside the destroy nothing can be read, so a moment's delay must not cost us this look.
+        for _ in range(LAST_LOOKS):
+            evidence = self.look(True, now=True)
+            if evidence.recorder_problem != TOO_SLOW:
+                break
+            self._nccl.await_answer(0.5)
         return (
             evidence if any(each.on_device and each.recorded for each in evidence.waits) else None
         )
