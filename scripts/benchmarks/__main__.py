@@ -146,8 +146,8 @@ TABLES = {
     "rank": print_rank,
     "reactions": print_reactions,
     "store": print_store,
-    "scale": lambda _: scale_tables.print_growth(),
-    "scale-troubles": lambda _: scale_tables.print_troubles(),
+    "scale": lambda _: scale_tables.run_in_own_network("growth"),
+    "scale-troubles": lambda _: scale_tables.run_in_own_network("troubles"),
     "recovery": print_recovery,  # it needs root, so it runs only if it is named
 }
 

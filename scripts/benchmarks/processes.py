@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.connection import Connection, wait
 
-GIVE_UP_AFTER = 120
+GIVE_UP_AFTER = 180
 
 
 class TookTooLong(Exception):

@@ -1,5 +1,9 @@
 """Runs large jobs to each kind of end, and prints what they cost."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 from benchmarks.scale import Cost, large_job
 
 SIZES = (256, 1024, 4096, 16384)
@@ -42,3 +46,16 @@ def print_troubles(nodes: int = SIZES[-1]) -> None:
 
 def _with_cpu(cost: Cost) -> str:
     return f"{cost.seconds:.1f} s ({cost.heads_cpu:.2g})"
+
+
+def run_in_own_network(name: str) -> None:
+    """All nodes share one address, whose usual range of ports is too small for them."""
+    command = sys.executable, "-m", "benchmarks.scale_tables", name
+    subprocess.run(["unshare", "--map-root-user", "--net", *command], check=True)
+
+
+if __name__ == "__main__":
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    Path("/proc/sys/net/ipv4/ip_local_port_range").write_text("1024 65535")
+    Path("/proc/sys/net/ipv4/tcp_max_tw_buckets").write_text("0")
+    {"growth": print_growth, "troubles": print_troubles}[sys.argv[1]]()

@@ -152,7 +152,7 @@ def test_every_rank_may_save_when_one_node_is_taken_away(lab):
 
 
 @without_torch
-@pytest.mark.long
+@without_torch
 def test_restarts_do_not_fill_the_temporary_folder(lab):
     script = lab.script("""
         import os
