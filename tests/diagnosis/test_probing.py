@@ -1,0 +1,24 @@
+from safelaunch_agent.model.events import WorkSeen
+from safelaunch_agent.model.rank_messages import Beat, Evidence, Returned, ScriptError
+from safelaunch_agent.model.rank_snapshot import Activity
+from safelaunch_agent.model.waits import Wait, WaitKind
+from simulated_job import SimulatedJob
+
+
+def test_what_a_late_rank_does_is_still_known_when_its_peer_is_slow_to_report_a_timeout():
+    job = SimulatedJob(size=1, ranks=2)
+    (node,) = job.nodes
+    wait = Wait(WaitKind.COLLECTIVE, "all_reduce", "0", "", ((0, 2, 1),), 1)
+    for _ in range(8):
+        node.say(Beat(0, waiting=True), 1)
+        node.say(Evidence(waits=(wait,), in_wait=True), 1)
+        node.say(Beat(0), 0)
+        node.handle(WorkSeen(0, working=False))
+        job.wait(1)
+    for progress in (1, 2, 3):  # torch counts what has failed as completed
+        node.say(Beat(progress), 1)
+        job.wait(1)
+    node.say(Returned(1, ScriptError("timed out")), 1)
+    job.wait(3)
+    (snapshot,) = job.machine.snapshots()
+    assert snapshot.status.still_ranks[0].activity is Activity.IDLE
