@@ -2,7 +2,8 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from safelaunch_agent.daemon.gpu_checks import GpuChecks
 from safelaunch_agent.daemon.rank_probes import RankProbes
