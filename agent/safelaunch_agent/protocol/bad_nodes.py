@@ -84,8 +84,9 @@ class BadNodes:
         """Nodes that all go at once have not each broken down."""
         state, home = self._state, self._terms.batch_host
         latest = max((each.heard for each in self._lost), default=0.0)
-        together = [each for each in self._lost if each.heard >= latest - TOGETHER]
-        lately = state.now - min(TOGETHER, 0.75 * state.job.timeouts.heartbeat)
+        window = TOGETHER + state.pace.slack
+        together = [each for each in self._lost if each.heard >= latest - window]
+        lately = state.now - min(window, 0.75 * state.job.timeouts.heartbeat)
         nodes = state.roster.nodes
         in_touch = [each for each in nodes if not each.hung_up and each.heard > lately]
         gone = len(together) + len(nodes) - len(in_touch)
