@@ -88,8 +88,11 @@ def the_store_closes_before_the_nodes_are_clear(patch):
 
 @bug("the store closes|success for unfinished work")
 def a_status_from_the_last_attempt_counts_for_this_one(patch):
-    stage = property(lambda self: self.status.stage if self.placement else Stage.CLEAR)
-    patch.setattr(Member, "stage", stage)
+    def sum_up(original, self):
+        original(self)
+        self.stage = self.status.stage if self.placement else Stage.CLEAR
+
+    wrap(patch, Member, "_sum_up", sum_up)
 
 
 @bug("does not end", suffers("the_agent_and_guard_are_killed"))
