@@ -1,6 +1,8 @@
-from safelaunch_agent.model.events import WorkSeen
+from safelaunch_agent.model.events import StacksTaken, WorkSeen
+from safelaunch_agent.model.instructions import TakeStacks
 from safelaunch_agent.model.rank_messages import Beat, Evidence, Returned, ScriptError
 from safelaunch_agent.model.rank_snapshot import Activity
+from safelaunch_agent.model.stacks import Frame, ThreadStack
 from safelaunch_agent.model.waits import Wait, WaitKind
 from simulated_job import SimulatedJob
 
@@ -22,3 +24,19 @@ def test_what_a_late_rank_does_is_still_known_when_its_peer_is_slow_to_report_a_
     job.wait(3)
     (snapshot,) = job.machine.snapshots()
     assert snapshot.status.still_ranks[0].activity is Activity.IDLE
+
+
+def test_a_quick_look_is_not_taken_for_the_answer_to_a_deep_one():
+    job = SimulatedJob(size=1, hang=8)
+    (node,) = job.nodes
+    while not any(each.fatal for each in node.was_told(TakeStacks)):
+        assert job.now < 30
+        node.say(Beat(0))
+        node.handle(WorkSeen(0, working=False))
+        job.wait(0.25)
+    main = ThreadStack("MainThread", (Frame("train.py", 4, "main"),))
+    child = ThreadStack("child process", main.frames, in_child=True, died_of="SIGSEGV")
+    node.handle(StacksTaken(0, (main,), quick=True))
+    node.handle(StacksTaken(0, (main, child)))
+    job.wait(5)
+    assert "SIGSEGV" in node.verdict.root_cause.in_full()

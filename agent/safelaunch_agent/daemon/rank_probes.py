@@ -61,7 +61,7 @@ class RankProbes:
     async def report_stacks(self, rank: RankProcess, how: TakeStacks) -> None:
         threads = await self._take_stacks(rank, how)
         if not rank.exited:
-            self._post(StacksTaken(rank.local_rank, threads))
+            self._post(StacksTaken(rank.local_rank, threads, how.quick))
 
     async def report_lingering(self, rank: RankProcess, watch: LingerWatch) -> None:
         hold, inert = await in_thread(watch.look, rank.own_threads)

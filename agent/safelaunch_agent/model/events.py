@@ -136,6 +136,7 @@ class WorkSeen(Struct, frozen=True):
 class StacksTaken(Struct, frozen=True):
     local_rank: int
     threads: tuple[ThreadStack, ...]
+    quick: bool = False  # as its `TakeStacks` was
 
 
 class LingerSeen(Struct, frozen=True):

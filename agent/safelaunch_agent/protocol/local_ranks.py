@@ -103,7 +103,7 @@ class LocalRanks:
             case RankSaid(report=Arrived(unwinding=ScriptError())):
                 self.barrier.release(rank, now)  # an exception is on its way, so it must not wait
             case StacksTaken():
-                self.prober.receive(rank.local_rank, event.threads, now)
+                self.prober.receive(event, now)
         self._note_incident(rank)
 
     def notify(self, number: int) -> None:

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from safelaunch_agent.diagnosis.ranks import idleness
 from safelaunch_agent.diagnosis.ranks.last_stacks import LastStacks
 from safelaunch_agent.diagnosis.ranks.snapshot import snapshot_of
+from safelaunch_agent.model.events import StacksTaken
 from safelaunch_agent.model.instructions import (
     Inspect,
     MeasureWork,
@@ -44,6 +45,7 @@ class Prober:
         self._stack_request: StackRequest | None = None
         self._awaited: set[int] = set()
         self._deadline = 0.0
+        self._quick_will_do = False
         self._taken: dict[int, tuple[ThreadStack, ...]] = {}
         self._last_stacks = LastStacks()
 
@@ -129,7 +131,7 @@ class Prober:
     # Stacks
 
     def take_stacks(self, now: float, fatal: bool, deep: bool = False, quick: bool = False) -> None:
-        self._deadline = now + STACKS_LIMIT
+        self._deadline, self._quick_will_do = now + STACKS_LIMIT, quick
         for rank in filter(_can_answer, self._ranks):
             self._awaited.add(rank.local_rank)
             # Neither its children nor its native frames say anything of a rank that waits.
@@ -141,11 +143,15 @@ class Prober:
         if not (self._stack_request and self._stack_request.fatal):
             self.take_stacks(now, fatal=True, deep=not quick and self._was_probing, quick=quick)
 
-    def receive(self, local_rank: int, threads: tuple[ThreadStack, ...], now: float) -> None:
-        self._awaited.discard(local_rank)
+    def receive(self, taken: StacksTaken, now: float) -> None:
+        local_rank, threads = taken.local_rank, taken.threads
+        # A quick look at an idle rank may still be under way, and lacks its children.
+        is_answer = self._quick_will_do or not taken.quick
+        if is_answer:
+            self._awaited.discard(local_rank)
         if threads:
             threads = self._last_stacks.keep(self._ranks[local_rank], threads, now)
-            if self._stack_request or self._stopping:
+            if is_answer and (self._stack_request or self._stopping):
                 self._taken[local_rank] = threads
 
     def awaits(self, rank: RankState) -> bool:
