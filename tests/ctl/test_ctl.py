@@ -33,6 +33,7 @@ def start(lab, script, *options):
 
 
 @fresh_torch
+@pytest.mark.long
 def test_status_points_out_a_rank_that_is_30_percent_slower(lab):
     script = lab.torch_script("""
         import safelaunch

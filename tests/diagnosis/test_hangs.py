@@ -240,6 +240,7 @@ def test_a_timeout_that_torch_does_not_enforce(lab):
     assert "ended after the group's timeout of 1 s" in job.diagnosis
 
 
+@pytest.mark.long
 def test_a_silent_node_is_named_before_it_counts_as_lost(lab):
     script = with_fault(lab, "print('stalled'); time.sleep(600)")
     job = lab.nodes("--hang-warning=6", "--heartbeat-timeout=15", script)

@@ -1,6 +1,13 @@
 from safelaunch_agent.model.events import StacksTaken, WorkSeen
-from safelaunch_agent.model.instructions import TakeStacks
-from safelaunch_agent.model.rank_messages import Beat, Evidence, Returned, ScriptError
+from safelaunch_agent.model.instructions import Release, TakeStacks
+from safelaunch_agent.model.rank_messages import (
+    Arrived,
+    Beat,
+    Evidence,
+    GroupProgress,
+    Returned,
+    ScriptError,
+)
 from safelaunch_agent.model.rank_snapshot import Activity
 from safelaunch_agent.model.stacks import Frame, ThreadStack
 from safelaunch_agent.model.waits import Wait, WaitKind
@@ -40,3 +47,15 @@ def test_a_quick_look_is_not_taken_for_the_answer_to_a_deep_one():
     node.handle(StacksTaken(0, (main, child)))
     job.wait(5)
     assert "SIGSEGV" in node.verdict.root_cause.in_full()
+
+
+def test_a_recorder_that_is_slow_once_does_not_show_that_nothing_is_pending():
+    job = SimulatedJob(size=1)
+    (node,) = job.nodes
+    groups = {"0": GroupProgress(1, False, False)}
+    wait = Wait(WaitKind.COLLECTIVE, "all_reduce", "0", on_device=True)
+    node.say(Arrived(1, exiting=False, pending=Evidence(True, 0, groups, (wait,))))
+    node.say(Evidence(True, 0, groups, recorder_problem="is too slow to answer"))
+    assert not node.was_told(Release)
+    node.say(Evidence(True, 0, groups))
+    assert node.was_told(Release)

@@ -49,6 +49,7 @@ def test_a_call_that_holds_the_gil_is_neither_ended_nor_cut_short(lab):
 
 
 @fresh_torch
+@pytest.mark.long
 def test_what_looks_like_a_cycle_but_is_not(lab):
     """First the waits are asynchronous, and then a thread has yet to do its part."""
     script = lab.torch_script("""
@@ -96,6 +97,7 @@ def test_a_rank_in_a_debugger(lab):
 
 @pytest.mark.parametrize("agents_too", [True, False], ids=["everything", "only the ranks"])
 @fresh_torch
+@pytest.mark.long
 def test_a_suspended_job_is_not_ended_even_with_a_hang_timeout(lab, agents_too):
     job = lab.nodes("--hang-timeout=4", CASES / "steady_loop.py", 4)
     for run in job:
@@ -111,6 +113,7 @@ def test_a_suspended_job_is_not_ended_even_with_a_hang_timeout(lab, agents_too):
 
 
 @fresh_torch
+@pytest.mark.long
 def test_work_is_progress_before_init_and_while_nobody_waits(lab):
     script = lab.script("""
         import os, time, torch.distributed as dist

@@ -10,6 +10,7 @@ from harness import assert_quiet, fresh_torch, preloaded_torch
 pytestmark = preloaded_torch
 
 
+@pytest.mark.long
 def test_a_long_wait_on_gloo_after_a_batch_whose_records_never_retire(gpus):
     job = gpus.launch("""
         start(timeout=8)
@@ -22,6 +23,7 @@ def test_a_long_wait_on_gloo_after_a_batch_whose_records_never_retire(gpus):
     assert_quiet(job)
 
 
+@pytest.mark.long
 def test_a_timeout_that_was_extended(gpus):
     job = gpus.launch("""
         start(timeout=8)
@@ -115,6 +117,7 @@ def test_a_look_does_not_spoil_a_capture(gpus):
 
 
 @only_simulated
+@pytest.mark.long
 def test_a_slow_driver_is_never_waited_for_with_the_gil(gpus):
     body = """
         start()
@@ -157,6 +160,7 @@ def test_ranks_forked_from_a_preloaded_torch(gpus):
 
 
 @pytest.mark.parametrize("work", ["dist.all_reduce", "lambda tensor: tensor * 2"])
+@pytest.mark.long
 def test_replays_that_nobody_waits_for_are_progress(gpus, work):
     body = f"""
         start()

@@ -106,6 +106,7 @@ def test_without_the_recorder_the_rank_is_still_named(gpus, env, before, notice)
     ids=["ours", "the watchdog's"],
 )
 @fresh_torch
+@pytest.mark.long
 def test_a_kernel_that_never_ends_runs_into_a_timeout(gpus, options, timeout, env):
     body = f"""
         start(timeout={timeout})

@@ -132,6 +132,7 @@ def test_a_wrapper_that_outlasts_its_training_is_still_the_one_blamed(lab):
 
 
 @pytest.mark.parametrize("first", ["destroys", "skips the barrier"])
+@pytest.mark.long
 def test_a_second_training_has_its_barrier_too(lab, first):
     gate = lab.gate()
     script = lab.torch_script("""

@@ -168,6 +168,7 @@ def test_a_released_rank_keeps_its_own_exit_code(lab):
 
 @needs_recorder
 @preloaded_torch
+@pytest.mark.long
 def test_waits_among_other_ranks_release_nobody(lab):
     script = lab.torch_script(
         """

@@ -24,6 +24,7 @@ def test_a_heartbeat_is_progress_until_it_stops(lab):
 
 
 @fresh_torch
+@pytest.mark.long
 def test_heartbeats_and_sections_excuse_a_rank_that_is_waited_for(lab):
     script = lab.torch_script("""
         import safelaunch

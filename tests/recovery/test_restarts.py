@@ -72,6 +72,7 @@ def test_nodes_join_leave_and_are_replaced(lab):
     assert max(len(list(run.glob("attempt_*"))) for run in (lab.folder / "logs").iterdir()) == 5
 
 
+@pytest.mark.long
 def test_training_goes_on_with_a_spare_and_another_spare_gets_the_verdict(lab):
     script = lab.torch_script("""
         print("training", rank)

@@ -15,6 +15,7 @@ WAIT = "--no-python sh -c 'echo rank $RANK in $TMPDIR; command -v squeue; exec s
 
 
 @fresh_torch
+@pytest.mark.long
 def test_a_job_trains_inside(slurm):
     shutil.copy(ROOT / "examples/train.py", slurm.lab.folder)
     run = slurm.sbatch(f"exec safelaunch --nnodes 2 {INSIDE} train.py --epochs 2", "-N2")

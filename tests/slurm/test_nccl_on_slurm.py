@@ -20,6 +20,7 @@ TRAIN = """
 
 
 @pytest.mark.parametrize("slurm", ["gpus"], indirect=True)
+@pytest.mark.long
 def test_ddp_ends_with_nothing_on_stderr(slurm, gpus):
     lab = slurm.lab
     lab.env["PATH"] = f"{Path(lab.safelaunch).parent}:{lab.env['PATH']}"

@@ -27,6 +27,7 @@ def undisturbed_weights(tmp_path_factory):
 
 @seeded
 @preloaded_torch
+@pytest.mark.long
 def test_a_lost_node_changes_no_weight(slurm, undisturbed_weights, seed):
     chance = random.Random(seed)
     node, fault = f"node0{chance.randint(1, 3)}", chance.choice(["kill", "cut", "down"])

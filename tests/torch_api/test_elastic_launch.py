@@ -60,6 +60,7 @@ def test_it_returns_what_torchs_does_and_leaves_the_caller_alone(lab):
     assert "returned {0: (3.0, 'rank 0'), 1: (3.0, 'rank 1')}" in run.output
 
 
+@pytest.mark.long
 def test_a_failure_is_a_child_failed_error_that_names_the_cause(lab):
     script, run = call(
         lab,

@@ -17,6 +17,7 @@ SHOW = """
 """
 
 
+@pytest.mark.long
 def test_every_way_into_torchrun_leads_to_us(lab):
     script = lab.script(SHOW)
     tool = lab.script(

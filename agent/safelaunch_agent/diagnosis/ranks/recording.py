@@ -139,7 +139,8 @@ def _record_evidence(rank: RankState, evidence: Evidence) -> None:
         return
     if any(wait.on_device for wait in evidence.waits):
         rank.last_gpu_wait = evidence
-    elif evidence.at_barrier and evidence.groups:  # with no groups, it has not looked
+    elif evidence.at_barrier and evidence.groups and not evidence.recorder_problem:
+        # With no groups it has not looked, and with a problem it has not seen.
         rank.pending = rank.destroy_waits = False
 
 
