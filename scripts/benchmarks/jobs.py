@@ -37,6 +37,8 @@ def running(
                 process.stdout.read()
             except BaseException:
                 process.terminate()
+                errors.seek(0)
+                sys.stderr.write(errors.read().decode())
                 raise
         errors.seek(0)
         if process.returncode != exit_code:

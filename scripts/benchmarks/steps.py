@@ -35,7 +35,9 @@ class StepCost:
 
 def measure(backend: str) -> StepCost:
     with tempfile.TemporaryDirectory() as folder:
-        watching = "--hang-timeout=600", f"--metrics-file={folder}/m.prom", f"--report={folder}/r"
+        watching = ["--hang-timeout=600", f"--report={folder}/report.json"]
+        if backend == "gloo":  # the simulated GPUs' Python lacks the optional package
+            watching.append(f"--metrics-file={folder}/metrics.prom")
         script = WORKER, backend, SECONDS + 3, f"{folder}/ends"
         with running(*one_node("safelaunch", 2), *watching, *script) as job:
             ranks = [words_after(job, "thread") for _ in range(2)]
