@@ -154,6 +154,6 @@ class Channel(Generic[Received]):
 
     def close(self, flush: bool = False) -> None:
         if self._monitor and not self.socket.closed:
-            self.socket.monitor(None, 0)
+            self.socket.disable_monitor()
             self._monitor.close()
         self._reader.close(self._farewell if flush else 0)

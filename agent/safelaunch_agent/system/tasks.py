@@ -9,6 +9,8 @@ from typing import Any, NoReturn, TypeVar
 T = TypeVar("T")
 U = TypeVar("U")
 
+ITEMS_AT_ONCE = 256
+
 _running: set[asyncio.Task[Any]] = set()
 
 
@@ -45,11 +47,11 @@ async def in_thread(function: Callable[..., T], *args: Any) -> T:
     return await outcome
 
 
-async def with_pauses(items: Iterable[T], every: int = 256) -> AsyncIterator[T]:
+async def with_pauses(items: Iterable[T]) -> AsyncIterator[T]:
     """For long work on the loop. In a thread it would make each socket call wait for the GIL."""
     for count, item in enumerate(items, 1):
         yield item
-        if count % every == 0:
+        if count % ITEMS_AT_ONCE == 0:
             await asyncio.sleep(0)
 
 
