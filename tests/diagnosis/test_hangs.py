@@ -249,7 +249,7 @@ def test_a_silent_node_is_named_before_it_counts_as_lost(lab):
     assert job[0].finish() == 1
     job[1].signal(signal.SIGCONT)
     assert job[1].finish() == 1
-    assert "its node is silent, and its peers wait in all_reduce" in job[0].notices[0]
+    assert "its node is silent, and its peers wait in all_reduce" in job[0].output
     assert job[0].notices[-1].endswith("the node was silent for 15 s")
 
 
@@ -257,10 +257,11 @@ def test_a_long_wait_gets_a_warning_and_then_a_note(lab):
     gate = lab.gate()
     script = with_fault(lab, f"open('{gate}').read()")
     job = lab.nodes("--hang-warning=3", script)
-    (warning,) = job[0].expect("warning: rank 0 waited .*")[:1]
+    # A start that is uneven enough earns a warning too.
+    warning = job[0].expect(f"warning: rank 0 waited .*{line_of(script, 'FAULT')}.*")[0]
     gate.write_text("")
     assert job.finish() == [0, 0]
-    assert "rank 1 on" in warning and "idle at" in warning and line_of(script, "FAULT") in warning
+    assert "rank 1 on" in warning and "idle at" in warning
     assert "the job has recovered" in job[0].notices[-1]
 
 

@@ -10,7 +10,7 @@ from harness import CASES, assert_quiet, fresh_torch, preloaded_torch
 pytestmark = preloaded_torch
 
 # Until the head has warned twice, which is well past the time that a proof takes.
-SECOND_WARNING = ("warning: rank 0 waited", 2)
+SECOND_WARNING = ("warning: rank 0 waited (?!.*init_process_group)", 2)
 
 
 @pytest.mark.parametrize(

@@ -113,7 +113,7 @@ def test_a_look_does_not_spoil_a_capture(gpus):
     job[0].expect("rank 0 on .* in <lambda>")
     gate.write_text("")
     assert job.finish() == [0]
-    assert "rank 0 on" in job.notices[0] and job.output.count("total 2.0") == 2
+    assert job.output.count("total 2.0") == 2
 
 
 @only_simulated

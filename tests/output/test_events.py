@@ -45,7 +45,7 @@ def test_a_hang_warning_is_an_event(lab):
     """)
     command = "--on-event=tee -a events"
     run = lab.launch("--nproc-per-node=2", "--hang-warning=2", command, script)
-    run.expect('"event":"hang"')
+    run.expect(r'"event":"hang".*rank 1 on.*script\.py:6')  # an uneven start may earn one too
     gate.write_text("")
     assert run.finish() == 0
-    assert "rank 1 on" in events(lab)[0]["text"] and events(lab)[-1]["event"] == "end"
+    assert [each["event"] for each in events(lab)[-2:]] == ["hang", "end"]
