@@ -92,11 +92,12 @@ def test_ranks_that_overstay_are_killed_in_time_to_say_so(slurm):
 
 
 @pytest.mark.parametrize("slurm", ["preemption"], indirect=True)
-def test_a_preempted_job_has_the_partitions_grace_time(slurm):
+@pytest.mark.parametrize("option", ["", "--recover"])
+def test_a_preempted_job_has_the_partitions_grace_time(slurm, option):
     hold = slurm.lab.folder / "hold"
     hold.touch()
-    line = f"exec safelaunch --nnodes 2 {slurm.lab.script(LISTENER)} SIGTERM"
-    run = slurm.sbatch(line, "--nodes=2", "--exclusive", "--partition=cheap")
+    line = f"exec safelaunch --nnodes 2 {option} {slurm.lab.script(LISTENER)} SIGTERM"
+    run = slurm.sbatch(f"#SBATCH --no-kill\n{line}", "-N2", "--exclusive", "--partition=cheap")
     run.expect("ready", count=2)
     # Until every node has confirmed the preemption's signals, the job is SIGNALING, not RUNNING.
     slurmd = int(Path(slurm.lab.env["MINISLURM_DIR"], "node02/slurmd.pid").read_text())

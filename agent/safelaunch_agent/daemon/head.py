@@ -80,6 +80,7 @@ class Head:
         self._announcer = announcer
         # Else --shutdown-timeout says how long the ranks have.
         self._may_be_preempted = allocation if spec.timeouts.after_term is not None else None
+        self._last_asked_on: tuple[int, int | None] | None = None
         self._tell_own_node = tell_own_node
         self._finished = asyncio.Event()
         self._next_tick: asyncio.TimerHandle | None = None
@@ -193,11 +194,13 @@ class Head:
 
     def _look_into(self, message: NodeStatus | AgentKilled | HungUp) -> None:
         if isinstance(message, NodeStatus):
-            # Once, and not for a node that only leaves: SLURM signals them all.
-            stop_signal = self._coordinator.state.stop_signal
-            if self._may_be_preempted and stop_signal == signal.SIGTERM:
-                spawn(self._may_be_preempted.report_preemption(self.post))
-                self._may_be_preempted = None
+            if self._may_be_preempted and message.stop_signal == signal.SIGTERM:
+                # Not for every node, since SLURM signals them all: for the first that leaves an
+                # attempt, and again when the whole job stops.
+                state = self._coordinator.state
+                if (occasion := (state.attempt, state.stop_signal)) != self._last_asked_on:
+                    self._last_asked_on = occasion
+                    spawn(self._may_be_preempted.report_preemption(self.post))
         elif self._recovery and (
             member := self._coordinator.state.roster.members.get(message.node_id)
         ):

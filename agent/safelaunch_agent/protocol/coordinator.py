@@ -1,7 +1,5 @@
 """The head's state machine: it takes the job through `transitions.py`, to one verdict."""
 
-import signal
-
 from safelaunch_agent.diagnosis.failures import post_mortem
 from safelaunch_agent.diagnosis.hangs.stalls import Stall
 from safelaunch_agent.diagnosis.hangs.watch import HangWatch
@@ -80,9 +78,7 @@ class Coordinator:
             case StoreSeen() | StoreExited():
                 self._store.hear(event, now)
             case Preempted(grace):
-                state.preemption_grace = grace
-                limit = state.job.timeouts.grace(signal.SIGTERM, grace)
-                self._say(Say(f"SLURM preempts the job; the ranks have {limit:g} s to save"))
+                self._membership.on_preemption(grace)
             case ReportWritten():
                 state.awaits_report = False
             case Fault(incident):

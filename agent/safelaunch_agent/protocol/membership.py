@@ -1,5 +1,7 @@
 """Takes in what the nodes say, admits them, and gives them up."""
 
+import signal
+
 from msgspec.structs import replace
 
 from safelaunch_agent.model.events import HungUp
@@ -71,6 +73,18 @@ class Membership:
             member.refused = member.hung_up  # unless it has been heard since
         elif member:
             member.hung_up, member.heard = not member.killed, self._state.now
+
+    def on_preemption(self, grace: float) -> None:
+        """It stops the whole job, even if so far one node has had the signal."""
+        state, head = self._state, self._state.job.head
+        if not state.preemption_grace:
+            state.preemption_grace = grace
+            limit = state.job.timeouts.grace(signal.SIGTERM, grace)
+            state.say(f"SLURM preempts the job; the ranks have {limit:g} s to save")
+        if state.stop_signal is None:
+            state.stop_signal = signal.SIGTERM
+            request = stop_request(head.host, signal.SIGTERM, by_ctl=False)
+            state.incidents[head.id, None, request.cause] = request
 
     def drop_silent_nodes(self) -> None:
         state = self._state

@@ -22,11 +22,12 @@ def root_cause(incidents: Sequence[Incident]) -> Incident | None:
         first = _one_of([each for each in incidents if each.cause is first.cause])
     if first.cause in DEPARTURES:
         return replace(first, cause=Cause.LEFT_EARLY, exit_code=failures[0].exit_code)
-    # SLURM may signal the ranks a moment before their agents.
+    # SLURM may signal the ranks a moment before their agents, and one agent before the others.
     same_signal = (
         each
         for each in incidents
-        if each.cause is Cause.SIGNAL and each.exit_code == first.exit_code
+        if each.cause is Cause.SIGNAL
+        and (each.exit_code == first.exit_code or first.cause is Cause.NODE_LEFT)
     )
     return next(same_signal, first)
 
