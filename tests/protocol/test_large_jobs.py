@@ -9,12 +9,16 @@ import pytest
 from safelaunch_agent.model import history, pace
 from safelaunch_agent.model.events import ReportWritten, Signalled, WorkSeen
 from safelaunch_agent.model.incidents import Cause
-from safelaunch_agent.model.messages import NodeInfo, NodeStatus
+from safelaunch_agent.model.messages import Directive, NodeInfo, NodeStatus
 from safelaunch_agent.model.node_snapshot import NodeSnapshot
+from safelaunch_agent.model.phases import Phase, Stage
 from safelaunch_agent.model.rank_messages import Beat, Evidence, GroupProgress
+from safelaunch_agent.model.rank_snapshot import Activity, RankSnapshot
 from safelaunch_agent.model.timeouts import Timeouts
 from safelaunch_agent.model.waits import Wait, WaitKind
+from safelaunch_agent.protocol.statuses import shorten
 from simulated_job import TICK, SimulatedJob
+from snapshots import call
 
 
 @pytest.fixture
@@ -113,3 +117,33 @@ def test_the_history_forgets_the_ranks_of_all_but_the_first_and_the_latest_attem
         past.begin(attempt)
         past.close(None, [NodeSnapshot("host", range(4), status, 0)])
     assert [each.number for each in past.attempts if each.ends] == [0, 3, 4, 5]
+
+
+WAITING = RankSnapshot(0, Activity.IDLE, waits=(call(),))
+
+
+@pytest.mark.parametrize(
+    ("phase", "stage", "stopping", "is_sent"),
+    [
+        (Phase.RUNNING, Stage.RUNNING, False, True),
+        (Phase.STOPPING, Stage.RUNNING, True, False),
+        (Phase.STOPPING, Stage.CLEAR, True, True),
+    ],
+)
+def test_a_wait_is_sent_for_the_review_and_the_post_mortem_but_not_between(
+    phase, stage, stopping, is_sent
+):
+    node = NodeInfo("id", "job", "host", 1, 1, 1)
+    status = NodeStatus(node, stage=stage, still_ranks=(WAITING,))
+    for nodes, expected in ((4096, is_sent), (0, True)):
+        short = shorten(status, Directive(phase), pace.Pace(Timeouts(), nodes), stopping, 1)
+        assert bool(short.still_ranks) == expected
+
+
+def test_the_post_mortem_of_a_large_job_knows_who_waited(large):
+    job = SimulatedJob(size=4)
+    train(job, 20, step_at=lambda _: 1, late=2)
+    job.nodes[1].exit(-signal.SIGABRT)
+    job.wait(30)
+    waits = [bool(each.status.still_ranks[0].waits) for each in job.machine.snapshots()]
+    assert waits == [True, True, False, True]

@@ -34,7 +34,9 @@ class CtlQuery(Struct, frozen=True, tag=True):
     verb: Verb
 
 
-class RankVitals(Struct, frozen=True):
+class RankVitals(Struct, frozen=True, gc=False):
+    """`status --json` shows it as it is."""
+
     rank: int
     state: str
     pid: int | None = None

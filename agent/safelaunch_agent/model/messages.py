@@ -1,4 +1,8 @@
-"""What agents and the head tell each other."""
+"""What agents and the head tell each other.
+
+Here and in the parts of these messages, what comes once for each rank is `array_like` and has
+`gc=False`: the head of a large job decodes it faster, and its collector need not visit it.
+"""
 
 import enum
 from typing import Annotated
@@ -135,7 +139,7 @@ class Demand(Struct, frozen=True):
     stuck: bool = False  # the rank does nothing else in the meantime
 
 
-class RankEnd(Struct, frozen=True):
+class RankEnd(Struct, frozen=True, array_like=True, gc=False):
     rank: int
     returncode: int | None
     how: str

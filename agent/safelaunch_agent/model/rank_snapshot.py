@@ -21,7 +21,7 @@ class Activity(enum.Enum):
     UNREACHABLE = "on a silent node"
 
 
-class RankSnapshot(Struct, frozen=True, omit_defaults=True):
+class RankSnapshot(Struct, frozen=True, array_like=True, gc=False):
     """Its moments are on the node's own clock, so it stays the same while nothing happens."""
 
     rank: int

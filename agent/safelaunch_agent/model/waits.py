@@ -15,7 +15,7 @@ class WaitKind(enum.Enum):
     UNKNOWN = "unknown"  # the stack shows a wait, but not for what
 
 
-class Wait(Struct, frozen=True):
+class Wait(Struct, frozen=True, array_like=True, gc=False):
     kind: WaitKind
     operation: str
     group: str | None = None  # the same on all its members, and on no other rank

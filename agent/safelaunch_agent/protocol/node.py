@@ -42,7 +42,7 @@ from safelaunch_agent.model.timeouts import Timeouts
 from safelaunch_agent.model.wording import NODE_LOST_ADVICE
 from safelaunch_agent.protocol import signals
 from safelaunch_agent.protocol.local_ranks import LocalRanks
-from safelaunch_agent.protocol.statuses import Statuses
+from safelaunch_agent.protocol.statuses import Statuses, shorten
 from safelaunch_agent.protocol.store_watch import StoreWatch
 
 LONGEST_UNCHECKED = 60.0  # for a spare
@@ -105,9 +105,7 @@ class Node:
         if news:
             if self._ranks:
                 self._drive(self._ranks, now)
-            probing = self._directive.probing
-            if status := self._statuses.due(self._status(), self._pace, probing, now):
-                self._out.append(SendStatus(status))
+            self._report(now)
             if self._verdict and not self._ranks:
                 self._out.append(Exit(self._verdict))
         out = self._out.copy()
@@ -286,6 +284,13 @@ class Node:
 
     def _incidents(self) -> tuple[Incident, ...]:
         return (*self._faults, *self._ranks.incidents) if self._ranks else self._past_incidents
+
+    def _report(self, now: float) -> None:
+        ranks = self._ranks or self._swept
+        stopping = ranks is not None and ranks.stopping.begun
+        status = shorten(self._status(), self._directive, self._pace, stopping, now)
+        if due := self._statuses.due(status, self._pace, now):
+            self._out.append(SendStatus(due))
 
     def _status(self) -> NodeStatus:
         status = NodeStatus(

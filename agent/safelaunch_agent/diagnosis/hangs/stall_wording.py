@@ -43,7 +43,8 @@ def _describe_stall(stall: Stall, job: JobSnapshot) -> Incident:
     if wrong_init := find_wrong_init(job):
         return wrong_init
     first, absent = stall.suspects[0], stall.shape is Shape.ABSENT
-    own = [each for each in stall.shared_waits if each.present.keys() <= set(stall.suspects)]
+    suspects = set(stall.suspects)
+    own = [each for each in stall.shared_waits if each.present.keys() <= suspects]
     if absent:
         frames, advice = rank_wording.frames_of(first, job), rank_wording.advice_for(first, job)
     else:
@@ -196,7 +197,8 @@ def _lay_out(stall: Stall, job: JobSnapshot) -> list[str]:
 def describe_shared_waits(
     shared_waits: Sequence[SharedWait], job: JobSnapshot, leave_out: Sequence[SharedWait]
 ) -> str:
-    rest = [each for each in shared_waits if each not in leave_out]
+    left_out = set(leave_out)
+    rest = [each for each in shared_waits if each not in left_out]
     rest.sort(key=lambda shared: -len(shared.present))
     parts = [
         f"{numbered('rank', each.present)} in {describe_wait(each.wait)}"
