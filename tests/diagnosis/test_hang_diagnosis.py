@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from safelaunch_agent.diagnosis.failures.post_mortem import explain
+from safelaunch_agent.diagnosis.hangs.job_snapshot import JobSnapshot
+from safelaunch_agent.diagnosis.hangs.stalls import find_stalls
 from safelaunch_agent.diagnosis.hangs.watch import HangWatch
 from safelaunch_agent.model.incidents import Cause, Incident, Verdict
 from safelaunch_agent.model.pace import Pace
@@ -39,6 +41,12 @@ before_init = {"initialised": False, "inits": 0}
 TABLE = {
     "never arrived": ([waiter, waiter, rank(), waiter], 605, [2], "never arrived"),
     "two never arrived": ([waiter, rank(), rank(), waiter], 605, [1, 2], "never arrived"),
+    "known to be absent, beside one whose evidence is late": (
+        [waiter, rank(enqueued={}), rank(), waiter],
+        605,
+        [2],
+        "never arrived",
+    ),
     "through a subgroup": ([waiter, waiter, rank(call(PAIR)), rank()], 605, [3], "never arrived"),
     "frozen after arriving": (
         [waiter] * 3 + [rank(call(), activity=Activity.FROZEN)],
@@ -94,6 +102,14 @@ def test_who_is_blamed_and_when(ranks, when, suspects, words):
     ended_at, incident, _ = watch(ranks)
     assert (ended_at, list(incident.suspects or [incident.rank])) == (when, list(suspects))
     assert words in incident.what
+
+
+@pytest.mark.parametrize(("last_heard", "suspects"), [(1, [2, 3]), (30, [1])])
+def test_a_node_that_falls_silent_long_after_a_stall_began_is_not_its_cause(last_heard, suspects):
+    ranks = [waiter, rank(), waiter, waiter]
+    (audible, _), (_, silent) = nodes_of(ranks, 40), nodes_of(ranks, last_heard)
+    (stall,) = find_stalls(JobSnapshot([audible, silent], 40, silent_after=3))
+    assert stall.suspects == suspects
 
 
 ahead = {call().group: 9}

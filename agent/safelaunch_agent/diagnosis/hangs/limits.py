@@ -46,6 +46,10 @@ def find_breach(
 def _passed_timeout(stall: Stall, job: JobSnapshot, excused: float) -> float | None:
     if any(job.rank(rank).activity is Activity.IN_DEBUGGER for rank in stall.roots):
         return None
+    longest = job.now - max(stall.since, excused) - TORCHS_HEAD_START
+    waits = (wait for shared in stall.shared_waits for wait in shared.present.values())
+    if not any(wait.timeout and wait.timeout <= longest for wait in waits):
+        return None  # the usual case, which in a large job is worth a short cut
     for snapshot in map(job.rank, stall.waiters):
         waited = job.now - max(snapshot.wait_at, excused) - TORCHS_HEAD_START
         # gloo times each step of a collective, so one that still moves data may take longer.

@@ -6,7 +6,12 @@ from dataclasses import dataclass
 
 from safelaunch_agent.diagnosis.hangs.deadlock import deadlocked
 from safelaunch_agent.diagnosis.hangs.job_snapshot import JobSnapshot
-from safelaunch_agent.diagnosis.hangs.shared_waits import SharedWait, find_shared_waits, is_held
+from safelaunch_agent.diagnosis.hangs.shared_waits import (
+    SETTLED_AFTER,
+    SharedWait,
+    find_shared_waits,
+    is_held,
+)
 from safelaunch_agent.model.rank_snapshot import Activity
 from safelaunch_agent.model.waits import WaitKind
 
@@ -90,30 +95,42 @@ def _judge(
     roots = {rank for shared in shared_waits for rank in shared.awaited} - held
     proven = bool(waiters & doomed)
     escapers = [rank for rank in waiters & doubtful if job.ranks[rank].way_out and not proven]
+    since = min(job.ranks[rank].wait_at for rank in waiters)
     core, culpable = shared_waits, roots
     if proven:  # a rank that is merely late as well has nothing to do with it
         core = [shared for shared in shared_waits if doomed & shared.present.keys()]
-        absent = {rank for shared in core for rank in shared.absent}
-        culpable = {rank for rank in roots & absent if job.rank(rank).activity is Activity.ENDED}
+    absent = roots & {rank for shared in core for rank in shared.absent}
+    if proven:
+        culpable = {rank for rank in absent if job.rank(rank).activity is Activity.ENDED}
+    elif absent:
+        culpable = {rank for rank in roots if not _fell_silent_later(job, rank, since)}
 
     if culpable:
-        shape, suspects = Shape.ABSENT, _most_alarming(job, culpable)
+        shape, suspects = Shape.ABSENT, _most_alarming(job, culpable, absent)
         focus, singled_out = [each for each in core if suspects[0] in each.awaited], True
     else:
         shape, focus, factions = _judge_mutual(core)
         suspects, singled_out = _odd_ones(job, factions)
         if shape is Shape.ALL_PRESENT:
             singled_out = len(suspects) < len(waiters) or focus[0].wait.kind is WaitKind.INIT
-    since = min(job.ranks[rank].wait_at for rank in waiters)
     proof = proven, tuple(sorted(escapers))
     return Stall(shape, suspects, singled_out, focus, shared_waits, waiters, roots, since, *proof)
 
 
-def _most_alarming(job: JobSnapshot, ranks: set[int]) -> list[int]:
+def _fell_silent_later(job: JobSnapshot, rank: int, since: float) -> bool:
+    """Then its silence is not what began the stall. A busy head may just not have read it yet."""
+    snapshot = job.rank(rank)
+    return (
+        snapshot.activity is Activity.UNREACHABLE and snapshot.progress_at > since + SETTLED_AFTER
+    )
+
+
+def _most_alarming(job: JobSnapshot, ranks: set[int], absent: set[int]) -> list[int]:
+    """Among equals, those known not to have come: the others' evidence may be on its way."""
     still = [job.ranks[rank] for rank in ranks & job.ranks.keys()]
     for activities in ALARM:
-        if found := sorted(each.rank for each in still if each.activity in activities):
-            return found
+        if found := {each.rank for each in still if each.activity in activities}:
+            return sorted(found & absent or found)
     return sorted(ranks)
 
 
