@@ -4,11 +4,12 @@ import math
 import random
 import signal
 
+import msgspec
 import pytest
 
 from safelaunch_agent.model import history, pace
-from safelaunch_agent.model.events import ReportWritten, Signalled, WorkSeen
-from safelaunch_agent.model.incidents import Cause
+from safelaunch_agent.model.events import Fault, ReportWritten, Signalled, WorkSeen
+from safelaunch_agent.model.incidents import Cause, Incident
 from safelaunch_agent.model.messages import Directive, NodeInfo, NodeStatus
 from safelaunch_agent.model.node_snapshot import NodeSnapshot
 from safelaunch_agent.model.phases import Phase, Stage
@@ -108,6 +109,17 @@ def test_the_head_beats_on_while_the_report_is_written():
     assert job.exit_codes == [None, None]
     job.handle(ReportWritten())
     assert job.exit_codes == [0, 0]
+
+
+def test_the_verdict_that_every_node_gets_does_not_grow_with_the_suspects():
+    job = SimulatedJob()
+    cause = Incident(Cause.HANG, "node0 and others", "made no progress").blaming(range(0, 2**17, 2))
+    job.handle(Fault(cause))
+    job.wait(10)
+    heads, others = (node.verdict for node in job.nodes)
+    assert heads.root_cause.suspects == cause.suspects
+    assert others.describe() == heads.describe()
+    assert len(msgspec.msgpack.encode(others)) < 2000
 
 
 def test_the_history_forgets_the_ranks_of_all_but_the_first_and_the_latest_attempts(monkeypatch):

@@ -14,6 +14,7 @@ EXIT_BAD_INPUT = 2
 EXIT_DO_NOT_RESTART, EXIT_BAD_NODE = 93, 94  # a script's, and only under --recover
 FRAMES_SHOWN = 6
 MOST_LINES = 25
+MOST_SUSPECTS_SENT = 256
 
 
 class Cause(enum.Enum):
@@ -47,10 +48,12 @@ class Incident(Struct, frozen=True):
     details: tuple[str, ...] = ()
     affected: str = ""
     advice: str = ""
+    all_suspects: str = ""  # in words, once `suspects` has been cut short
 
     def __str__(self) -> str:
         ranks = self.suspects if self.rank is None else [self.rank]
-        where = f"{numbered('rank', ranks)} on {self.host}" if ranks else self.host
+        who = self.all_suspects or numbered("rank", ranks)
+        where = f"{who} on {self.host}" if ranks else self.host
         return f"{where}: {self.what}"
 
     def blaming(self, ranks: Collection[int]) -> "Incident":
@@ -92,6 +95,14 @@ class Verdict(Struct, frozen=True):
     @property
     def exit_code(self) -> int:
         return self.root_cause.exit_code if self.root_cause else 0
+
+    def abridged(self) -> "Verdict":
+        """With the same words. It goes to every node, so it must not also grow with the job."""
+        cause = self.root_cause
+        if cause is None or len(cause.suspects) <= MOST_SUSPECTS_SENT:
+            return self
+        some, words = cause.suspects[:MOST_SUSPECTS_SENT], numbered("rank", cause.suspects)
+        return replace(self, root_cause=replace(cause, suspects=some, all_suspects=words))
 
     def is_worth_saying(self, head_says_it_here: bool) -> bool:
         """A success is silent, and one log needs a verdict once. A refusal is a node's own."""

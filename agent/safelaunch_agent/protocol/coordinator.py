@@ -231,12 +231,13 @@ class Coordinator:
         state = self.state
         heeded = any(end.heeded_warning for each in state.statuses() for end in each.ends)
         wants_requeue = bool(self.recovery and self.recovery.curing.wants_requeue)
-        state.verdict = Verdict(cause, heeded and cause is None, wants_requeue)
+        verdict = Verdict(cause, heeded and cause is None, wants_requeue)
+        state.verdict, state.heads_verdict = verdict.abridged(), verdict
         # Before any node can leave: its next command may be a new job on the same port.
         state.out.append(ReleasePorts())
         self._take(Trigger.VERDICT)
         state.awaits_report = state.job.writes_report
-        state.out.append(WriteReport(state.verdict))
+        state.out.append(WriteReport(verdict))
 
     # Within a phase
 

@@ -75,4 +75,6 @@ class Directives:
             addressed = replace(
                 directive, serial=self._serial, placement=member.placement, last_heard=heard
             )
+            if directive.verdict and node_id == state.job.head.id:
+                addressed = replace(addressed, verdict=state.heads_verdict)
             state.out.append(SendDirective(node_id, addressed))

@@ -72,6 +72,7 @@ class JobState:
     kill_now: bool = False  # Ctrl-C has come twice
     signals: dict[int, int] = field(default_factory=dict)  # how many of each are for the ranks
     verdict: Verdict | None = None
+    heads_verdict: Verdict | None = None  # the same unabridged, for --on-event
     awaits_report: bool = False  # no node has the verdict until then
     someone_is_still: bool = False  # some rank makes no progress
     has_news: bool = False  # a tick now would do more than keep time
