@@ -55,7 +55,7 @@ needs_recorder = pytest.mark.skipif(
     TORCH < HAS_RECORDER_FROM, reason="it has no flight recorder for gloo"
 )
 
-# Importing torch is most of what a test costs: 2 to 3 s of CPU in each rank, and in the store.
+# Importing torch is most of what a test costs: 2 to 3 s of CPU in each rank.
 # These marks say how a test's jobs get it. A test's own mark overrides its module's.
 fresh_torch = pytest.mark.torch("fresh")  # the default: each process imports it
 preloaded_torch = pytest.mark.torch("preloaded")  # once a node, where the start is not the point

@@ -87,10 +87,24 @@ def test_the_store_survives_signals_to_every_descendant_but_its_death_is_reporte
         os.kill(store, signal.Signals[name])
     gate.write_text("")
     job[0].expect("answer 3")
+    assert len(job.times("store opened")) == 1, "torch's native part alone would not load"
     assert "libtorch" not in Path(f"/proc/{job[0].process.pid}/maps").read_text()
     os.kill(store, signal.SIGKILL)
     assert job.finish() == [1, 1]
     assert job.verdict.endswith("HOST: the store's process was killed by SIGKILL")
+
+
+@pytest.mark.parametrize("failure", ["raise ImportError('no libcuda')", "import os; os.abort()"])
+def test_a_torch_whose_native_part_cannot_load_alone_is_imported_whole(lab, failure):
+    gate = lab.gate()
+    lab.script("", "odd/torch/__init__.py")
+    lab.script(failure, "odd/torch/_C.py")
+    lab.script(
+        f"TCPStore = lambda *_, **__: open('{gate}', 'w').close()", "odd/torch/distributed.py"
+    )
+    job = lab.launch("--no-python", "cat", gate, env={"PYTHONPATH": str(lab.folder / "odd")})
+    assert job.finish() == 0
+    assert job.output == ""
 
 
 def test_the_store_outlives_other_nodes_ranks_when_the_head_is_killed(lab):

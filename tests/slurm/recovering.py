@@ -51,7 +51,6 @@ def agent_on(slurm, node):
 
 
 def helper_of(agent, name):
-    """The first: a store's standby is its child."""
     return next(
         each for each in psutil.Process(agent.pid).children() if name in str(each.cmdline())
     )

@@ -97,7 +97,6 @@ class Head:
             guard,
             self._store_listener,
             spec.timeouts,
-            spec.restarts_expected,
             console,
             self._on_store_event,
         )
@@ -254,5 +253,4 @@ class Head:
         if self._greeter:
             self._greeter.close()
             self._greeter = None
-        self._store.dismiss_standby()
         self._store_listener.close()

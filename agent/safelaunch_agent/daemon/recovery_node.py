@@ -35,7 +35,7 @@ class RecoveryNode:
         self._post = post
         self._listener = ip.listen(0)
         self.store_port = ip.port_of(self._listener)
-        self._store = Store(guard, self._listener, spec.timeouts, True, console, post)
+        self._store = Store(guard, self._listener, spec.timeouts, console, post)
         self._checking: asyncio.Task[None] | None = None
 
     def perform(self, instruction: instructions.RecoveryInstruction) -> None:
@@ -56,7 +56,6 @@ class RecoveryNode:
 
     def close(self) -> None:
         self.cancel_check()
-        self._store.dismiss_standby()
         self._listener.close()
 
     async def _check(self) -> None:

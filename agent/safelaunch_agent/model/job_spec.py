@@ -162,11 +162,3 @@ class JobSpec:
     @property
     def nodes_may_change(self) -> bool:
         return bool(self.recovery) or self.rendezvous.min_nodes < self.rendezvous.max_nodes
-
-    @property
-    def restarts_expected(self) -> bool:
-        return (
-            self.check is Check.FIRST
-            or self.max_restarts > 0
-            or self.rendezvous.min_nodes < self.rendezvous.max_nodes
-        )

@@ -2,21 +2,22 @@
 
 import contextlib
 import gc
+import importlib.util
 import os
 import signal
 import socket
 import sys
 import time
+import types
 import warnings
-from collections.abc import Iterator
-from typing import NoReturn
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
 
 import psutil
 from msgspec import Struct
 
 from safelaunch_agent.net.ip import own_address
 from safelaunch_agent.system import helpers
-from safelaunch_agent.system.helpers import Link
 from safelaunch_agent.system.linux import TREE_SIGNALS
 
 CLIENT_POLL = 0.1
@@ -26,15 +27,15 @@ class StoreConfig(Struct):
     patience: float  # for other nodes' ranks, once this node's agent and guard are dead
     listener_fd: int
     lifeline_fd: int
-    keeps_standby: bool = False
+    native_only: bool = False
 
 
 def main() -> None:
     config, link = helpers.connect(StoreConfig, None)
-    serve(config, link if config.keeps_standby else None)
+    serve(config, on_loaded=lambda: link.send(None))
 
 
-def serve(config: StoreConfig, standby_link: Link[None] | None = None) -> NoReturn:
+def serve(config: StoreConfig, on_loaded: Callable[[], object] = lambda: None) -> NoReturn:
     listener_fd = config.listener_fd
     for number in TREE_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
@@ -42,19 +43,17 @@ def serve(config: StoreConfig, standby_link: Link[None] | None = None) -> NoRetu
 
     gc.disable()  # it slows the import down, and nothing runs in Python after that
     sys.modules.setdefault("numpy", None)  # type: ignore[arg-type]  # likewise
-    from torch.distributed import TCPStore
-
-    if standby_link:
-        _leave_standbys(standby_link)
+    store_class = _load_natively() if config.native_only else _import_whole()
+    on_loaded()
 
     with socket.socket(fileno=os.dup(listener_fd)) as listener:
         host, port = own_address(listener)
     options = {"is_master": True, "wait_for_workers": False, "master_listen_fd": listener_fd}
     try:
         with _stderr_closed():
-            _store = TCPStore(host, port, **options)
+            _store = store_class(host, port, **options)
     except RuntimeError:  # in an older torch, only the older server takes a socket
-        _store = TCPStore(host, port, use_libuv=False, **options)
+        _store = store_class(host, port, use_libuv=False, **options)
 
     # An agent that lives ends us with SIGKILL. This returns once it and its guard are both dead,
     # which means that this node's ranks are gone. Those of the other nodes may not be.
@@ -63,6 +62,29 @@ def serve(config: StoreConfig, standby_link: Link[None] | None = None) -> NoRetu
     while _count_clients(port) > 1 and time.monotonic() < deadline:  # one is `_store` itself
         time.sleep(CLIENT_POLL)
     os._exit(0)
+
+
+def _load_natively() -> Any:
+    """The server is all C++, and torch's Python takes four fifths of the import.
+
+    torch does not promise that this works, and it can abort. So any failure ends the process
+    without a word, and the agent starts another, which imports all of torch.
+    """
+    try:
+        with _stderr_closed():
+            spec = importlib.util.find_spec("torch")
+            assert spec
+            sys.modules["torch"] = importlib.util.module_from_spec(spec)
+            sys.modules["torch.distributed"] = types.ModuleType("torch.distributed")
+            native = importlib.import_module("torch._C")
+            native._c10d_init()
+            return native._distributed_c10d.TCPStore
+    except Exception:
+        os._exit(1)
+
+
+def _import_whole() -> Any:
+    return importlib.import_module("torch.distributed").TCPStore
 
 
 @contextlib.contextmanager
@@ -76,17 +98,6 @@ def _stderr_closed() -> Iterator[None]:
     finally:
         os.dup2(saved, 2)
         os.close(saved)
-
-
-def _leave_standbys(link: Link[None]) -> None:
-    """Forks the next attempt's store, which then need not import torch. Returns in each in turn."""
-    while not os.fork():
-        link.send(os.getpid())
-        try:
-            link.receive()
-        except EOFError:
-            os._exit(0)
-    link.socket.close()
 
 
 def _count_clients(port: int) -> int:

@@ -2,7 +2,7 @@
 
 A helper gets one end of a socket pair. Its first message is its configuration, and the rest are
 typed too. Each side learns of the other's death from the end of the link. ZeroMQ was rejected here:
-it cannot carry descriptors, and its threads would not survive the forks of the guard and the store.
+it cannot carry descriptors, and its threads would not survive the guard's forks.
 """
 
 import contextlib

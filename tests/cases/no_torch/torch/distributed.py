@@ -1,8 +1,5 @@
-"""All that the store's process needs in order to run."""
+"""For a store that the guard forks."""
 
+from torch._C import _distributed_c10d
 
-class TCPStore:
-    """Serves nobody."""
-
-    def __init__(self, *arguments, **options):
-        pass
+TCPStore = _distributed_c10d.TCPStore
