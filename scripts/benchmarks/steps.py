@@ -30,6 +30,7 @@ class StepCost:
     ratio: float
     margin: float  # of its 95% confidence interval
     cpu_share: float  # of one core, by all our threads and processes on the node
+    share_in_rank: float  # the part of it that our thread in one rank takes
     longest_pause: float  # the most CPU time that our thread in a rank took for one beat
 
 
@@ -57,6 +58,7 @@ def measure(backend: str) -> StepCost:
         ratio,
         margin,
         (sum(readings[-1]) - sum(readings[0])) / (strokes[-1] - strokes[0]),
+        max(readings[-1][n] - readings[0][n] for n in (1, 2)) / (strokes[-1] - strokes[0]),
         max(after[n] - before[n] for before, after in pairwise(readings) for n in (1, 2)),
     )
 
@@ -83,7 +85,8 @@ def describe(backend: str) -> str:
     interval = f"{cost.ratio - cost.margin:.4f} to {cost.ratio + cost.margin:.4f}"
     return (
         f"| {backend} | {1000 * cost.step:.2f} ms | {cost.ratio:.4f} ({interval}) | "
-        f"{cost.cpu_share:.2%} | {1000 * cost.longest_pause:.2f} ms | 1.005 x: {verdict} |"
+        f"{cost.cpu_share:.2%}, {cost.share_in_rank:.2%} in a rank | "
+        f"{1000 * cost.longest_pause:.2f} ms | 1.005 x: {verdict} |"
     )
 
 
