@@ -2,6 +2,7 @@
 
 import json
 import re
+import signal
 
 import pytest
 
@@ -71,6 +72,17 @@ def test_status_and_stacks_of_a_hung_job(lab):
     assert "stopping" in ctl(lab, "stop", name)
     assert job.finish() == [143, 143] and watch.finish() == 0
     assert "stopped: HOST: safelaunch-ctl sent SIGTERM" in job.verdict
+
+
+def test_stacks_names_the_ranks_of_a_node_that_does_not_answer(lab):
+    script = lab.script(UNTIL_GO)
+    job, name = start(lab, script, "--nproc-per-node=2")
+    job[1].signal(signal.SIGSTOP)
+    stacks = ctl(lab, "stacks", name)
+    job[1].signal(signal.SIGCONT)
+    assert "  ranks 0-1:" in stacks and "no answer from ranks 2-3 on" in stacks
+    (lab.folder / "go").touch()
+    assert job.finish() == [0, 0]
 
 
 @pytest.mark.quick

@@ -7,6 +7,7 @@ import shlex
 import signal
 import sys
 import uuid
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -62,6 +63,17 @@ def test_a_low_descriptor_limit_is_raised_for_us_alone_or_named(lab, soft, hard)
         assert "file descriptors here, but the hard limit is 32" in job.verdict
     else:
         assert (job.finish(), job.output) == ([0, 0], f"{soft}\n" * 4)
+
+
+def test_the_descriptors_that_a_refusal_asks_for_are_enough(lab):
+    def run_with(limit):
+        lower = partial(resource.setrlimit, resource.RLIMIT_NOFILE, (limit, limit))
+        return lab.launch("--nnodes=4", "--local-cluster", "--no-python", "true", preexec_fn=lower)
+
+    for too_few in (40, 66):  # for any node, and for the head alone
+        refused = run_with(too_few)
+        assert refused.finish() == 1 and len(refused.lines) == 1
+    assert run_with(int(refused.expect(r"needs up to (\d+)")[0])).finish() == 0
 
 
 @fresh_torch

@@ -10,7 +10,7 @@ from safelaunch_agent.diagnosis.hangs.straggler import find_straggler
 from safelaunch_agent.model.ctl_messages import JobAnswer, NodeAnswer, NodeView
 from safelaunch_agent.model.phases import Phase
 from safelaunch_agent.model.stacks import Folding
-from safelaunch_agent.model.wording import numbered
+from safelaunch_agent.model.wording import numbered, some_of
 from safelaunch_agent.output.metrics import Figures
 from safelaunch_agent.protocol.coordinator import Coordinator
 from safelaunch_agent.protocol.roster import Member
@@ -44,6 +44,7 @@ async def for_ctl(
             {each.rank: each.waiting_share for each in ranks if each.waiting_share is not None}
         ),
         stacks.result(),
+        unanswered=_describe_silent([each for each in members if each.node.id not in answers]),
     )
 
 
@@ -66,6 +67,13 @@ def for_metrics(coordinator: Coordinator) -> Figures:
         waits,
         state.verdict.exit_code if state.verdict else None,
     )
+
+
+def _describe_silent(members: list[Member]) -> str:
+    nodes = [each.snapshot() for each in members if each.placement]
+    ranks = numbered("rank", (rank for node in nodes for rank in node.ranks))
+    hosts = some_of(dict.fromkeys(node.host for node in nodes))
+    return f"no answer from {ranks} on {hosts}" if nodes else ""
 
 
 def _node_view(

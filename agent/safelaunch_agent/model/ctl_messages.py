@@ -80,3 +80,4 @@ class JobAnswer(Struct, frozen=True, tag=True):
     stacks: tuple[Stacks, ...] = ()
     identity: Identity | None = None
     error: str = ""
+    unanswered: str = ""  # the ranks whose nodes gave no answer, in words

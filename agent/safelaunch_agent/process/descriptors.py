@@ -14,16 +14,29 @@ MOST = 2**20
 
 
 def raise_limit(spec: JobSpec, nodes: int = 0) -> None:
-    """`nodes` is for the head: it holds a connection to each, and its store one to each rank."""
-    teed = sum(mask.bit_count() for mask in spec.logs.tee)
-    agent = PER_RANK * spec.ranks + PER_TEED_STREAM * teed + nodes + min(nodes, JOINING_AT_ONCE)
-    needed = BASE + max(agent, nodes * spec.ranks)
+    check_limit(spec, nodes)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    allowed = MOST if hard == resource.RLIM_INFINITY else min(hard, MOST)
-    if allowed < needed:
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, _allowed()), hard))
+
+
+def check_limit(spec: JobSpec, nodes: int) -> None:
+    """`nodes` is for the head. Any node may become that, so the error names the head's need."""
+    if _allowed() < _needed(spec, nodes):
         raise LaunchError(
-            f"this job needs {needed} file descriptors here, but the hard limit is {hard}; "
+            f"this job needs up to {_needed(spec, spec.rendezvous.min_nodes)} file descriptors "
+            f"here, but the hard limit is {resource.getrlimit(resource.RLIMIT_NOFILE)[1]}; "
             "raise it (ulimit -Hn, or PropagateResourceLimits under SLURM)",
             EXIT_FAILURE,
         )
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, allowed), hard))
+
+
+def _needed(spec: JobSpec, nodes: int) -> int:
+    """The head holds a connection to each node, and its store one to each rank."""
+    teed = sum(mask.bit_count() for mask in spec.logs.tee)
+    agent = PER_RANK * spec.ranks + PER_TEED_STREAM * teed + nodes + min(nodes, JOINING_AT_ONCE)
+    return BASE + max(agent, nodes * spec.ranks)
+
+
+def _allowed() -> int:
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return MOST if hard == resource.RLIM_INFINITY else min(hard, MOST)

@@ -65,7 +65,9 @@ def status(
 @app.command()
 def stacks(job: Job = None) -> None:
     """Show where every thread of every rank stands now."""
-    _print(describe_stacks(client.ask(job, Verb.STACKS).stacks) or "no rank is running")
+    answer = client.ask(job, Verb.STACKS)
+    parts = filter(None, (describe_stacks(answer.stacks), answer.unanswered))
+    _print("\n".join(parts) or "no rank is running")
 
 
 @app.command()

@@ -36,6 +36,8 @@ def show(job: JobAnswer, console: Console) -> None:
     else:
         for row in rows(job):
             console.print(_plain(row), soft_wrap=True)
+    if job.unanswered:
+        console.print(printable(job.unanswered), style="yellow", soft_wrap=True)
     for node in job.nodes:
         if any(rank.rank == job.straggler for rank in node.ranks):
             who = f"rank {job.straggler} on {printable(node.host)}"
@@ -65,7 +67,8 @@ def _waits(job: JobAnswer) -> list[str]:
 def _plain(row: list[str]) -> str:
     hosts, ranks, state, *cells = row
     named = (f"{name} {cell}" for name, cell in zip(HEADINGS[3:], cells, strict=True) if cell)
-    return ", ".join([f"{ranks or 'no ranks'} on {hosts}: {state}", *named])
+    who = f"{ranks} on {hosts}" if ranks else hosts
+    return ", ".join([f"{who}: {state}", *named])
 
 
 def rows(job: JobAnswer) -> list[list[str]]:

@@ -17,6 +17,7 @@ from safelaunch_agent.model.launch_error import LaunchError
 from safelaunch_agent.model.wording import exit_code
 from safelaunch_agent.net import ip
 from safelaunch_agent.output.console import say_now
+from safelaunch_agent.process import descriptors
 from safelaunch_agent.system import linux
 
 LOOPBACK = "127.0.0.1"
@@ -41,6 +42,7 @@ def plan(options: Options, size: Size) -> Rendezvous:
 def run(spec: JobSpec) -> int:
     rendezvous = spec.rendezvous
     port, nodes = rendezvous.ports[0], rendezvous.max_nodes
+    descriptors.check_limit(spec, rendezvous.min_nodes)  # else the others would await the head
     try:
         listener = ip.listen(port, LOOPBACK)
     except OSError:
