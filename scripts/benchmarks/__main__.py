@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from benchmarks import jobs, recovery, rendezvous, scale_tables, start_up, steps, store
+from benchmarks import jobs, recovery, rendezvous, scale_tables, start_up, steps
 
 LAUNCHERS = "safelaunch", "torchrun"
 
@@ -124,11 +124,6 @@ def print_rank(_: int) -> None:
     )
 
 
-def print_store(_: int) -> None:
-    print("\n| Clients | Met | After a restart | Served at the end | Refused or reset |")
-    print("|---" * 5 + "|\n" + store.describe(), flush=True)
-
-
 def print_recovery(runs: int) -> None:
     print("\n| Under --recover | Result | Target |\n|---|---|---|")
     for rank, title, most in ((1, "A node's agent", 5), (0, "The agent with the store", 15)):
@@ -145,7 +140,7 @@ TABLES = {
     "step": print_steps,
     "rank": print_rank,
     "reactions": print_reactions,
-    "store": print_store,
+    "store": lambda _: scale_tables.run_in_own_network("store"),
     "scale": lambda _: scale_tables.run_in_own_network("growth"),
     "scale-troubles": lambda _: scale_tables.run_in_own_network("troubles"),
     "recovery": print_recovery,  # it needs root, so it runs only if it is named

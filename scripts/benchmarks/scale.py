@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -78,7 +79,7 @@ class LargeJob:
     def ctl(self, command: str) -> Cost:
         def run() -> None:
             shown = subprocess.check_output([f"{SAFELAUNCH}-ctl", command, self._job_id], text=True)
-            assert f"-{RANKS * (self.nodes - 1)}" in shown and "silent" not in shown, shown
+            assert re.search(rf"ranks [01]-{RANKS * (self.nodes - 1)}\b", shown), shown
 
         return self._measure(run)
 
@@ -133,11 +134,12 @@ class LargeJob:
             while not done.wait(pause):
                 socket.send(msgspec.msgpack.encode(CtlRequest("ping", Verb.IDENTIFY)))
                 asked = time.monotonic()
-                while not socket.poll(50):
-                    if done.is_set():
-                        return
-                socket.recv()
+                while not (answered := socket.poll(50)) and not done.is_set():
+                    pass
+                # The last one of a job is never answered, and counts until the head has exited.
                 cost.longest_silence = max(cost.longest_silence, time.monotonic() - asked)
+                if answered:
+                    socket.recv()
 
     def _read(self) -> None:
         for line in self.process.stderr:

@@ -1,9 +1,11 @@
 """Runs large jobs to each kind of end, and prints what they cost."""
 
+import resource
 import subprocess
 import sys
 from pathlib import Path
 
+from benchmarks import store
 from benchmarks.scale import Cost, large_job
 
 SIZES = (256, 1024, 4096, 16384)
@@ -39,9 +41,16 @@ def print_troubles(nodes: int = SIZES[-1]) -> None:
         ended = job.wait_for_verdict()
     assert any(f"rank {job.culprit} on" in line for _, line in job.lines), "it is not named"
     print(f"A hang, with the head busy for at most {ended.longest_silence:.1f} s at a time.")
-    print("Its log, with the seconds since --hang-timeout was over:")
+    largest = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+    print(f"The largest process took {largest / 1e6:.1f} GB.")
+    print("The head's log, with the seconds since --hang-timeout was over:")
     for moment, line in job.lines:
         print(f"{moment - limit:6.1f} {line}")
+
+
+def print_store() -> None:
+    print("\n| Clients | Met | After a restart | Served at the end | Refused or reset |")
+    print("|---" * 5 + "|\n" + store.describe(), flush=True)
 
 
 def _with_cpu(cost: Cost) -> str:
@@ -58,4 +67,4 @@ if __name__ == "__main__":
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
     Path("/proc/sys/net/ipv4/ip_local_port_range").write_text("1024 65535")
     Path("/proc/sys/net/ipv4/tcp_max_tw_buckets").write_text("0")
-    {"growth": print_growth, "troubles": print_troubles}[sys.argv[1]]()
+    {"growth": print_growth, "troubles": print_troubles, "store": print_store}[sys.argv[1]]()
