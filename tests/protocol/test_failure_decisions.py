@@ -196,6 +196,23 @@ def test_a_rank_that_survives_sigkill_is_reported_and_left():
     assert any("rank 1 on node1 survived SIGKILL" in notice for notice in job.notices)
 
 
+@pytest.mark.parametrize("began_with", ["failure", "hang-up"])
+def test_a_term_during_a_stop_still_has_its_verdict_before_slurms_kill(began_with):
+    job = SimulatedJob(after_term=8)
+    job.nodes[1].stubborn = {0}
+    if began_with == "failure":
+        job.nodes[0].exit(1)
+    else:
+        job.nodes[0].handle(Signalled(signal.SIGHUP))
+    job.wait(5)
+    for node in job.nodes:
+        node.handle(Signalled(signal.SIGTERM))
+    job.wait(7)
+    assert job.nodes[1].alive
+    job.wait(4)
+    assert None not in job.exit_codes
+
+
 def test_a_preempted_job_has_its_grace_time_on_every_node():
     job = SimulatedJob(after_term=28)
     job.nodes[1].stubborn = {0}

@@ -83,6 +83,7 @@ class Node:
         self._sweep: Sweep | None = None
         self._stop_signal: int | None = None
         self._stopped_by_ctl = False
+        self._got_term = False
         self._interrupts: Counter[Source] = Counter()
         self._forwarder = signals.Forwarder()
         self._verdict: Verdict | None = None
@@ -122,6 +123,7 @@ class Node:
             case Signalled(number, source) if signals.stops_job(event, self._stop_signals):
                 if self._stop_signal is None:
                     self._stop_signal, self._stopped_by_ctl = number, event.by_ctl
+                self._got_term |= number == signal.SIGTERM
                 # Only Ctrl-C escalates: SLURM sends SIGTERM twice for one request.
                 self._interrupts[source] += number == signal.SIGINT
             case Signalled(number, source):
@@ -255,6 +257,8 @@ class Node:
         if stopping and not ranks.stopping.begun:
             ranks.stopping.begin(self._stop_signal or directive.stop_signal, now)
             ranks.advance(directive, now)
+        if stopping and (self._got_term or directive.stop_signal == signal.SIGTERM):
+            ranks.stopping.note_term(now)
         if kill_now:
             ranks.stopping.kill(now)
         # After a success the sweep waits for every node: their ranks may use a server started here.

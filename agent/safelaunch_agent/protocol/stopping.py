@@ -30,6 +30,7 @@ class Stopping:
         self._emit = emit
         self._requested: int | None = None  # the signal that the job got; None after a failure
         self._began: float | None = None
+        self._term_at: float | None = None
         self.signalled = False  # all of them
         self._dealt_with: set[int] = set()
         self._doomed = False  # the last look before SIGKILL has been asked for
@@ -51,6 +52,11 @@ class Stopping:
         if self._began is None:
             self._began, self._requested = now, requested
             self._prober.take_last_stacks(now, quick=requested is not None)
+
+    def note_term(self, now: float) -> None:
+        """SLURM counts down to its KILL from here, whatever began the stop."""
+        if self._term_at is None:
+            self._term_at = now
 
     def time_stopping(self, now: float) -> float:
         return 0.0 if self._began is None else now - self._began
@@ -74,6 +80,9 @@ class Stopping:
             return
         left = living(self._ranks)
         grace = self._timeouts.grace(self._requested, directive.preemption_grace)
+        if self._term_at is not None:
+            after_term = self._timeouts.grace(signal.SIGTERM, directive.preemption_grace)
+            grace = min(grace, self._term_at - self._began + after_term)
         if not left:
             return
         who = f"{numbered('rank', (rank.rank for rank in left))} on {left[0].host}"
@@ -89,7 +98,11 @@ class Stopping:
                 self._prober.take_stacks(now, fatal=True)
             if not self._prober.busy:
                 stacks = describe_stacks(self._prober.stacks(only_alive=True), STACKS_SHOWN)
-                self._emit(Say(f"killing {who}, still alive after {grace:g} s\n{stacks}".rstrip()))
+                self._emit(
+                    Say(
+                        f"killing {who}, still alive after {round(grace, 2):g} s\n{stacks}".rstrip()
+                    )
+                )
                 self.kill(now)
 
     def _signal_those_ready(self, now: float) -> None:
