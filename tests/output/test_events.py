@@ -31,9 +31,11 @@ def test_a_ranks_text_stays_text_and_a_failing_command_changes_nothing(lab):
 
 def test_a_command_that_hangs_holds_no_restart_up_and_is_not_left_behind(lab):
     script = lab.script("raise SystemExit(7)")
-    run = lab.launch("--max-restarts=2", "--on-event=sleep 600 | cat", script)
+    run = lab.launch("--max-restarts=2", "--on-event=cat >>events; sleep 600 | cat", script)
     assert run.finish() == 7
     assert "restart 2 of 2" in run.notices[1] and "--on-event was killed" in run.notices[2]
+    assert [each["event"] for each in events(lab)] == ["failure", "end"]
+    assert run.notices[2].endswith("it never got 2 events")
 
 
 @preloaded_torch

@@ -51,6 +51,15 @@ def test_two_jobs_of_one_batch_script_are_kept_apart():
     assert in_brief("7", HISTORY + second).startswith("job 7 succeeded, after 1 attempt in 1 al")
 
 
+def test_the_last_lines_count_what_came_before_a_requeue_by_slurm():
+    entries = [
+        entry
+        for requeues, outcome in enumerate(["stopped", "succeeded"])
+        for entry in (AttemptBegan(requeues=requeues), JobEnded(outcome, 0, requeues=requeues))
+    ]
+    assert in_brief("7", entries).startswith("job 7 succeeded, after 2 attempts in 2 allocations")
+
+
 def test_a_killed_writer_and_a_head_that_was_given_up_damage_nothing(tmp_path):
     late = NodesJudged({"node03": "was silent"}, time=1300)
     for entry in (*HISTORY, late):

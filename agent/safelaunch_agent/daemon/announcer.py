@@ -1,6 +1,8 @@
 """Passes a job's events to `--on-event`, and its history to disk. Neither can hold the job up."""
 
+import asyncio
 import time
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -13,11 +15,13 @@ from safelaunch_agent.model.job_events import JobEvent
 from safelaunch_agent.model.job_history import AnyEntry, JobEnded
 from safelaunch_agent.model.job_spec import JobSpec
 from safelaunch_agent.model.report import root_cause_of
+from safelaunch_agent.model.wording import counted
 from safelaunch_agent.output import history_folder
 from safelaunch_agent.output.event_command import EventCommand
 from safelaunch_agent.system.tasks import InOrder
 
 LAST_WAIT = 10.0
+IN_TURN = 3.0  # of that; then the last event no longer waits for those before it
 
 
 class Announcer:
@@ -25,7 +29,9 @@ class Announcer:
         self._say = say
         self._job = spec.slurm_job.id if spec.slurm_job else spec.rendezvous.run_id
         self._requeues = spec.slurm_job.requeues if spec.slurm_job else 0
-        self._command = EventCommand(spec.on_event) if spec.on_event else None
+        self._on_event = spec.on_event
+        self._unsent: deque[JobEvent] = deque()
+        self._runners = [EventCommand(spec.on_event)] if spec.on_event else []
         self._folder = Path(spec.recovery.history_folder) if spec.recovery else None
         self.history: list[AnyEntry] = list(spec.recovery.past) if spec.recovery else []
         self._commands, self._writes = InOrder(), InOrder()
@@ -36,9 +42,9 @@ class Announcer:
         return job_history.bad_nodes(self.history)
 
     def announce(self, event: JobEvent) -> None:
-        if self._command:
-            stamped = replace(event, job=self._job, time=time.time())
-            self._commands.add(partial(self._run, self._command, stamped))
+        if self._runners:
+            self._unsent.append(replace(event, job=self._job, time=time.time()))
+            self._commands.add(partial(self._run, self._runners[0], self._unsent.popleft))
 
     def record(self, entry: AnyEntry) -> None:
         if self._folder:
@@ -49,7 +55,9 @@ class Announcer:
 
     def note_requeue(self, why: str, verdict: Verdict) -> None:
         cause = root_cause_of(verdict.root_cause)
-        self.announce(JobEvent("requeue", why, cause, tuple(self.bad_nodes)))
+        self.announce(
+            JobEvent("requeue", f"the job is requeued: {why}", cause, tuple(self.bad_nodes))
+        )
 
     def note_end(self, verdict: Verdict) -> None:
         self.record(JobEnded(verdict.outcome, verdict.exit_code))
@@ -62,16 +70,32 @@ class Announcer:
     async def finish(self) -> None:
         if not await self._writes.finish(LAST_WAIT):
             self._say(f"warning: the history in {self._folder} is incomplete, as its disk hangs")
-        if self._command and not await self._commands.finish(LAST_WAIT):
-            self._say(
-                f"warning: --on-event was killed, as the job has waited {LAST_WAIT:g} s for it"
-            )
-            command, self._command = self._command, None
-            command.kill()
+        if self._on_event and not await self._commands.finish(IN_TURN):
+            await self._hurry(EventCommand(self._on_event))
 
-    def _run(self, command: EventCommand, event: JobEvent) -> None:
-        trouble = self._command and command.run(event)
-        if trouble and self._command:
+    async def _hurry(self, second_runner: EventCommand) -> None:
+        """The last event says how the job has ended, so it is the one that must not be lost."""
+        self._runners.append(second_runner)
+        beside = InOrder()
+        beside.add(partial(self._run, second_runner, self._unsent.pop))
+        waits = (each.finish(LAST_WAIT - IN_TURN) for each in (self._commands, beside))
+        if all(await asyncio.gather(*waits)):
+            return
+        runners, self._runners = self._runners, []
+        unsent = f"; it never got {counted(len(self._unsent), 'event')}" if self._unsent else ""
+        self._unsent.clear()
+        self._say(
+            f"warning: --on-event was killed, as the job has waited {LAST_WAIT:g} s for it{unsent}"
+        )
+        for runner in runners:
+            runner.kill()
+
+    def _run(self, runner: EventCommand, take: Callable[[], JobEvent]) -> None:
+        try:
+            event = take()
+        except IndexError:  # it has gone out of turn, or been given up
+            return
+        if (trouble := runner.run(event)) and self._runners:
             self._say(f"warning: --on-event {trouble}, for the event {event.event!r}")
 
     def _write(self, folder: Path, entry: AnyEntry) -> None:

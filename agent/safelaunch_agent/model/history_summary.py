@@ -12,7 +12,6 @@ from safelaunch_agent.model.job_history import (
     NodesJudged,
     Requeued,
     bad_nodes,
-    since_last_end,
 )
 from safelaunch_agent.model.wording import counted, duration, some_of
 
@@ -58,7 +57,13 @@ def _use_after(entry: AnyEntry, following: AnyEntry) -> str:
 
 
 def in_brief(job: str, entries: Sequence[AnyEntry]) -> str:
-    own = [*since_last_end(entries[:-1]), entries[-1]]
+    # An end with a requeue after it was SLURM's doing, and not that of an earlier command.
+    starts = (
+        index
+        for index, (entry, following) in enumerate(pairwise(entries), 1)
+        if isinstance(entry, JobEnded) and entry.requeues == following.requeues
+    )
+    own = entries[max(starts, default=0) :]
     lines = [_headline(job, own, False), f"  time: {_describe_time(time_spent(own))}"]
     if bad := bad_nodes(entries):
         lines.append(f"  tell the administrators about {some_of(bad, 8)}")

@@ -33,6 +33,8 @@ def run_head(request: Request, allocation: Allocation) -> int:
     rendezvous = _rendezvous(options, request.size, nodes, srun.step_name)
     most = rendezvous.max_nodes
     aim = f"--recover keeps {counted(most, 'node')} going, with {counted(nodes - most, 'spare')}"
+    if options.nnodes is None and nodes > 1:
+        aim += "; --nnodes says how many are to train"
     if options.dry_run:
         return request.show(
             request.spec(rendezvous, srun.options),
