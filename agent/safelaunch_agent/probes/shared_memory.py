@@ -6,6 +6,7 @@ purpose, to resume from it.
 
 import contextlib
 import os
+import re
 from collections.abc import Iterator
 
 import psutil
@@ -24,7 +25,8 @@ class SharedMemoryWatch:
 
     def find_left(self) -> tuple[LeftFile, ...]:
         """Ours by their owner, new, and in use by no process. The largest come first."""
-        new = {name: _inodes(name) for name in _list() if name not in self._before}
+        names = set(_list()) - self._before
+        new = {name: _inodes(name) for name in sorted(names) if not _is_on_its_way(name)}
         in_use = _inodes_in_use() if any(new.values()) else set()
         left = [
             LeftFile(printable(name), sum(sizes.values()))
@@ -39,6 +41,15 @@ def _list() -> list[str]:
         return os.listdir(FOLDER)
     except OSError:
         return []
+
+
+def _is_on_its_way(name: str) -> bool:
+    """A batch of another job's loader, which no process has open between worker and reader.
+
+    torch puts the maker's pid in the name, and this job's own processes are gone by now.
+    """
+    made_by = re.match(r"torch_(\d+)_", name)
+    return bool(made_by and procfs.state(int(made_by[1])))
 
 
 def _inodes(name: str) -> dict[int, int]:
