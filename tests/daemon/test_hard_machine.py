@@ -120,7 +120,11 @@ def test_a_wall_clock_that_jumps(lab, jump):
     for run in job:
         run.expect("ready")
     offset.write_text(jump)
-    assert (job.finish(), job.notices) == ([0, 0], [])
+    codes = job.finish()
+    for run in job:  # libfaketime removes these only in a process that runs its exit handlers
+        for name in ("faketime_shm", "sem.faketime_sem"):
+            Path(f"/dev/shm/{name}_{run.process.pid}").unlink(missing_ok=True)
+    assert (codes, job.notices) == ([0, 0], [])
 
 
 def test_a_rank_that_survives_sigkill_is_reported_and_the_job_ends(lab, root):

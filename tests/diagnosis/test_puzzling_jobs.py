@@ -167,6 +167,6 @@ def test_what_a_killed_rank_leaves_in_dev_shm_is_named_and_stays(lab):
     shell = f"{other}; {job}; ls /dev/shm"
     run = lab.command(*OWN_SHM, "sh", "-c", shell)
     assert run.finish() == 0
-    (line,) = [each for each in run.lines if "left in /dev/shm" in each]
+    (line,) = [each for each in run.raw.decode().splitlines() if "left in /dev/shm" in each]
     assert line.endswith("now unused: sample cache (3 MiB)")
     assert run.lines[-3:] == ["in-use", "older", "sample cache"]
