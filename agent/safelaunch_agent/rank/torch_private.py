@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from safelaunch_agent.rank.hooks import C10D
@@ -183,6 +184,9 @@ def recorder_entries(backend: str) -> list[Record]:
     """Slow, and on NCCL it queries CUDA events with the GIL held."""
     on_device = backend == "nccl"
     sees_starts = on_device and _is_on(_TIMING)
+    entries = _dump(backend, entries=True).get("entries", [])
+    if not on_device:
+        renumber_overlaps(entries)
     return [
         Record(
             entry["process_group"][0],
@@ -197,8 +201,28 @@ def recorder_entries(backend: str) -> list[Record]:
             entry.get("timeout_ms", 0) / 1000 or None,
             entry.get("thread_id", ""),
         )
-        for entry in _dump(backend, entries=True).get("entries", ())
+        for entry in entries
     ]
+
+
+def renumber_overlaps(entries: list[dict[str, Any]]) -> None:
+    """Gives gloo's collectives the numbers and the order that their peers match them by.
+
+    gloo records its group's count as it is at the end of a call, by when another thread may have
+    raised it. `op_id` has the order of the calls, but counts sends and receives too.
+    """
+    places: dict[int, list[int]] = {}
+    for place, entry in enumerate(entries):
+        if not entry["is_p2p"]:
+            places.setdefault(entry["pg_id"], []).append(place)
+    number = "collective_seq_id"
+    for own in places.values():
+        calls = sorted((entries[place] for place in own), key=lambda each: each["op_id"])
+        for later, earlier in pairwise(reversed(calls)):
+            if earlier.get("thread_id") != later.get("thread_id"):
+                earlier[number] = min(earlier[number], later[number] - 1)
+        for place, entry in zip(own, calls, strict=True):
+            entries[place] = entry
 
 
 def _dump(backend: str, entries: bool) -> dict[str, Any]:
