@@ -45,7 +45,7 @@ def test_the_health_check_port_answers(lab):
 
 @pytest.mark.quick
 def test_signals_to_handle_are_passed_on_and_stop_the_job(lab):
-    trap = "trap 'echo got USR1; exit' USR1; echo ready; sleep 600 & wait"
+    trap = "trap 'echo got USR1; exit' USR1; (echo ready; exec sleep 600) & wait"
     run = lab.launch("--signals-to-handle=SIGUSR1,SIGNOPE", "--no-python", "sh", "-c", trap)
     run.expect("ready")
     run.signal(signal.SIGUSR1)
