@@ -82,7 +82,7 @@ finally:
     job[0].expect("ready", 2)
     job[0].signal(signal.SIGTERM)
     assert job.finish() == [143]
-    assert len(job.notices) == 1 and job[0].lines.count("left") == (2 if destroy else 0)
+    assert len(job.notices) == 1 and job.output.count("left") == (2 if destroy else 0)
     assert_no_noise(job)
 
 
