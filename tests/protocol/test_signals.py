@@ -65,6 +65,41 @@ def test_a_listed_usr1_stops_the_job(lab):
     assert job.verdict.endswith("the ranks ended by themselves")
 
 
+def test_a_second_term_that_comes_as_python_finalises_is_told_from_a_missed_save(lab):
+    script = lab.script("""
+        import signal, time
+        class Last:
+            def __del__(self, send=signal.raise_signal):
+                send(15)
+        last, heard = Last(), []
+        signal.signal(signal.SIGTERM, lambda *_: heard.append(1))
+        print("ready")
+        while not heard:
+            time.sleep(0.05)
+    """)
+    run = lab.launch(script)
+    run.expect("ready")
+    run.signal(signal.SIGTERM)
+    assert run.finish() == 143
+    assert run.notices[-1].endswith("rank 0 died of the signal after the script had ended")
+
+
+def test_a_script_that_outlives_its_shell_and_its_time_is_said_to_be_killed(lab):
+    script = lab.script("""
+        import signal
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        print("ready")
+        while True:
+            signal.pause()
+    """)
+    shell = f"{sys.executable} -u {script}; exit"
+    run = lab.launch("--shutdown-timeout=1", "--no-python", "sh", "-c", shell)
+    run.expect("ready")
+    run.signal(signal.SIGTERM)
+    assert run.finish() == 143
+    assert run.notices[-1].endswith("rank 0 had to be killed")
+
+
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGUSR1, 0), (signal.SIGTERM, 143)])
 @pytest.mark.quick
 def test_stop_requested_turns_true_on_the_same_call_for_ranks_far_apart(lab, number, code):

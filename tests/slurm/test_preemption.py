@@ -29,6 +29,7 @@ LISTENER = """
     while os.environ["RANK"] == "1" and os.path.exists("hold"):
         time.sleep(0.1)
     print("heard", *heard, "; worker", "died" if os.waitpid(worker, os.WNOHANG)[0] else "lives")
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # linuxproc's own copy may be yet to come
 """
 
 

@@ -139,6 +139,15 @@ class Demand(Struct, frozen=True):
     stuck: bool = False  # the rank does nothing else in the meantime
 
 
+class Interruption(enum.IntEnum):
+    """How much of a rank's life a signal has cut off."""
+
+    NONE = 0
+    AFTER_SCRIPT = 1  # Python drops the script's handlers before it frees its objects
+    IN_SCRIPT = 2
+    KILLED = 3
+
+
 class RankEnd(Struct, frozen=True, array_like=True, gc=False):
     rank: int
     returncode: int | None
@@ -147,6 +156,7 @@ class RankEnd(Struct, frozen=True, array_like=True, gc=False):
     heeded_warning: bool = False
     last_progress: float | None = None  # on the same clock; None if none was ever seen
     step: int | None = None
+    interruption: Interruption = Interruption.NONE
 
 
 class LeftFile(Struct, frozen=True):

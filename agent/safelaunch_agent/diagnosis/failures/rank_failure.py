@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from safelaunch_agent.model.incidents import Cause, Incident
-from safelaunch_agent.model.messages import RankEnd
+from safelaunch_agent.model.messages import Interruption, RankEnd
 from safelaunch_agent.model.rank_messages import ScriptError
 from safelaunch_agent.model.rank_state import RankState
 from safelaunch_agent.model.stacks import ThreadStack, users_frames
@@ -83,4 +83,18 @@ def end_of(rank: RankState) -> RankEnd:
         error = rank.error or rank.exit.fatal_error
         how = error.text if error and returncode else describe_end(returncode)
     heeded, step = rank.warned and rank.heeds_warning, rank.progress.beat.step
-    return RankEnd(rank.rank, returncode, how, rank.moments, heeded, rank.last_progress, step)
+    interruption = _interruption(rank)
+    return RankEnd(
+        rank.rank, returncode, how, rank.moments, heeded, rank.last_progress, step, interruption
+    )
+
+
+def _interruption(rank: RankState) -> Interruption:
+    number = -(rank.exit.returncode or 0)
+    if signal.SIGKILL in {number, *rank.signals_sent}:  # a wrapper may have ended before that
+        return Interruption.KILLED
+    if number <= 0:
+        return Interruption.NONE
+    # After a KeyboardInterrupt, Python finalises and then sends itself the signal.
+    had_ended = rank.finalizing and number != signal.SIGINT
+    return Interruption.AFTER_SCRIPT if had_ended else Interruption.IN_SCRIPT

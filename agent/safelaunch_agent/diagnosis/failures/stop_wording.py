@@ -9,10 +9,16 @@ from safelaunch_agent.diagnosis.hangs import rank_wording
 from safelaunch_agent.diagnosis.hangs.job_snapshot import JobSnapshot
 from safelaunch_agent.diagnosis.hangs.wrong_init import find_wrong_init
 from safelaunch_agent.model.incidents import Incident
+from safelaunch_agent.model.messages import Interruption
 from safelaunch_agent.model.node_snapshot import NodeSnapshot
 from safelaunch_agent.model.wording import duration, numbered
 
 LONG = 10.0  # a rank whose line is unknown is mentioned only after so long without progress
+INTERRUPTIONS = {
+    Interruption.KILLED: "had to be killed",
+    Interruption.IN_SCRIPT: "died of the signal",
+    Interruption.AFTER_SCRIPT: "died of the signal after the script had ended",
+}
 
 
 def describe_stop(
@@ -47,11 +53,8 @@ def _describe_places(job: JobSnapshot) -> list[str]:
 
 def _describe_ends(nodes: Sequence[NodeSnapshot]) -> str:
     ends = [end for node in nodes for end in node.status.ends]
-    killed = [end.rank for end in ends if end.returncode == -signal.SIGKILL]
-    struck = [end.rank for end in ends if (end.returncode or 0) < 0]
-    if killed:
-        return f"{numbered('rank', killed)} had to be killed"
-    if struck:
-        return f"{numbered('rank', struck)} died of the signal"
+    if worst := max((end.interruption for end in ends), default=Interruption.NONE):
+        ranks = [end.rank for end in ends if end.interruption is worst]
+        return f"{numbered('rank', ranks)} {INTERRUPTIONS[worst]}"
     started = any(end.returncode is not None for end in ends)
     return "the ranks ended by themselves" if started else "no rank had started"
