@@ -77,6 +77,26 @@ def test_nothing_outlives_a_killed_agent(lab, node):
     assert "agent" in job[1 - node].notices[-1]
 
 
+def test_a_guard_that_is_killed_as_it_cleans_up_is_not_waited_for(lab):
+    """SLURM kills it a moment after the agent. Rank 0's TERM shows that the head has heard it."""
+    script = lab.script("""
+        import os, signal, time
+        guard, is_first = os.getppid(), os.environ["RANK"] == "0"
+        signal.signal(signal.SIGTERM, lambda *_: is_first and os.mkdir("heard"))
+        print("ready")
+        while not os.path.exists("heard"):
+            time.sleep(0.05)
+        is_first or os.kill(guard, signal.SIGKILL)
+    """)
+    job = lab.nodes("--heartbeat-timeout=600", script)
+    for run in job:
+        run.expect("ready")
+    job[1].signal(signal.SIGKILL)
+    assert job.finish() == [1, -signal.SIGKILL]
+    assert job[0].notices[-1].endswith("the agent was killed")
+    assert lab.launch("--no-python", "true").finish() == 0  # which removes that node's folder
+
+
 @pytest.mark.quick
 def test_nothing_outlives_a_killed_guard(lab):
     job = lab.nodes(lab.script(DAEMON), 600)

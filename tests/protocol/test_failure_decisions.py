@@ -154,15 +154,18 @@ def test_a_finished_job_is_not_run_again_for_a_node_that_stops_hearing_the_head(
     assert head.verdict.exit_code == 0 and len(head.placements) == 1
 
 
-def test_the_store_waits_for_a_dead_agents_guard():
+@pytest.mark.parametrize("guard_finishes", [True, False])
+def test_the_store_waits_for_a_dead_agents_guard_while_that_speaks(guard_finishes):
     job = SimulatedJob()
     head, other = job.nodes
     other.running = False
     job.handle(AgentKilled("node1", clear=False))
     job.handle(HungUp("node1"))
-    job.wait(20)
+    for _ in range(20):
+        job.wait(1)
+        job.handle(AgentKilled("node1", clear=False))
     assert not head.alive and job.store_open
-    job.handle(AgentKilled("node1", clear=True))
+    job.handle(AgentKilled("node1", clear=True)) if guard_finishes else job.wait(6)
     assert str(head.verdict.root_cause) == "node1: the agent was killed"
 
 

@@ -200,7 +200,7 @@ class NodeStatus(Struct, frozen=True, tag=True, omit_defaults=True):
 
 
 class AgentKilled(Struct, frozen=True, tag=True):
-    """From the guard of a killed agent: once at its death, and again when the node is clear."""
+    """From the guard of a killed agent: again and again from its death until the node is clear."""
 
     node_id: str
     clear: bool

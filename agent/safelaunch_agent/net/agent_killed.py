@@ -1,7 +1,8 @@
 """The guard tells the head that its agent has died, so that nobody waits out the timeout."""
 
 import contextlib
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 
 import msgspec
 import zmq
@@ -9,15 +10,30 @@ import zmq
 from safelaunch_agent.model.messages import AgentKilled
 from safelaunch_agent.net import channel, encryption
 
+REPEAT_AFTER = 0.5
+
 
 @contextlib.contextmanager
-def announce(head: tuple[str, int], node_id: str, secret: bytes | None) -> Iterator[None]:
-    """Surrounds the clean-up: the other nodes stop at once, but the store waits for its end."""
+def announce(
+    head: tuple[str, int], node_id: str, secret: bytes | None
+) -> Iterator[Callable[[], None]]:
+    """Surrounds the clean-up: the other nodes stop at once, but the store waits for its end.
+
+    The caller keeps calling what this yields, or the head takes the guard for dead too.
+    """
+    said_at = float("-inf")
+
+    def say_still_at_work() -> None:
+        nonlocal said_at
+        if time.monotonic() - said_at >= REPEAT_AFTER:
+            said_at = time.monotonic()
+            socket.send(msgspec.msgpack.encode(AgentKilled(node_id, clear=False)))
+
     with channel.open_socket(zmq.DEALER) as socket:
         encryption.secure_client(socket, encryption.Keys.from_secret(secret) if secret else None)
         socket.linger = channel.FAREWELL_MS[zmq.DEALER]
         socket.connect(channel.tcp_address(*head))
-        socket.send(msgspec.msgpack.encode(AgentKilled(node_id, clear=False)))
-        yield
+        say_still_at_work()
+        yield say_still_at_work
         socket.send(msgspec.msgpack.encode(AgentKilled(node_id, clear=True)))
     channel.close_all()

@@ -122,13 +122,14 @@ class GuardProcess:
                 if each.pid in self._ranks or not self._config.keep_descendants
             ]
 
-        with contextlib.ExitStack() as announcing:
-            if to := self._head_address:
-                announcing.enter_context(agent_killed.announce(to.head, to.node_id, to.secret))
+        to = self._head_address
+        announcing = to and agent_killed.announce(to.head, to.node_id, to.secret)
+        with announcing or contextlib.nullcontext(lambda: None) as say_still_at_work:
             sweeper = descendants.Sweeper(time.monotonic(), kill_now=self._lease is not None)
             while self._reap() and (self._ranks or not self._config.keep_descendants):
                 if sweeper.step(doomed(), time.monotonic()):
                     break
+                say_still_at_work()
                 time.sleep(SWEEP_POLL)
 
 

@@ -99,19 +99,20 @@ class Membership:
                 limit = state.pace.silence_limit(impatient)
                 what = (
                     "the agent is gone"
-                    if member.hung_up
+                    if member.hung_up or member.killed
                     else f"the node was silent for {limit:g} s"
                 )
                 self.expel(member, Verdict(self._note_loss(member, what)))
 
     def _is_lost(self, member: Member, impatient: bool) -> bool:
         pace, silence = self._state.pace, self._state.now - member.heard
+        impatient |= member.killed  # its guard speaks for it, until SLURM kills that too
         if not self._state.job.recovery:
             return pace.is_lost(silence, impatient or member.hung_up)
         # Another attempt will follow, so the node's ranks must be dead for certain.
         if member.refused:
             return silence > TIME_TO_KILL
-        return pace.is_lost(silence - TIME_TO_KILL, impatient or member.killed)
+        return pace.is_lost(silence - TIME_TO_KILL, impatient)
 
     def find_dispensable(self, cause: Incident) -> Member | None:
         """The node on which the incident lies, if the job can do without it."""
