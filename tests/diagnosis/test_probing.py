@@ -33,7 +33,7 @@ def test_what_a_late_rank_does_is_still_known_when_its_peer_is_slow_to_report_a_
     assert snapshot.status.still_ranks[0].activity is Activity.IDLE
 
 
-def test_a_quick_look_is_not_taken_for_the_answer_to_a_deep_one():
+def hung_until_its_stacks_are_wanted():
     job = SimulatedJob(size=1, hang=8)
     (node,) = job.nodes
     while not any(each.fatal for each in node.was_told(TakeStacks)):
@@ -41,6 +41,19 @@ def test_a_quick_look_is_not_taken_for_the_answer_to_a_deep_one():
         node.say(Beat(0))
         node.handle(WorkSeen(0, working=False))
         job.wait(0.25)
+    return job, node
+
+
+def test_a_quick_look_stands_in_for_a_deep_one_that_takes_too_long():
+    job, node = hung_until_its_stacks_are_wanted()
+    main = ThreadStack("MainThread", (Frame("train.py", 4, "main"),))
+    node.handle(StacksTaken(0, (main,), quick=True))
+    job.wait(5)
+    assert "train.py:4" in str(node.verdict.root_cause)
+
+
+def test_a_quick_look_is_not_taken_for_the_answer_to_a_deep_one():
+    job, node = hung_until_its_stacks_are_wanted()
     main = ThreadStack("MainThread", (Frame("train.py", 4, "main"),))
     child = ThreadStack("child process", main.frames, in_child=True, died_of="SIGSEGV")
     node.handle(StacksTaken(0, (main,), quick=True))

@@ -100,6 +100,8 @@ class RankProbes:
                 threads = tuple(
                     view.stack for view in (await within(ANSWER_TIMEOUT, answer)).threads
                 )
+        if threads and how.deep and how.fatal and not rank.exited:  # the rest may take too long
+            self._post(StacksTaken(rank.local_rank, threads, quick=True))
         beneath = await native if native else ()  # first, since it holds the process still
         may_signal = how.fatal or not how.quick
         if pid and speaker.beat and may_signal and not threads and not rank.exited:

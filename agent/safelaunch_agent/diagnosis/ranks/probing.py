@@ -145,13 +145,14 @@ class Prober:
 
     def receive(self, taken: StacksTaken, now: float) -> None:
         local_rank, threads = taken.local_rank, taken.threads
-        # A quick look at an idle rank may still be under way, and lacks its children.
+        # A quick look, which lacks the children, may come while we wait for a deep one.
         is_answer = self._quick_will_do or not taken.quick
         if is_answer:
             self._awaited.discard(local_rank)
         if threads:
             threads = self._last_stacks.keep(self._ranks[local_rank], threads, now)
-            if is_answer and (self._stack_request or self._stopping):
+            is_best = is_answer or local_rank in self._awaited  # the deep look may come too late
+            if is_best and (self._stack_request or self._stopping):
                 self._taken[local_rank] = threads
 
     def awaits(self, rank: RankState) -> bool:
