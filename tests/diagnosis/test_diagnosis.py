@@ -62,10 +62,13 @@ def test_only_torchs_connection_errors_are_consequences(text, kind):
         ({"tcp_bytes": frozenset({(1, 10**6 + 50)})}, False),
         ({"tcp_bytes": frozenset({(2, 1000)})}, True),
         ({"waits_for_disk": True}, True),
+        ({"runnable": frozenset({(7, 20)})}, True),
+        ({"runnable": frozenset({(7, 21)})}, False),  # it has slept since
     ],
 )
 def test_work(change, working):
-    assert did_work(Usage(0, tcp_bytes=frozenset({(1, 10**6)})), Usage(1, **change)) == working
+    before = Usage(0, tcp_bytes=frozenset({(1, 10**6)}), runnable=frozenset({(7, 20)}))
+    assert did_work(before, Usage(1, **change)) == working
 
 
 def thread(wait, holds=True, in_destroy=False):

@@ -21,6 +21,7 @@ def measure(
     """Several measurements at one moment can share one reading of `sockets`."""
     cpu, read, written, waits_for_disk = 0.0, 0, 0, False
     inodes: set[int | None] = set()
+    runnable = set()
     for process in processes:
         pid = process.pid
         with contextlib.suppress(OSError, psutil.Error):
@@ -41,13 +42,16 @@ def measure(
                 written -= int(io.get("wchar", 0))
             else:
                 waits_for_disk |= status.get("State", "").startswith("D")
+                if status.get("State", "").startswith("R"):
+                    runnable.add((thread, int(status.get("voluntary_ctxt_switches", 0))))
         descriptors = procfs.numbered_entries(pid, "fd")
         inodes.update(procfs.pipe_or_socket_inode(pid, each) for each in descriptors)
     sockets = tcp_traffic.bytes_by_inode() if sockets is None else sockets
     own = {inode: counts for inode, counts in sockets.items() if inode in inodes}
     traffic = frozenset((inode, moved) for inode, (moved, _) in own.items())
     sending = any(queued for _, queued in own.values())
-    return Usage(time.monotonic(), cpu, read, written, traffic, waits_for_disk, sending)
+    now = time.monotonic()
+    return Usage(now, cpu, read, written, traffic, waits_for_disk, sending, frozenset(runnable))
 
 
 def _cpu_clock(pid: int) -> int:

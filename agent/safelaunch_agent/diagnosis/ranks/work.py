@@ -21,6 +21,7 @@ class Usage:
     tcp_bytes: frozenset[tuple[int, int]] = frozenset()  # socket's inode, its traffic so far
     waits_for_disk: bool = False
     sending: bool = False  # a socket holds bytes that its peer has not acknowledged
+    runnable: frozenset[tuple[int, int]] = frozenset()  # a thread, and how often it has slept
 
 
 def did_work(before: Usage, after: Usage) -> bool:
@@ -34,6 +35,7 @@ def got_anything_done(before: Usage, after: Usage) -> bool:
     traffic = sum(each for each in moved if each > KEEP_ALIVE_BYTES * math.ceil(seconds))
     return (
         after.cpu_seconds - before.cpu_seconds > CPU_SHARE * seconds
+        or bool(before.runnable & after.runnable)  # it has wanted a CPU all the while
         or after.bytes_read - before.bytes_read > BYTES_READ_PER_SECOND * seconds
         or after.bytes_written - before.bytes_written > BYTES_SENT_PER_SECOND * seconds
         or traffic > BYTES_SENT_PER_SECOND * seconds
