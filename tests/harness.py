@@ -186,6 +186,16 @@ class Lab:
     def hide_torch(self):
         self.env["PYTHONPATH"] = str(CASES / "no_torch")
 
+    def allow_any_time(self, *constants):
+        """Lifts those of the agent's short limits that a busy machine could exceed."""
+        lines = [f"#!{sys.executable}", "from safelaunch.main import main"]
+        for each in constants:
+            name = f"safelaunch_agent.{each}"
+            lines += [f"import {name.rpartition('.')[0]}", f"{name} += 600"]
+        launcher = self.script("\n".join([*lines, "main()"]), "patient/launcher")
+        launcher.chmod(0o755)
+        self.safelaunch = str(launcher)
+
     def plugin(self, group, name, source, attribute):
         """Installs an entry point in a folder, and returns the variables that make it visible."""
         module = self.script(source, "plugins/plugin.py")

@@ -23,3 +23,4 @@ time.sleep(float(sys.argv[1]))
 print("checkpoint saved", flush=True)
 dist.barrier()
 dist.destroy_process_group()
+signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # a second copy must not meet Python's shutdown

@@ -1,6 +1,7 @@
 """`safelaunch-ctl`. Other tests' jobs share the machine, so each test names its own."""
 
 import json
+import os
 import re
 import signal
 
@@ -25,8 +26,8 @@ def ctl(lab, *arguments, code=0):
     return run.output
 
 
-def start(lab, script, *options):
-    job = lab.nodes(*options, script)
+def start(lab, script, *options, **streams):
+    job = lab.nodes(*options, script, **streams)
     for run in job:
         run.expect("ready")
     (name,) = re.findall(rf"(\w+) \(pid .*{script}", ctl(lab, "list"))
@@ -75,13 +76,16 @@ def test_status_and_stacks_of_a_hung_job(lab):
 
 
 def test_stacks_names_the_ranks_of_a_node_that_does_not_answer(lab):
-    script = lab.script(UNTIL_GO)
-    job, name = start(lab, script, "--nproc-per-node=2")
+    script = lab.script("import os; os.write(1, b'ready after 0\\n'); os.read(0, 1)")
+    source, sink = os.pipe()
+    job, name = start(lab, script, "--nproc-per-node=2", stdin=source)
+    job[0].expect("ready", count=2)
     job[1].signal(signal.SIGSTOP)
     stacks = ctl(lab, "stacks", name)
     job[1].signal(signal.SIGCONT)
     assert "  ranks 0-1:" in stacks and "no answer from ranks 2-3 on" in stacks
-    (lab.folder / "go").touch()
+    os.close(source)
+    os.close(sink)
     assert job.finish() == [0, 0]
 
 

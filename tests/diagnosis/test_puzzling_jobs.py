@@ -1,6 +1,7 @@
 """Real jobs whose fault is not in a late rank's own line: all hang alike, or a child dies."""
 
 import json
+import os
 import runpy
 import signal
 import subprocess
@@ -71,10 +72,12 @@ def test_ranks_that_hang_alike_get_a_warning_and_a_stop_that_strikes_them_first_
     job = lab.nodes("--hang-warning=2", script)
     place = f"{line_of(script, 'stuck')}in wait_for_build"
     job[0].expect(f"warning: .* ranks 0-1 .* each is idle at .*{place}")
-    pids = {int(run.expect(r"stuck (\d+)")[0]) for run in job}
-    for process in sorted(lab.processes(), key=lambda each: each.pid in pids):
-        if process.pid in pids or process.pid in (run.process.pid for run in job):
-            process.terminate()  # as SLURM does, with no time between for a question
+    agents = [run.process.pid for run in job]
+    ranks = [int(run.expect(r"stuck (\d+)\n")[0]) for run in job]
+    # As under SLURM, no agent has time for a question between its signal and the ranks'.
+    for pids, name in ((agents, "SIGSTOP"), (agents + ranks, "SIGTERM"), (agents, "SIGCONT")):
+        for pid in pids:
+            os.kill(pid, signal.Signals[name])
     assert job.finish() == [143, 143]
     assert f"ranks 0-1 stood at {script.parent}/{place}, " in job.diagnosis
 
@@ -93,6 +96,7 @@ def test_a_stop_shows_where_the_ranks_stood_before_any_warning(lab):
     ("leave", "code"), [("os._exit(3)", 3), ("sys.exit(4)", 4), ("os.kill(os.getpid(), 9)", 137)]
 )
 def test_an_exception_whose_hook_ends_the_process(lab, leave, code):
+    lab.allow_any_time("diagnosis.failures.printed_errors.SILENCE_BEFORE_SIGNAL")
     script = lab.script(f"""
         import os, sys, traceback
         sys.excepthook = lambda *error: (traceback.print_exception(*error), {leave})

@@ -29,7 +29,9 @@ def failing(lab, fault, call="load()"):
 
 
 def test_the_exception_shows_on_every_node_despite_a_rank_filter(lab):
-    script = failing(lab, "import json; json.loads('{')")
+    meet = f"open('{lab.gate()}', 'rw'[int(os.environ['RANK'])]).close()"  # so that both start
+    source = FAILS.replace("sys, time", f"sys, time; {meet}")
+    script = lab.script(source.format(fault="import json; json.loads('{')", call="load()"))
     job = lab.nodes("--local-ranks-filter=5", script)
     assert job.finish() == [1, 1]
     assert "rank 1 on HOST: json.decoder.JSONDecodeError" in job.verdict

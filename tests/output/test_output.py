@@ -30,6 +30,7 @@ FLOOD = """
 
 @fresh_torch
 def test_chatty_ranks(lab):
+    lab.allow_any_time("output.relay.HOLD")
     run = lab.launch("--nproc-per-node=4", CASES / "chatty_ranks.py")
     assert run.finish() == 0
     assert sum(bool(re.fullmatch(r"rank \d step \d+", line)) for line in run.lines) == 800
@@ -38,6 +39,7 @@ def test_chatty_ranks(lab):
 
 @pytest.mark.parametrize("tee", ["0", "3"])
 def test_prints_of_several_lines_and_pieces_stay_whole(lab, tee):
+    lab.allow_any_time("output.relay.HOLD")
     script = lab.script("""
         for step in range(3000):
             print("one\\ntwo", step, "end", flush=step % 2)

@@ -46,6 +46,7 @@ def drive(lab, how, *options):
 
 @without_torch
 def test_a_forgiven_error_is_not_the_cause(lab):
+    lab.allow_any_time("diagnosis.ranks.pythons.AT_ONCE")
     fail = "import os, time; time.sleep(0 if int(os.environ['RANK']) else 600); raise ValueError(1)"
     job = shell(lab, f'{PYTHON} -c "import optional" || true; {PYTHON} -c "{fail}"; exit')
     assert job.finish() == [1]

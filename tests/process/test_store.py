@@ -120,7 +120,8 @@ def test_the_store_outlives_other_nodes_ranks_when_the_head_is_killed(lab):
         if rank == 1:
             signal.signal(signal.SIGTERM, save)
         print("ready beneath", os.getppid())
-        time.sleep(600)
+        while True:
+            time.sleep(0.1)
     """)
     job = lab.nodes("--heartbeat-timeout=600", script)
     job[1].expect("ready")

@@ -46,6 +46,7 @@ def test_the_store_outlives_the_barrier_and_the_heads_own_ranks(lab):
     gate = lab.gate()
     script = lab.torch_script(
         f"""
+        dist.barrier()  # gloo fails an init whose peer leaves before it is through
         if rank == 1:
             open("{gate}").read()
             print("keys", dist.distributed_c10d._get_default_store().add("late", 7))
@@ -104,6 +105,7 @@ def test_destroy_during_an_exception_does_not_wait_and_the_script_may_recover(la
     gate = lab.gate()
     script = lab.torch_script(
         f"""
+        dist.barrier()
         if rank == 0:
             open("{gate}").read()
         else:
@@ -222,6 +224,7 @@ def test_a_group_of_the_jobs_size_with_other_members_passes_straight_through(lab
     join = f"""
         import torch.distributed as dist
         dist.init_process_group("gloo", "{address}", rank=SEAT, world_size=2)
+        dist.barrier()
         dist.destroy_process_group()
     """
     outsider = lab.command(sys.executable, lab.script(join.replace("SEAT", "1"), "outsider.py"))
@@ -234,7 +237,7 @@ def test_a_group_of_the_jobs_size_with_other_members_passes_straight_through(lab
         open("{gate}", "rw"[rank]).close()
     """)
     assert lab.nodes(LONG_BARRIER, script).finish() == [0, 0]
-    outsider.finish()
+    assert outsider.finish() == 0
 
 
 @both_starts

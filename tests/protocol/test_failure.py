@@ -14,7 +14,8 @@ LONG = "--barrier-timeout=600", "--shutdown-timeout=600", "--heartbeat-timeout=6
 SLEEPER = """
     import os, time
     print("ready", os.getpid(), os.getppid())
-    time.sleep(600)
+    while True:  # Python runs no handler for a signal that comes as it goes to sleep
+        time.sleep(0.1)
 """
 
 
@@ -142,10 +143,10 @@ def test_a_script_beneath_a_shell_gets_its_time_to_save(lab):
 
         signal.signal(signal.SIGTERM, save)
         print("ready", flush=True)
-        while True:  # Python runs no handler for a signal that comes as it goes to sleep
+        while True:
             time.sleep(0.1)
     """)
-    run = lab.launch(*LONG, "--no-python", "sh", "-c", f"{sys.executable} {script}; echo after")
+    run = lab.launch(*LONG, "--no-python", "sh", "-c", f"{sys.executable} -u {script}; echo after")
     run.expect("ready")
     run.signal(signal.SIGTERM)
     assert run.finish() == 143

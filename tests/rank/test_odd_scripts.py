@@ -72,4 +72,7 @@ def test_same_as_under_torchrun(lab, name, is_bare):
         shutil.rmtree(torchruns)
     assert expected[0] == {0}
     assert seen == expected
-    assert job.notices == [] or MAY_BE_WARNED_OF.search(name)
+    if name == "refuses_to_be_audited":  # as soon as a rank is asked where it stands
+        assert all("watched only from outside" in each for each in job.notices)
+    else:
+        assert job.notices == [] or MAY_BE_WARNED_OF.search(name)

@@ -122,9 +122,9 @@ def test_after_a_swap_the_variables_describe_the_nodes_that_run(slurm):
     script = slurm.lab.script(f"{show}; exec sleep 600", "s")
     line = f"exec safelaunch --per-task --recover --nnodes 2 --no-python sh {script}"
     run = slurm.sbatch(f"{HEADING}\n{line}", "-N3", "--ntasks-per-node=2")
-    assert "task 3 4 1 2 2(x2) node[01-02] on node02" in run.expect("task .*", 4)
+    assert "task 3 4 1 2 2(x2) node[01-02] on node02" in run.expect("(?m)^task .*", 4)
     agent_on(slurm, "node01").kill()
-    run.expect("task .*", 8)
+    run.expect("(?m)^task .*", 8)
     slurm.ask("scancel", run.job)
     run.finish()
     assert "cpu binding" not in run.output

@@ -16,8 +16,11 @@ tracking = pytest.mark.parametrize("slurm", ["cgroup", "linuxproc"], indirect=Tr
 LISTENER = """
     import os, signal, sys, time
     heard = []
+    def hear(number, _):
+        heard.append(signal.Signals(number).name)
+        number == signal.SIGUSR1 and os.write(1, b"got USR1\\n")
     for number in (signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM):
-        signal.signal(number, lambda number, _: heard.append(signal.Signals(number).name))
+        signal.signal(number, hear)
     if not (worker := os.fork()):
         signal.signal(signal.SIGUSR1, signal.SIG_DFL)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -53,8 +56,9 @@ def test_usr1_to_the_batch_scripts_launcher_reaches_each_script_once_and_no_work
     script = slurm.lab.script(LISTENER + "    os.kill(worker, 9)")
     run = slurm.sbatch(f"exec safelaunch --nnodes 2 {script} SIGUSR2", "--nodes=2")
     run.expect("ready", count=2)
-    for name in ("USR1", "USR2"):
-        slurm.ask("scancel", "--batch", f"--signal={name}", run.job)
+    slurm.ask("scancel", "--batch", "--signal=USR1", run.job)
+    run.expect("got USR1", count=2)  # or the second may overtake it
+    slurm.ask("scancel", "--batch", "--signal=USR2", run.job)
     assert run.finish() == 0
     assert run.lines.count("heard SIGUSR1 SIGUSR2 ; worker lives") == 2
 
@@ -84,11 +88,13 @@ def test_scancel_leaves_the_ranks_their_time(slurm, line, request):
 def test_ranks_that_overstay_are_killed_in_time_to_say_so(slurm):
     """Without `exec` the shell dies at once, and SLURM kills srun, which carries the output."""
     script = slurm.lab.script(LISTENER)
-    run = slurm.sbatch(f"safelaunch --nnodes 2 {script} never", "--nodes=2")
+    # SLURM's own KillWait stays 10, which leaves a busy machine time for the verdict.
+    sooner = "sed s/KillWait=10/KillWait=4/ $SLURM_CONF > conf; export SLURM_CONF=$PWD/conf"
+    run = slurm.sbatch(f"{sooner}\nsafelaunch --nnodes 2 {script} never", "--nodes=2")
     run.expect("ready", count=2)
     slurm.ask("scancel", run.job)
     run.finish()
-    assert "still alive after 8 s" in run.output  # the cluster's KillWait is 10
+    assert "still alive after 2 s" in run.output
     assert last_line(run).endswith("ranks 0-1 had to be killed")
 
 
