@@ -5,6 +5,7 @@ import signal
 
 import pytest
 from recovering import (
+    HEADING,
     agent_on,
     bad_nodes,
     finish,
@@ -68,6 +69,29 @@ def test_a_silent_nodes_ranks_are_dead_before_the_next_attempt(slurm, fault):
     starts = dict(map(str.split, (slurm.lab.folder / "starts").read_text().splitlines()))
     assert (slurm.lab.folder / "pulse-node02").stat().st_mtime < float(starts["node03"])
     assert bad_nodes(slurm, run) == ["node02"]
+
+
+def test_a_node_that_is_lost_before_any_agent_has_come_gets_the_job_requeued(slurm):
+    """srun then gives the whole step up. The prefix stands for a Python that is slow to start."""
+    slurm.lab.env["TMPDIR"] = "/dev/shm"
+    gate = slurm.lab.gate()
+    slow = slurm.lab.script('[ "$SLURM_RESTART_COUNT" ] || exec sleep 600; exec "$@"', "slow")
+    line = f"exec safelaunch --recover --nnodes 2 --agent-prefix 'sh {slow}' --no-python true"
+    wait = f'[ "$SLURM_RESTART_COUNT" ] || {{ echo allocated; cat {gate}; }}'
+    run = slurm.sbatch(f"{HEADING}\n{wait}\n{line}", "--nodes=3")
+    run.expect("allocated")
+    slurm.control("kill", "node03")
+    gate.write_text("")
+    assert run.finish() == 0
+    assert "succeeded, after 1 attempt in " in run.notices[-1]
+    assert "requeueing for want of a running step" in run.output
+
+
+def test_a_step_that_can_start_nowhere_is_not_requeued(slurm):
+    run = submit(slurm, "--agent-prefix=false")
+    assert run.finish() == 1
+    assert "srun exited with code 1 before the job could start" in run.notices[-1]
+    assert "requeu" not in run.output
 
 
 def test_a_broken_spare_is_dropped_and_a_job_without_one_shrinks(slurm):

@@ -60,11 +60,11 @@ class Curing:
             state.announce("swap", text, cause, finding.nodes)
         return Restart(text, counts), text
 
-    def for_want_of_nodes(self) -> str:
+    def for_want_of_nodes(self, lacking: str = "spare") -> str:
         self.wants_requeue = not self._no_requeue
         if self._no_requeue:
-            return f"stopping, since no spare is left and {self._no_requeue}"
-        return "requeueing for want of a spare"
+            return f"stopping, since no {lacking} is left and {self._no_requeue}"
+        return f"requeueing for want of a {lacking}"
 
     def _means(self, finding: Finding, size: int) -> cures.Means:
         state = self._state

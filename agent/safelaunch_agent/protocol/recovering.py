@@ -24,6 +24,9 @@ from safelaunch_agent.recovery.restarts import Restart
 
 Step = Restart | Incident | None
 
+# srun gives a step up if a node fails during its launch, even with --no-kill. Its code is then that
+# of the killed tasks, or the low byte of SLURM's own error, such as 233 for a node out of reach.
+STEP_ABORTED = range(129, 255)
 MAY_HAVE_SAVED = 10.0  # seconds of training
 NO_PROGRESS_SEEN = (
     "no checkpoint was seen to change; if the job does get on, say so with "
@@ -47,6 +50,7 @@ class Recovering:
         self._newest_checkpoint = 0
         self._saved = False
         self._failed_at: float | None = None
+        self._step_failed = False
         self._look_for_checkpoints()
 
     def hear(self, event: RecoveryEvent) -> None:
@@ -58,10 +62,11 @@ class Recovering:
             self._saved |= event.newest > self._newest_checkpoint  # `begin_attempt` resets it
             self._newest_checkpoint = max(self._newest_checkpoint, event.newest)
         elif state.attempt < 0 and not state.verdict:
+            self._step_failed = True
             what = f"srun exited with code {event.exit_code} before the job could start"
-            # If no agent ever came, what is wrong is the same on all nodes.
-            came = state.roster.size or state.departed
-            cause = Cause.NODE_LOST if came else Cause.BAD_INPUT
+            # If no agent came and SLURM did its part, what is wrong is the same on all nodes.
+            lost = state.roster.size or state.departed or event.exit_code in STEP_ABORTED
+            cause = Cause.NODE_LOST if lost else Cause.BAD_INPUT
             failed = Incident(cause, state.job.head.host, what, event.exit_code or 1)
             state.incidents[state.job.head.id, None, cause] = failed
 
@@ -140,7 +145,8 @@ class Recovering:
                 return cause
             bad.reasons = dict.fromkeys(sorted(bad.missing), "its agent never joined") | bad.reasons
         bad.record()
-        return replace(cause, details=(*cause.details, self.curing.for_want_of_nodes()))
+        cure = self.curing.for_want_of_nodes("running step" if self._step_failed else "spare")
+        return replace(cause, details=(*cause.details, cure))
 
     def _is_final(self, nodes: Sequence[Member]) -> bool:
         state = self._state
