@@ -23,11 +23,15 @@ def announce(
     """
     said_at = float("-inf")
 
+    def say(clear: bool) -> None:
+        with contextlib.suppress(zmq.Again):  # a socket that was refused would block for good
+            socket.send(msgspec.msgpack.encode(AgentKilled(node_id, clear)), zmq.DONTWAIT)
+
     def say_still_at_work() -> None:
         nonlocal said_at
         if time.monotonic() - said_at >= REPEAT_AFTER:
             said_at = time.monotonic()
-            socket.send(msgspec.msgpack.encode(AgentKilled(node_id, clear=False)))
+            say(clear=False)
 
     with channel.open_socket(zmq.DEALER) as socket:
         encryption.secure_client(socket, encryption.Keys.from_secret(secret) if secret else None)
@@ -35,5 +39,5 @@ def announce(
         socket.connect(channel.tcp_address(*head))
         say_still_at_work()
         yield say_still_at_work
-        socket.send(msgspec.msgpack.encode(AgentKilled(node_id, clear=True)))
+        say(clear=True)
     channel.close_all()
