@@ -151,7 +151,7 @@ FAILURES = {
 
 def failures(size):
     for name, strike in FAILURES.items():
-        job = SimulatedJob(size, heartbeat=8)
+        job = SimulatedJob(size, heartbeat=8, ends_stopped_ranks=True)
         strike(job, job.nodes[1])
         job.wait(20)
         yield name, job.nodes[0].verdict

@@ -38,25 +38,26 @@ ended = {"activity": Activity.ENDED, "returned": True}
 in_init = rank(Wait(WaitKind.INIT, "init", members=to_spans(WORLD), timeout=300), initialised=False)
 before_init = {"initialised": False, "inits": 0}
 
+# The ranks, when a proof ends the job, the suspects, and words of the verdict.
 TABLE = {
-    "never arrived": ([waiter, waiter, rank(), waiter], 605, [2], "never arrived"),
-    "two never arrived": ([waiter, rank(), rank(), waiter], 605, [1, 2], "never arrived"),
+    "never arrived": ([waiter, waiter, rank(), waiter], None, [2], "never arrived"),
+    "two never arrived": ([waiter, rank(), rank(), waiter], None, [1, 2], "never arrived"),
     "known to be absent, beside one whose evidence is late": (
         [waiter, rank(enqueued={}), rank(), waiter],
-        605,
+        None,
         [2],
         "never arrived",
     ),
-    "through a subgroup": ([waiter, waiter, rank(call(PAIR)), rank()], 605, [3], "never arrived"),
+    "through a subgroup": ([waiter, waiter, rank(call(PAIR)), rank()], None, [3], "never arrived"),
     "frozen after arriving": (
         [waiter] * 3 + [rank(call(), activity=Activity.FROZEN)],
-        605,
+        None,
         [3],
         "stopped",
     ),
     "the stuck one before the slow one": (
         [waiter, waiter, rank(activity=Activity.WORKING), rank(activity=Activity.IN_KERNEL)],
-        605,
+        None,
         [3],
         "kernel",
     ),
@@ -72,14 +73,14 @@ TABLE = {
     "a cycle of receives": ([rank(recv(1)), rank(recv(0)), None, None], 5, [0, 1], "a cycle"),
     "a cycle that a thread may break": (
         [waiter] * 3 + [rank(call(PAIR), blocked=False)],
-        605,
+        None,
         PAIR,
         "a cycle",
     ),
-    "all there": ([waiter] * 4, 605, WORLD, "does not single out"),
-    "before init": ([in_init] * 3 + [rank(**before_init)], 305, [3], "before init"),
+    "all there": ([waiter] * 4, None, WORLD, "does not single out"),
+    "before init": ([in_init] * 3 + [rank(**before_init)], None, [3], "before init"),
     "ended before init": ([in_init] * 3 + [rank(**before_init, **ended)], 5, [3], "ended early"),
-    "inside init": ([waiter] * 3 + [replace(in_init, enqueued={})], 305, [3], "inside init"),
+    "inside init": ([waiter] * 3 + [replace(in_init, enqueued={})], None, [3], "inside init"),
     "nccl: ended early": ([spinner] * 3 + [rank(**ended)], 5, [3], "ended early"),
     "nccl: ended without a word": (
         [spinner] * 3 + [rank(**ended, enqueued={}, progress_at=20)],
@@ -99,8 +100,9 @@ TABLE = {
 
 @pytest.mark.parametrize(("ranks", "when", "suspects", "words"), TABLE.values(), ids=TABLE)
 def test_who_is_blamed_and_when(ranks, when, suspects, words):
-    ended_at, incident, _ = watch(ranks)
-    assert (ended_at, list(incident.suspects or [incident.rank])) == (when, list(suspects))
+    assert watch(ranks)[0] == (when or math.inf)  # far beyond the groups' timeouts
+    ended_at, incident, _ = watch(ranks, hang=100)
+    assert (ended_at, list(incident.suspects or [incident.rank])) == (when or 100, list(suspects))
     assert words in incident.what
 
 

@@ -225,19 +225,34 @@ def test_when_torch_times_out_first_the_awaited_rank_is_still_the_cause(lab, wai
     assert "torch's timeout fired on rank 0" in job.diagnosis
 
 
-def test_a_timeout_that_torch_does_not_enforce(lab):
+def test_a_wait_may_outlast_the_groups_timeout_as_far_as_torch_lets_it(lab):
     """gloo's `recv` keeps to the timeout with which its group was made."""
+    gate = lab.gate()
     script = lab.torch_script("""
         import datetime
         backend = dist.group.WORLD._get_backend(torch.device("cpu"))
         backend.options._timeout = datetime.timedelta(seconds=1)
-        time.sleep(600 * rank)  # FAULT
-        dist.recv(torch.ones(1), 1)
+        if rank == 1:
+            open("gate").read()
+        (dist.send if rank else dist.recv)(torch.ones(1), 1 - rank)
     """)
-    job = lab.nodes(script)
-    assert job.finish() == [1, 1]
-    assert "root cause: rank 1 on HOST" in job.verdict and line_of(script, "FAULT") in job.verdict
-    assert "ended after the group's timeout of 1 s" in job.diagnosis
+    job = lab.nodes("--hang-warning=9", script)
+    job[0].expect("warning: rank 0 waited .* in recv|warning: rank 0 waited .* rank 1 on")
+    gate.write_text("")
+    assert job.finish() == [0, 0]
+
+
+@pytest.mark.long
+def test_gloos_timeout_counts_for_each_peer_of_a_gather(lab):
+    script = lab.torch_script("""
+        import datetime
+        group = dist.new_group(timeout=datetime.timedelta(seconds=25))
+        dist.barrier()
+        time.sleep(20 * rank)
+        parts = None if rank else [torch.ones(1) for _ in range(3)]
+        dist.gather(torch.ones(1), parts, group=group)
+    """)
+    assert lab.launch("--nproc-per-node=3", script).finish() == 0
 
 
 @pytest.mark.long

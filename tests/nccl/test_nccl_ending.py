@@ -98,6 +98,25 @@ def test_a_rank_that_ends_early_is_named_with_no_timeout(gpus, before, destroy):
     assert_no_noise(job)
 
 
+@needs_records
+def test_a_destroy_lets_the_script_go_on_and_a_later_collective_still_names_the_rank(gpus):
+    body = f"""
+        start()
+        step()
+        if rank == 0:
+            {DESTROY}
+            open("gate", "w").close()
+        else:
+            open("gate").read()
+            dist.broadcast(tensor := ones(), 0)
+            tensor.cpu()
+    """
+    gpus.lab.gate()
+    job = gpus.launch(body, *NO_WAY_OUT)
+    assert job.finish() == [1]
+    assert "root cause: rank 0 on HOST: ended early" in job.verdict
+
+
 @pytest.mark.skipif(GPU_TORCH < (2, 5), reason="its irecv blocks, and fails under torchrun too")
 def test_a_receive_that_nobody_answers_does_not_hold_the_exit(gpus):
     job = gpus.launch("start(); exchange(); rank and dist.irecv(ones(), 0)", *NO_WAY_OUT)

@@ -1,5 +1,6 @@
 """Ranks in which several Pythons come and go, beneath a shell or a driver."""
 
+import os
 import signal
 import sys
 
@@ -135,13 +136,14 @@ def test_a_wrapper_that_outlasts_its_training_is_still_the_one_blamed(lab):
 @pytest.mark.parametrize("first", ["destroys", "skips the barrier"])
 @pytest.mark.long
 def test_a_second_training_has_its_barrier_too(lab, first):
-    gate = lab.gate()
     script = lab.torch_script("""
         dist.barrier()
         if sys.argv[1] == "skips the barrier" and rank == 0:
             os._exit(0)
         if sys.argv[1] == "second" and rank == 1:
-            open("gate").read()
+            import signal
+            print("lagging", os.getpid())
+            os.kill(os.getpid(), signal.SIGSTOP)
         dist.destroy_process_group()
         print("destroyed", sys.argv[1], rank)
     """)
@@ -150,7 +152,7 @@ def test_a_second_training_has_its_barrier_too(lab, first):
     job[0].expect(r'"rank arrived".*"rank": ?0', count=2 if first == "destroys" else 1)
     job[0].expect(r"waiting for|waits for")
     assert "destroyed second" not in job.output
-    gate.write_text("")
+    os.kill(int(*job[0].expect(r"lagging (\d+)")), signal.SIGCONT)
     assert job.finish() == [0] and job.output.count("destroyed second") == 2
 
 

@@ -1,7 +1,9 @@
 """The two-phase ending and its traps, on two nodes with real torch."""
 
 import json
+import os
 import re
+import signal
 import sys
 
 import pytest
@@ -30,14 +32,41 @@ def test_a_script_that_never_destroys_ends_in_order(lab):
 
 @both_starts
 @pytest.mark.quick
-def test_the_scripts_own_destroy_waits_for_a_lagging_rank(lab):
-    gate = lab.gate()
-    job = lab.nodes(EVENTS, CASES / "lagging_rank.py", 1, gate)
-    job[0].expect("rank arrived")
-    gate.write_text("")
+def test_the_scripts_own_destroy_waits_for_a_rank_that_lags_in_its_last_collective(lab):
+    job = lab.nodes(EVENTS, LONG_BARRIER, CASES / "lagging_rank.py")
+    (pid,) = job[1].expect(r"lagging (\d+)")
+    job[0].expect("waiting for rank 1")
+    os.kill(int(pid), signal.SIGCONT)
     assert job.finish() == [0, 0]
     assert "store answered yes" in job[1].output
     assert max(job.times("rank arrived")) < min(job.times("rank released"))
+    assert_quiet(job)
+
+
+POLL_FOR_RESULT = """
+    dist.barrier()
+    if rank == 0:
+        {finish}
+    else:
+        while not (os.path.exists("result") and os.path.getsize("result")):
+            time.sleep(0.05)
+"""
+
+
+@pytest.mark.parametrize(
+    ("finish", "command"),
+    [
+        ("dist.destroy_process_group(); open('result', 'w').write('done')", "exec {script}"),
+        ("left_open = open('result', 'w'); left_open.write('done')", "exec {script}"),
+        ("pass", "{script} && echo done > result"),
+    ],
+    ids=["after its destroy", "in a file left open", "after its Python"],
+)
+def test_the_barrier_holds_nothing_back_that_peers_poll_for(lab, finish, command):
+    script = lab.torch_script(POLL_FOR_RESULT.format(finish=finish))
+    shell = "--no-python", "sh", "-c", command.format(script=f"{sys.executable} {script}")
+    job = lab.nodes(LONG_BARRIER, *shell)
+    assert job.finish() == [0, 0]
     assert_quiet(job)
 
 

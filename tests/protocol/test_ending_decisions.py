@@ -9,6 +9,7 @@ from safelaunch_agent.model.instructions import OrderRank, Release, ShowHolders,
 from safelaunch_agent.model.messages import Hold
 from safelaunch_agent.model.rank_messages import (
     Arrived,
+    Beat,
     Destroyed,
     Evidence,
     GroupProgress,
@@ -70,6 +71,56 @@ def test_each_generation_has_a_barrier_of_its_own():
     head.say(Destroyed())
     head.say(Arrived(2, exiting=False))
     assert len(head.was_told(Release)) == 1
+
+
+PENDING = Wait(WaitKind.COLLECTIVE, "all_reduce", "group", last_sequence=4)
+AT_FOUR = {"group": GroupProgress(4, pending=False, raises_on_close=False)}
+# What the peer says in its nth second, and whether it may still use the connections.
+PEERS = {
+    "polls for a file": (lambda n: [Beat()], False),
+    "is in its last collective": (lambda n: [Beat(waiting=True)], True),
+    "is shown there by its recorder": (
+        lambda n: [Beat(), Evidence(groups=AT_FOUR, waits=(PENDING,))],
+        True,
+    ),
+    "only seems to wait": (lambda n: [Beat(waiting=True), Evidence(groups=AT_FOUR)], False),
+    "trains on in a subgroup": (lambda n: [Beat(n + 1, waiting=True)], False),
+    "falls silent": (lambda n: [] if n else [Beat()], True),
+}
+
+
+def let_peer_run(job, reports, seconds):
+    for second in range(seconds):
+        for report in reports(second):
+            job.nodes[1].say(report)
+        job.wait(1)
+
+
+@pytest.mark.parametrize("exiting", [False, True], ids=["destroy", "exit"])
+@pytest.mark.parametrize(("reports", "lags"), PEERS.values(), ids=PEERS)
+def test_a_rank_with_lines_left_is_held_only_for_a_peer_that_lags(reports, lags, exiting):
+    job = SimulatedJob()
+    job.nodes[0].say(Arrived(1, exiting))
+    let_peer_run(job, reports, 3)
+    assert bool(job.nodes[0].was_told(Release)) == (not lags and not exiting)
+    assert job.notices == []
+
+
+@pytest.mark.parametrize("gone", [False, True], ids=["in its destroy", "gone"])
+def test_a_rank_that_was_let_go_is_still_known_to_owe_a_later_collective(gone):
+    job = SimulatedJob()
+    head = job.nodes[0]
+    head.say(Arrived(1, exiting=False))
+    head.say(Evidence(True, 0, AT_FOUR))
+    let_peer_run(job, lambda n: [Beat()], 3)
+    assert head.was_told(Release)
+    if gone:
+        head.say(Destroyed())
+        head.exit()
+    fifth = Wait(WaitKind.COLLECTIVE, "broadcast", "group", "", ((0, 2, 1),), 5, 5, on_device=True)
+    waits = Evidence(group_rank=1, waits=(fifth,), parked=True, in_wait=True, blocked=True)
+    let_peer_run(job, lambda n: [Beat(waiting=True), waits], 15)
+    assert job.exit_codes == [1, 1] and job.root_cause.startswith("rank 0 on node0")
 
 
 def test_descendants_are_swept_only_after_the_last_rank_and_before_the_store_closes():

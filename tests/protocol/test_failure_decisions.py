@@ -94,8 +94,18 @@ def test_a_doubled_term_is_one_request_but_a_second_interrupt_kills():
     assert job.exit_codes == [143, 143]
 
 
-def test_a_rank_that_is_continued_in_time_is_healthy():
+def test_without_a_limit_of_the_users_a_stopped_rank_is_only_warned_of():
     job = SimulatedJob()
+    job.nodes[1].handle(RankSeen(0, stopped=True))
+    job.wait(3600)
+    assert job.exit_codes == [None, None]
+    assert job.notices == [
+        "warning: rank 1 on node1 was stopped by a signal for 60 s; the job waits for a SIGCONT"
+    ]
+
+
+def test_a_rank_that_is_continued_in_time_is_healthy():
+    job = SimulatedJob(ends_stopped_ranks=True)
     for stopped in (True, False, True):
         job.nodes[1].handle(RankSeen(0, stopped))
         job.wait(59)

@@ -19,7 +19,16 @@ from simulation import faults, hang_promises, promises, recovery_promises
 from simulation.head import Head
 from simulation.host import Host
 
-TIMEOUTS = Timeouts(heartbeat=6, barrier=3, exit=3, shutdown=2, join=8, last_call=1, hang_warning=4)
+TIMEOUTS = Timeouts(
+    heartbeat=6,
+    barrier=3,
+    exit=3,
+    shutdown=2,
+    join=8,
+    last_call=1,
+    hang_warning=4,
+    ends_stopped_ranks=True,
+)
 HANG_TIMEOUT = 12
 STOP_SIGNALS = [
     *[(signal.SIGTERM, signal.SIGINT)] * 4,

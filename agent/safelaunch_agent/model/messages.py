@@ -178,6 +178,7 @@ class NodeStatus(Struct, frozen=True, tag=True, omit_defaults=True):
     attempt: int = -1
     stage: Stage = Stage.CLEAR
     barrier: int = 0  # the last barrier that all of the node's ranks have reached
+    cleared: int = 0  # and the last that none lags behind, inside an operation
     unfinished: tuple[int, ...] = ()  # the ranks that others may be waiting for
     finishing: bool = False  # some rank is at a barrier, or past its last line and still alive
     demands: tuple[Demand, ...] = ()
@@ -213,6 +214,7 @@ class Directive(Struct, frozen=True, tag=True, omit_defaults=True):
     placement: Placement | None = None  # None for a spare
     script_follows: bool = False  # this attempt is only the check, so its success is not the job's
     barrier: int = 0  # the last barrier that every rank of the job has reached
+    cleared: int = 0  # and the last that none lags behind, inside an operation
     finishing: bool = False
     demands: tuple[Demand, ...] = ()
     overdue: bool = False  # finished ranks have idled for long enough to be reported

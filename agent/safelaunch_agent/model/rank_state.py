@@ -35,6 +35,7 @@ class RankState:
     exiting: bool = False
     finalizing: bool = False
     evidence: Evidence = field(default_factory=Evidence)
+    at_last_barrier: Evidence = field(default_factory=Evidence)  # its counts are final
     last_gpu_wait: Evidence | None = None  # NCCL's watchdog ends the wait before the process
     left_early: str | None = None
     left_at: float = 0.0
@@ -55,7 +56,7 @@ class RankState:
     traced: bool = False
     signals_sent: set[int] = field(default_factory=set)
     failure_found: Incident | None = None  # a failure that the agent found, not the rank
-    spared_for: str = ""  # the last one that `--on-hang warn` has made a warning
+    spared_for: str = ""  # the last one that was only warned of
 
     @property
     def waiting(self) -> bool:

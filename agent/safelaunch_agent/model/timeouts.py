@@ -26,6 +26,7 @@ class Timeouts:
     uninterruptible: float = float("inf")
     hang: float = float("inf")
     hang_warning: float = 60.0
+    ends_stopped_ranks: bool = False  # after `heartbeat`; somebody may mean to continue them
     only_warns: bool = False  # no hang ends the job, whatever its limit or proof
 
     @property

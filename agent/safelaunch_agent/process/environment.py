@@ -49,7 +49,7 @@ def shared_variables(spec: JobSpec) -> dict[str, str]:
     """Those that are known before the nodes meet, and so also to preloaded modules."""
     # Only then does NCCL's recorder tell a GPU that waits in a collective from one that has not
     # come to it. It costs an event for each collective, so it is not on by default.
-    looks = spec.instrument and spec.timeouts.ends_hangs
+    looks = spec.instrument and (spec.timeouts.ends_hangs or spec.recovery is not None)
     timed = looks and not any(name in os.environ for name in NCCL_TIMING)
     return {
         **({NCCL_TIMING[0]: "1"} if timed else {}),

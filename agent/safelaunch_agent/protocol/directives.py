@@ -47,6 +47,7 @@ class Directives:
             attempt=state.attempt,
             script_follows=state.checking and state.job.check is Check.FIRST,
             barrier=min((each.barrier for each in statuses), default=0) if everyone_started else 0,
+            cleared=min(each.cleared for each in statuses) if everyone_started and finishing else 0,
             finishing=finishing,
             demands=demands.merge(wanted),
             overdue=exit_clock.overdue,

@@ -292,11 +292,11 @@ class Node:
     def _report(self, now: float) -> None:
         ranks = self._ranks or self._swept
         stopping = ranks is not None and ranks.stopping.begun
-        status = shorten(self._status(), self._directive, self._pace, stopping, now)
+        status = shorten(self._status(now), self._directive, self._pace, stopping, now)
         if due := self._statuses.due(status, self._pace, now):
             self._out.append(SendStatus(due))
 
-    def _status(self) -> NodeStatus:
+    def _status(self, now: float) -> NodeStatus:
         status = NodeStatus(
             self._info,
             attempt=self._attempt,
@@ -323,6 +323,7 @@ class Node:
             status = replace(
                 status,
                 barrier=ranks.barrier.reached,
+                cleared=ranks.barrier.cleared(now) if self._directive.finishing else 0,
                 still_ranks=prober.still_ranks,
                 stacks_taken=prober.stacks_taken,
                 stacks=prober.stacks(),

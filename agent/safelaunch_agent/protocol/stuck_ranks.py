@@ -78,7 +78,10 @@ class StuckRanks:
         limits = self._timeouts
         if rank.stopped_since is not None and now - rank.stopped_since >= limits.heartbeat:
             what = f"was stopped by a signal for {limits.heartbeat:g} s"
-            self.end_hang(rank, what, advice=ADVICE[Activity.FROZEN])
+            if limits.ends_stopped_ranks:
+                self.end_hang(rank, what, advice=ADVICE[Activity.FROZEN])
+            else:
+                self._warn(rank, what, "the job waits for a SIGCONT")
         since = rank.uninterruptible_since
         if since is not None and now - since >= limits.uninterruptible:
             what = f"was stuck in the kernel for {limits.uninterruptible:g} s"
@@ -87,8 +90,12 @@ class StuckRanks:
     def end_hang(
         self, rank: RankState, what: str, cause: Cause = Cause.RANK_FAILED, advice: str = ""
     ) -> None:
-        if not self._timeouts.only_warns:
+        if self._timeouts.only_warns:
+            self._warn(rank, what, SPARED)
+        else:
             rank.fail(what, cause, advice)
-        elif what != rank.spared_for:
+
+    def _warn(self, rank: RankState, what: str, consequence: str) -> None:
+        if what != rank.spared_for:
             rank.spared_for = what
-            self._emit(Say(f"warning: rank {rank.rank} on {rank.host} {what}; {SPARED}"))
+            self._emit(Say(f"warning: rank {rank.rank} on {rank.host} {what}; {consequence}"))

@@ -150,8 +150,8 @@ class Options:
         float | None,
         ours(
             ENDING,
-            "A node silent, or a rank stopped, for this long has failed. "
-            "60 by default; 0 is never.",
+            "A node silent for this long has failed; 60 by default, and 0 is never. "
+            "If given, so has a rank that is stopped.",
             "S",
         ),
     ] = None

@@ -32,7 +32,6 @@ ANY_BYTES = {
 UNDER_RECOVER: dict[str, Any] = {
     "max_restarts": 100,
     "heartbeat_timeout": 30.0,
-    "hang_timeout": 1800.0,  # gloo's own timeout, and three times NCCL's
     "requeue": True,
 }
 OF_THE_PROGRAM = {"--module", "--no-python", "--run-path", "--per-task", "--wrap"}

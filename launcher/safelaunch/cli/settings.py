@@ -83,6 +83,7 @@ def timeouts(options: Options, after_term: Callable[[], float | None]) -> Timeou
         hang=_seconds("--hang-timeout", options.hang_timeout) or math.inf,
         hang_warning=_seconds("--hang-warning", options.hang_warning) or math.inf,
         uninterruptible=_seconds(in_kernel, _number_variable(in_kernel) or 0) or math.inf,
+        ends_stopped_ranks=options.heartbeat_timeout is not None,
         only_warns=options.on_hang == "warn",
     )
 

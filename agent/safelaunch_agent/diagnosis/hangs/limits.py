@@ -1,19 +1,20 @@
-"""Decides whether a job that makes no progress is to be ended. Suspicion alone never is enough."""
+"""Decides whether a job that makes no progress is to be ended: on a proof, or by the user's limit.
 
-import math
+A group's timeout is torch's to keep. gloo counts it anew for each peer and each step of a
+collective, and NCCL's may be extended, so a healthy wait can last many times as long.
+"""
 
 from msgspec.structs import replace
 
 from safelaunch_agent.diagnosis.hangs import rank_wording
 from safelaunch_agent.diagnosis.hangs.job_snapshot import JobSnapshot
-from safelaunch_agent.diagnosis.hangs.shared_waits import is_held, is_waiting
+from safelaunch_agent.diagnosis.hangs.shared_waits import is_waiting
 from safelaunch_agent.diagnosis.hangs.stall_wording import describe_blind_spots, incident_of
 from safelaunch_agent.diagnosis.hangs.stalls import Stall
 from safelaunch_agent.diagnosis.hangs.wrong_init import find_wrong_init
 from safelaunch_agent.model.incidents import Cause, Incident
 from safelaunch_agent.model.rank_snapshot import Activity, RankSnapshot
 
-TORCHS_HEAD_START = 5.0  # to raise its own error, which the script may want to catch
 SEE_INSIDE = "to see who waits where, run a Python that has safelaunch, without --no-instrument"
 FINISHED = (Activity.AT_BARRIER, Activity.ENDED)
 QUIET = (Activity.IDLE, Activity.ON_GPU, Activity.FROZEN, Activity.IN_KERNEL, Activity.IN_DEBUGGER)
@@ -29,10 +30,6 @@ def find_breach(
             return incident_of(
                 stall, job, "the job was ended as a deadlock: these waits can never end"
             )
-        if timeout := _passed_timeout(stall, job, excused):
-            return incident_of(
-                stall, job, f"the job was ended after the group's timeout of {timeout:g} s"
-            )
         if job.now - max(stalled_since(stall, job), excused) >= limit:
             return incident_of(stall, job, no_progress)
     if overdue := _overdue_section(job, stalls):
@@ -40,24 +37,6 @@ def find_breach(
     idlers, since = find_idlers(job, stalls)
     if idlers and job.now - max(since, excused) >= limit:
         return describe_idlers(idlers, job, no_progress)
-    return None
-
-
-def _passed_timeout(stall: Stall, job: JobSnapshot, excused: float) -> float | None:
-    if any(job.rank(rank).activity is Activity.IN_DEBUGGER for rank in stall.roots):
-        return None
-    longest = job.now - max(stall.since, excused) - TORCHS_HEAD_START
-    waits = (wait for shared in stall.shared_waits for wait in shared.present.values())
-    if not any(wait.timeout and wait.timeout <= longest for wait in waits):
-        return None  # the usual case, which in a large job is worth a short cut
-    for snapshot in map(job.rank, stall.waiters):
-        waited = job.now - max(snapshot.wait_at, excused) - TORCHS_HEAD_START
-        # gloo times each step of a collective, so one that still moves data may take longer.
-        moves_data = snapshot.activity is Activity.WORKING
-        # NCCL's timeouts are left to torch's watchdog, which alone knows if they were extended.
-        timeouts = [(not wait.on_device and wait.timeout) or math.inf for wait in snapshot.waits]
-        if is_held(snapshot) and not (moves_data or snapshot.way_out) and waited >= max(timeouts):
-            return max(timeouts)
     return None
 
 

@@ -135,6 +135,8 @@ def _note_broken_wait(rank: RankState, error: ScriptError | None) -> None:
 
 def _record_evidence(rank: RankState, evidence: Evidence) -> None:
     rank.evidence = evidence
+    if evidence.at_barrier and evidence.groups:
+        rank.at_last_barrier = evidence
     if rank.destroy_waits and not evidence.groups:  # inside the destroy, nothing can be read
         return
     if any(wait.on_device for wait in evidence.waits):

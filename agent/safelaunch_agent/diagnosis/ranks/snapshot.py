@@ -31,7 +31,7 @@ def snapshot_of(rank: RankState, now: float, beat_interval: float) -> RankSnapsh
     )
     # Evidence grows stale while a rank is silent, but a failed one's last stands.
     waits = evidence.waits if failed or broken or (rank.alive and answers) else ()
-    is_current = (rank.alive and answers) or evidence.at_barrier
+    groups = rank.at_last_barrier.groups | (evidence.groups if rank.alive and answers else {})
     wait_at = now if progress.wait_at is None else progress.wait_at
     aborted = rank.exit.returncode == -signal.SIGABRT
     limits = [wait.timeout for wait in waits if wait.timeout is not None]
@@ -53,7 +53,7 @@ def snapshot_of(rank: RankState, now: float, beat_interval: float) -> RankSnapsh
         sending=bool(progress.work and progress.work.sending),
         timed_out=expired or bool(broken and broken.kind is Cause.TIMED_OUT),
         aborted=aborted and not expired and _in_collective(rank.exit.crash),
-        enqueued={key: group.enqueued for key, group in evidence.groups.items() if is_current},
+        enqueued={key: group.enqueued for key, group in groups.items()},
         group_rank=evidence.group_rank,
         inits=None if progress.heard_at is None else progress.inits,
         unusual_init=rank.unusual_init,

@@ -127,7 +127,9 @@ class Ending:
         arrival = Arrived(self._groups.generation, exiting, unwinding, pending)
         self.at_barrier = True
         try:
-            reply = self._link.call(arrival, self._config.barrier_timeout)
+            # A peer may poll for a file that Python would have flushed by now, as it exits.
+            if_slow = flush.open_files if exiting else None
+            reply = self._link.call(arrival, self._config.barrier_timeout, if_slow)
             self._peers_are_gone = reply is not None and reply.order is Order.STOP_WAITING
         finally:
             self.at_barrier = False

@@ -4,7 +4,7 @@ import _thread
 import contextlib
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import msgspec
 
@@ -18,7 +18,7 @@ from safelaunch_agent.model.rank_messages import (
 from safelaunch_agent.rank import background
 from safelaunch_agent.rank.link.zmtp import Connection
 
-REPLY_TIMEOUT = 5.0
+SLOW, REPLY_TIMEOUT = 1.0, 5.0
 
 
 class _Call:
@@ -58,14 +58,18 @@ class AgentLink:
         message = RankMessage(config.attempt, config.local_rank, self._pid, report, serial)
         self._connected().send(self._encode(message))
 
-    def call(self, report: RankNews, timeout: float = 0.0) -> OrderMessage | None:
+    def call(
+        self, report: RankNews, timeout: float = 0.0, if_slow: Callable[[], None] | None = None
+    ) -> OrderMessage | None:
         """Waits until the agent has the report, so that the news of our exit cannot overtake it."""
         serial = next(self._serials)
         call = self._calls[serial] = _Call()
         try:
             self.post(report, serial)
-            if self.is_open and not self.inherited:
-                call.unanswered.acquire(timeout=timeout + REPLY_TIMEOUT)
+            if self.is_open and not self.inherited and not call.unanswered.acquire(timeout=SLOW):
+                if if_slow:
+                    if_slow()
+                call.unanswered.acquire(timeout=timeout + REPLY_TIMEOUT - SLOW)
             return call.reply
         finally:
             self._calls.pop(serial, None)
