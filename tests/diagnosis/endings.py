@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from safelaunch_agent.diagnosis.failures.native_errors import find_fatal_error
 from safelaunch_agent.diagnosis.failures.printed_errors import find_last_error
 from safelaunch_agent.diagnosis.hangs.watch import HangWatch
-from safelaunch_agent.model import events
+from safelaunch_agent.model import events, gpu_faults
 from safelaunch_agent.model.incidents import Cause, Incident, Verdict
 from safelaunch_agent.model.instructions import TakeStacks
 from safelaunch_agent.model.messages import LeftFile
@@ -53,7 +53,8 @@ def worker(**fields):
 
 def raises(text, code=1):
     def strike(job, node):
-        node.say(Returned(code, ScriptError(text, frames=LOAD + READ)))
+        fault = gpu_faults.in_exception(text, LOAD + READ)
+        node.say(Returned(code, ScriptError(text, frames=LOAD + READ, gpu_fault=fault)))
         node.exit(code)
 
     return strike

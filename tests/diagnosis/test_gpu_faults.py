@@ -4,8 +4,9 @@ import pytest
 
 from safelaunch_agent.diagnosis.failures import gpu_health
 from safelaunch_agent.diagnosis.failures.native_errors import find_fatal_error
-from safelaunch_agent.model.gpu_faults import cure_for, is_nodes_fault
+from safelaunch_agent.model.gpu_faults import GpuFault, cure_for, in_exception, is_nodes_fault
 from safelaunch_agent.model.gpus import Gpu
+from safelaunch_agent.model.stacks import Frame
 from safelaunch_agent.model.visible_gpus import CUDA, Visibility
 
 FAULT = "Memory access fault by GPU node-4 (Agent handle: 0x55d0) on address 0x7f10. Reason: {}."
@@ -29,7 +30,40 @@ ABORTS = [
 def test_an_abort_of_rocms_is_quoted_and_explained(line, cure, is_proof):
     error = find_fatal_error(f"step 7\n{line}\nGPU core dump failed\n", -6)
     assert error.text == f"was killed by SIGABRT: {line}"
-    assert cure in cure_for(error.text) and is_nodes_fault(error.text) == is_proof
+    assert cure in cure_for(error.gpu_fault, error.text)
+    assert is_nodes_fault(error.gpu_fault) == is_proof
+
+
+def raised(text, line="loss.item()"):
+    return in_exception(text, [Frame("train.py", 1, "step", line)])
+
+
+ECC = "CUDA error: uncorrectable ECC error encountered"
+NO_FABRIC = "Unexpected error from cudaGetDeviceCount(). Error 802: system not yet initialized"
+
+
+@pytest.mark.parametrize(
+    ("text", "line", "fault"),
+    [
+        (f"RuntimeError: {ECC}", "loss.item()", GpuFault.FAULTY_MEMORY),
+        (f"torch.AcceleratorError: {ECC}", "raise exception", GpuFault.FAULTY_MEMORY),
+        (f"RuntimeError: {NO_FABRIC}", "torch._C._cuda_init()", GpuFault.NO_FABRIC_MANAGER),
+        ("pynvml.NVMLError_GpuIsLost: GPU is lost", "raise NVMLError(ret)", GpuFault.LOST),
+        ("RuntimeError: logging system not yet initialized", "raise RuntimeError(why)", None),
+        ("RuntimeError: logging system not yet initialized", "native_logger.write()", None),
+        (f"RuntimeError: bad sample '{ECC}'", "if bad: raise RuntimeError(", None),
+        (f"ValueError: could not convert string to float: '{ECC}'", "float(label)", None),
+        (f"RuntimeError: {ECC}", "", None),
+        ("OSError: the servers are busy or unavailable", "fetch()", None),
+    ],
+)
+def test_words_count_only_in_an_error_from_the_gpus_libraries(text, line, fault):
+    assert raised(text, line) is fault
+
+
+def test_another_librarys_abort_with_a_gpus_words():
+    error = find_fatal_error("terminate called\n  what():  logging system not yet initialized", -6)
+    assert "logging system" in error.text and error.gpu_fault is None
 
 
 @pytest.mark.parametrize(
@@ -50,14 +84,16 @@ def test_an_abort_of_rocms_is_quoted_and_explained(line, cure, is_proof):
 )
 def test_hips_errors_are_explained_as_cudas_are(cudas):
     hips = cudas.replace("CUDA", "HIP").replace("Cuda failure", "HIP failure")
-    expected = cure_for(cudas).replace("CUDA_LAUNCH_BLOCKING=1", "AMD_SERIALIZE_KERNEL=3")
-    assert expected and cure_for(hips) == expected
-    assert is_nodes_fault(hips) == is_nodes_fault(cudas) == ("ECC" in cudas)
+    fault = raised(f"RuntimeError: {cudas}")
+    assert fault and raised(f"RuntimeError: {hips}") is fault
+    expected = cure_for(fault, cudas).replace("CUDA_LAUNCH_BLOCKING=1", "AMD_SERIALIZE_KERNEL=3")
+    assert cure_for(fault, hips) == expected and is_nodes_fault(fault) == ("ECC" in cudas)
 
 
 def test_a_bad_access_to_a_peers_memory_proves_nothing():
     text = "CUDA error: Invalid access of peer GPU memory over nvlink or a hardware error"
-    assert EITHER in cure_for(text) and not is_nodes_fault(text)
+    fault = raised(f"RuntimeError: {text}")
+    assert EITHER in cure_for(fault, text) and not is_nodes_fault(fault)
 
 
 @pytest.mark.parametrize(

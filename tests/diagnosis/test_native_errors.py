@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from safelaunch_agent.diagnosis.failures.native_errors import find_fatal_error
-from safelaunch_agent.model.gpu_faults import cure_for
+from safelaunch_agent.model.gpu_faults import GpuFault, in_native_output
 from safelaunch_agent.model.incidents import Cause
 from safelaunch_agent.model.torch_errors import kind_of_error
 
@@ -87,8 +87,9 @@ def test_words_that_did_not_kill_it_are_not_quoted(stderr, returncode):
 
 
 def test_a_fault_of_the_hardware_goes_before_what_it_causes():
-    assert "node's" in cure_for("an illegal memory access\nuncorrectable ECC error encountered")
-    assert cure_for("ValueError: out of range") == ""
+    both = "an illegal memory access\nCUDA error: uncorrectable ECC error encountered"
+    assert in_native_output(both) is GpuFault.FAULTY_MEMORY
+    assert in_native_output("out of range") is None
 
 
 @given(st.text(), st.sampled_from(["what():  ", "terminate called ", ""]))

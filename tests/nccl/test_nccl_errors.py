@@ -64,3 +64,18 @@ def test_out_of_memory(gpus):
     assert job.finish() == [1]
     assert "rank 1 on HOST: torch.OutOfMemoryError: CUDA out of memory" in job.verdict
     assert "use a smaller batch" in job.diagnosis
+
+
+@only_simulated
+@pytest.mark.parametrize(
+    ("fault", "is_the_nodes"),
+    [
+        ("minigpu.minigpu_fail(214); torch.cuda.synchronize()", True),
+        ("raise RuntimeError('logging system not yet initialized')", False),
+    ],
+    ids=["the GPU's", "the script's"],
+)
+def test_an_exception_blames_the_node_by_its_origin_and_not_its_words(gpus, fault, is_the_nodes):
+    job = gpus.launch(f"start()\nif rank == 1:\n    {fault}\nload_batch(0)", env=NO_DUMP)
+    assert job.finish() != [0] and "root cause: rank 1 on HOST" in job.verdict
+    assert ("the node's fault" in job.diagnosis) == is_the_nodes

@@ -3,6 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
+from safelaunch_agent.model.gpu_faults import GpuFault
 from safelaunch_agent.model.incidents import Cause, Incident
 from safelaunch_agent.model.job_history import Sign
 from safelaunch_agent.model.slurm_states import QueueState
@@ -19,7 +20,7 @@ LINE = (Frame("train.py", 7, "step"),)
 RAISED = Incident(Cause.RANK_FAILED, "a", "KeyError: 17", rank=0, frames=LINE)
 ALSO_RAISED = Incident(Cause.FAILED_WHILE_STOPPING, "b", "KeyError: 4", rank=1, frames=LINE)
 LOST_PEER = Incident(Cause.LOST_PEER, "b", "RuntimeError: Connection reset", rank=1)
-ECC = replace(ALSO_RAISED, what="RuntimeError: CUDA error: uncorrectable ECC error encountered")
+ECC = replace(ALSO_RAISED, what="CUDA error: uncorrectable ECC", gpu_fault=GpuFault.FAULTY_MEMORY)
 LINK = replace(RAISED, what="DistBackendError: NET/IB : Got completion with error 12")
 
 

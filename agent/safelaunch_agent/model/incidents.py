@@ -6,6 +6,7 @@ from collections.abc import Collection
 from msgspec import Struct
 from msgspec.structs import replace
 
+from safelaunch_agent.model.gpu_faults import GpuFault
 from safelaunch_agent.model.stacks import Frame, describe_frames
 from safelaunch_agent.model.wording import numbered, signal_name
 
@@ -48,6 +49,7 @@ class Incident(Struct, frozen=True):
     details: tuple[str, ...] = ()
     affected: str = ""
     advice: str = ""
+    gpu_fault: GpuFault | None = None
     all_suspects: str = ""  # in words, once `suspects` has been cut short
 
     def __str__(self) -> str:

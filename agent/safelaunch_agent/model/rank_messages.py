@@ -4,6 +4,7 @@ import enum
 
 from msgspec import Struct
 
+from safelaunch_agent.model.gpu_faults import GpuFault
 from safelaunch_agent.model.incidents import Cause
 from safelaunch_agent.model.stacks import Frame, ThreadStack
 from safelaunch_agent.model.waits import Wait
@@ -112,6 +113,7 @@ class ScriptError(Struct, frozen=True):
     frames: tuple[Frame, ...] = ()
     details: tuple[str, ...] = ()
     evidence: Evidence | None = None  # the wait that it broke off
+    gpu_fault: GpuFault | None = None
     childs_code: int | None = None  # it may only pass on that a subprocess has ended with this
 
 

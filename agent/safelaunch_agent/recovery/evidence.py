@@ -36,8 +36,7 @@ class NodeRecord:
         proofs = (
             each.what
             for each in self.incidents
-            if each.cause is Cause.NODE_BROKEN
-            or gpu_faults.is_nodes_fault("\n".join((each.what, *each.details)))
+            if each.cause is Cause.NODE_BROKEN or gpu_faults.is_nodes_fault(each.gpu_fault)
         )
         return self.broken_gpu or next(proofs, "")
 

@@ -49,7 +49,7 @@ _KILLED_BY = re.compile(r"killed by (SIG[A-Z]+\d?)\b")
 
 def advice_for(cause: Incident, has_restarts: bool) -> str:
     text = "\n".join((cause.what, *cause.details))
-    for_gpu = gpu_faults.cure_for(text)
+    for_gpu = gpu_faults.cure_for(cause.gpu_fault, text)
     if known := cause.advice or for_gpu or BY_CAUSE.get(cause.cause) or _for_signal(cause):
         advice = known
     elif cause.rank is None:

@@ -51,11 +51,13 @@ def find_fatal_error(stderr: str, returncode: int) -> ScriptError | None:
             asserts = KERNELS_ASSERT.findall(text)[-1:] if "device-side" in words else []
             more = [gpu_faults.telling_line(passage), *asserts]
             details = tuple(_quote(each) for each in more if each and words not in each)
-            return ScriptError(f"{end}: {_quote(words)}", kind, details=details)
+            fault = gpu_faults.in_native_output("\n".join((words, *details)))
+            return ScriptError(f"{end}: {_quote(words)}", kind, details=details, gpu_fault=fault)
     if not crashed:
         return None
     if complaints := [line for line in lines[-LAST_LINES:] if COMPLAINTS.search(line)]:
-        return ScriptError(f"{end}: {_quote(complaints[-1])}")
+        fault = gpu_faults.in_native_output(complaints[-1])
+        return ScriptError(f"{end}: {_quote(complaints[-1])}", gpu_fault=fault)
     if lines and exit_code(returncode) == 128 + signal.SIGABRT:
         return ScriptError(end, details=(f"its last line of output: {_quote(lines[-1])}",))
     return None

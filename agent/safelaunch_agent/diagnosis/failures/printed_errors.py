@@ -49,7 +49,8 @@ def find_last_error(stderr: str, silence: float, returncode: int) -> ScriptError
     doubt = f" {silence:.1f} s later, so it may have handled it" if silence > AT_ONCE else ""
     details.append(f"it printed that exception last, and then {describe_end(returncode)}{doubt}")
     frames = tuple(last.frames[-DEEPEST_STACK:])
-    return ScriptError(last.text, kind_of_error(message), frames, tuple(details))
+    fault = gpu_faults.in_exception(message, frames)
+    return ScriptError(last.text, kind_of_error(message), frames, tuple(details), gpu_fault=fault)
 
 
 def find_the_dead(stderr: str) -> tuple[ThreadStack, ...]:

@@ -45,6 +45,7 @@ def failure_of(rank: RankState) -> Incident | None:
         what,
         exit_code(returncode),
         rank.rank,
+        gpu_fault=error.gpu_fault,
         frames=users_frames(error.frames),
         details=details,
     )

@@ -19,7 +19,14 @@ LONGEST_CHAIN = 10
 
 
 def summarise(error: BaseException, find_wait: Callable[[TracebackType], Evidence]) -> ScriptError:
-    return replace(_summarise(error, find_wait), childs_code=_childs_code(error))
+    faults = (
+        gpu_faults.in_exception(exception_text(each), _frames(each)) for each in _chain(error)
+    )
+    return replace(
+        _summarise(error, find_wait),
+        childs_code=_childs_code(error),
+        gpu_fault=next(filter(None, faults), None),
+    )
 
 
 def _childs_code(error: BaseException) -> int | None:
