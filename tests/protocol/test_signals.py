@@ -65,19 +65,30 @@ def test_a_listed_usr1_stops_the_job(lab):
     assert job.verdict.endswith("the ranks ended by themselves")
 
 
-def test_a_second_term_that_comes_as_python_finalises_is_told_from_a_missed_save(lab):
-    script = lab.script("""
-        import signal, time
-        class Last:
-            def __del__(self, send=signal.raise_signal):
-                send(15)
-        last, heard = Last(), []
-        signal.signal(signal.SIGTERM, lambda *_: heard.append(1))
-        print("ready")
-        while not heard:
-            time.sleep(0.05)
-    """)
-    run = lab.launch(script)
+LATE_TERM = """
+    import signal, time
+    class Last:
+        def __del__(self, send=signal.raise_signal):
+            send(15)
+    last, heard, left_open = Last(), [], open("result", "w")
+    signal.signal(signal.SIGTERM, lambda *_: heard.append(1))
+    print("ready")
+    while not heard:
+        time.sleep(0.05)
+    left_open.write("saved")
+"""
+
+
+def test_a_second_term_that_comes_as_python_finalises_costs_no_open_file(lab):
+    run = lab.launch(lab.script(LATE_TERM))
+    run.expect("ready")
+    run.signal(signal.SIGTERM)
+    assert run.finish() == 143 and run.notices[-1].endswith("the ranks ended by themselves")
+    assert (lab.folder / "result").read_text() == "saved"
+
+
+def test_a_death_as_python_finalises_is_told_from_a_missed_save(lab):
+    run = lab.launch(lab.script(LATE_TERM + "    signal.signal(15, signal.SIG_DFL)"))
     run.expect("ready")
     run.signal(signal.SIGTERM)
     assert run.finish() == 143

@@ -117,6 +117,7 @@ class Ending:
         self.destroy_deadline = float("inf")
         if self._groups.ever_initialised:
             settle.wait_for_gloo_threads()
+        _keep_handled_signals_harmless()
         self._link.call(Finalizing())
 
     def _meet(self, exiting: bool) -> None:
@@ -154,3 +155,11 @@ def _cancel_scripts_timers() -> None:
     """Under torchrun the process would be gone before its own watchdog fires."""
     signal.setitimer(signal.ITIMER_REAL, 0)
     faulthandler.cancel_dump_traceback_later()
+
+
+def _keep_handled_signals_harmless() -> None:
+    """Python drops the script's handlers before it closes its files, and SLURM may signal twice."""
+    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+        if callable(signal.getsignal(number)):
+            with contextlib.suppress(ValueError):  # a fork's main thread may not count as such
+                signal.signal(number, signal.SIG_IGN)
