@@ -1,13 +1,8 @@
 import pytest
 
 from safelaunch_agent.diagnosis.failures.root_cause import root_cause
-from safelaunch_agent.diagnosis.ranks.holders import ChildProcess, Holders, HoldingThread, Sleep
-from safelaunch_agent.diagnosis.ranks.orphans import OrphanPatience
 from safelaunch_agent.diagnosis.ranks.work import Usage, did_work
 from safelaunch_agent.model.incidents import Cause, Incident
-from safelaunch_agent.model.messages import Hold
-from safelaunch_agent.model.rank_messages import ThreadView
-from safelaunch_agent.model.stacks import ThreadStack
 from safelaunch_agent.model.torch_errors import kind_of_error
 from safelaunch_agent.model.wording import numbered
 
@@ -69,39 +64,6 @@ def test_only_torchs_connection_errors_are_consequences(text, kind):
 def test_work(change, working):
     before = Usage(0, tcp_bytes=frozenset({(1, 10**6)}), runnable=frozenset({(7, 20)}))
     assert did_work(before, Usage(1, **change)) == working
-
-
-def thread(wait, holds=True, in_destroy=False):
-    return HoldingThread(
-        ThreadView(1, ThreadStack("name", ()), holds, in_destroy, wait is Sleep.LOCK), wait
-    )
-
-
-POLLING_CHILD = ChildProcess(2, "worker", Sleep.TIMED)
-
-
-@pytest.mark.parametrize(
-    ("threads", "children", "hold", "inert"),
-    [
-        ([thread(Sleep.LOCK)], [], Hold.BLOCKED, True),
-        ([thread(Sleep.LOCK), thread(Sleep.TIMED, holds=False)], [], Hold.BLOCKED, False),
-        ([thread(Sleep.LOCK), thread(Sleep.TIMED)], [], Hold.POLLING, False),
-        ([thread(Sleep.LOCK)], [POLLING_CHILD], Hold.BLOCKED, False),
-        ([thread(Sleep.PROCESS)], [POLLING_CHILD], Hold.POLLING, False),
-        ([thread(Sleep.TIMED, in_destroy=True)], [], Hold.BLOCKED, False),
-    ],
-)
-def test_holders(threads, children, hold, inert):
-    holders = Holders(threads, children)
-    assert (holders.hold, holders.inert) == (hold, inert)
-
-
-@pytest.mark.parametrize(("worked", "allowed"), [(0, 5), (1, 5), (20, 20), (500, 60)])
-def test_an_orphan_may_pause_for_as_long_as_it_has_worked(worked, allowed):
-    patience = OrphanPatience(exit_timeout=60, now=0)
-    patience.lasts(working=worked > 0, now=worked)
-    assert patience.lasts(False, worked + allowed - 0.1)
-    assert not patience.lasts(False, worked + allowed)
 
 
 def test_numbers_are_folded():

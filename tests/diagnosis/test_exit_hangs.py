@@ -62,7 +62,7 @@ def test_a_poller_gets_ten_times_as_long(lab):
         threading.Thread(target=poll).start()
     """)
     run = lab.launch("--exit-timeout=0.6", script)
-    assert run.finish() == 0
+    assert run.finish() == 95
     assert "still here" in run.output
     assert "once it has idled for 6 s" in run.output and "sleeping or polling" in run.output
 

@@ -144,9 +144,10 @@ def test_a_child_that_the_agent_inherited_is_not_the_jobs(lab):
     stranger.kill()
 
 
-@pytest.mark.parametrize("idler", ["sleep 600", "tail -f /dev/null | cat >/dev/null", "cat gate"])
+@pytest.mark.parametrize(
+    "idler", ["sleep 6000", "tail -f /dev/null | cat >/dev/null", "sleep infinity | cat"]
+)
 def test_an_idle_orphan_is_ended(lab, idler):
-    lab.gate()
     run = lab.launch("--exit-timeout=600", "--no-python", "sh", "-c", f"{idler} &")
     assert run.finish() == 0 and "ending what the ranks left idle" in run.output
 

@@ -6,7 +6,7 @@ import pytest
 
 from safelaunch_agent.model.events import HeadGone, LingerSeen, Signalled, Swept
 from safelaunch_agent.model.instructions import OrderRank, Release, ShowHolders, SignalRank, Sweep
-from safelaunch_agent.model.messages import Hold
+from safelaunch_agent.model.outlook import Hold, Outlook
 from safelaunch_agent.model.rank_messages import (
     Arrived,
     Beat,
@@ -191,11 +191,11 @@ def test_a_receive_that_the_finished_rank_has_just_served_releases_nobody():
 def linger(job, *holds):
     for node, hold in zip(job.nodes, holds, strict=True):
         node.say(Returned(0))
-        node.handle(LingerSeen(0, hold))
+        node.handle(LingerSeen(0, Outlook(hold)))
 
 
 @pytest.mark.parametrize(
-    ("holds", "limit"), [((Hold.BLOCKED, Hold.BLOCKED), 60), ((Hold.BLOCKED, Hold.POLLING), 600)]
+    ("holds", "limit"), [((Hold.BLOCKED, Hold.BLOCKED), 60), ((Hold.BLOCKED, Hold.WAKEABLE), 600)]
 )
 def test_the_liveliest_rank_sets_the_limit(holds, limit):
     job = SimulatedJob()
@@ -218,7 +218,7 @@ def test_work_anywhere_or_no_timeout_means_nobody_is_ended(hold, timeout):
 def test_nobody_is_ended_while_a_script_still_runs():
     job = SimulatedJob()
     job.nodes[0].say(Returned(0))
-    job.nodes[0].handle(LingerSeen(0, Hold.BLOCKED))
+    job.nodes[0].handle(LingerSeen(0, Outlook(Hold.BLOCKED)))
     job.wait(2000)
     assert not dismissals(job.nodes[0])
 
@@ -230,6 +230,45 @@ def test_dismissal_escalates_and_the_scripts_status_stands():
     assert dismissals(job.nodes[0]) == [Order.STOP_WAITING, Order.EXIT_NOW]
     assert job.nodes[0].was_told(SignalRank) == [SignalRank(0, signal.SIGKILL)]
     assert job.exit_codes == [0]
+
+
+def test_a_sleep_that_is_under_way_at_the_limit_runs_out_but_the_next_does_not():
+    job = SimulatedJob(exit=4)
+    linger(job, Hold.BLOCKED, Hold.WAKEABLE)
+    job.wait(30)
+    for seconds in (100, 2):
+        job.nodes[1].handle(LingerSeen(0, Outlook(Hold.WAKEABLE, asleep_for=100)))
+        job.wait(seconds)
+        assert not any(map(dismissals, job.nodes))
+    job.wait(4)
+    assert all(map(dismissals, job.nodes))
+
+
+@pytest.mark.parametrize(("status", "code"), [(0, 95), (3, 3)])
+def test_a_cut_stops_no_other_rank_and_counts_only_if_nothing_has_failed(status, code):
+    job = SimulatedJob(exit=1, max_restarts=0 if status else 3)
+    head, other = job.nodes
+    linger(job, Hold.BLOCKED, Hold.WAKEABLE)
+    job.wait(10.5)
+    other.exit()
+    head.handle(LingerSeen(0, Outlook(Hold.WORKING)))  # in an exit handler
+    job.wait(100)
+    assert not head.was_told(SignalRank)
+    head.say(Returned(status))
+    head.exit(status)
+    job.wait(3)
+    assert job.exit_codes == [code, code]
+
+
+def test_a_node_that_loses_the_head_after_another_nodes_cut_claims_no_success():
+    job = SimulatedJob(exit=1, size=3)
+    witness = job.nodes[2]
+    witness.sweeps_at_once = False
+    linger(job, Hold.BLOCKED, Hold.WAKEABLE, Hold.BLOCKED)
+    job.wait(30)
+    witness.handle(HeadGone())
+    witness.handle(Swept())
+    assert job.exit_codes[2] == 95
 
 
 def test_a_destroy_with_collectives_pending_waits_where_its_peers_can_still_be_seen():

@@ -16,7 +16,8 @@ from safelaunch_agent.model.ctl_messages import Verb
 from safelaunch_agent.model.incidents import Cause, Verdict
 from safelaunch_agent.model.job_spec import Check
 from safelaunch_agent.model.lease import Lease
-from safelaunch_agent.model.messages import Directive, Hold, NodeStatus
+from safelaunch_agent.model.messages import Directive, NodeStatus
+from safelaunch_agent.model.outlook import Hold, Outlook
 from safelaunch_agent.model.pace import Pace
 from safelaunch_agent.model.phases import Stage
 from safelaunch_agent.protocol import ctl_requests, node, roster, signals, transitions
@@ -203,10 +204,20 @@ def a_finished_rank_that_works_counts_as_idle(patch):
     def handle(original, self, news, now):
         (event,) = news
         if isinstance(event, events.LingerSeen):
-            event = replace(event, hold=Hold.BLOCKED)
+            event = replace(event, outlook=Outlook(Hold.BLOCKED))
         return original(self, [event], now)
 
     wrap(patch, node.Node, "handle", handle)
+
+
+@bug("a sleep is cut short", suffers("a_rank_lingers"))
+def the_head_does_not_hear_of_sleeps(patch):
+    tamper(patch, NodeStatus, asleep_until=0)
+
+
+@bug("success after work was cut", suffers("a_rank_lingers"))
+def the_head_does_not_hear_of_a_cut(patch):
+    tamper(patch, NodeStatus, cut=None)
 
 
 @bug("does not end", suffers("a_rank_lingers"))

@@ -5,7 +5,7 @@ import signal
 from safelaunch_agent.model import events
 from safelaunch_agent.model.ctl_messages import CtlRequest, Verb
 from safelaunch_agent.model.events import Signalled, Source
-from safelaunch_agent.model.messages import Hold
+from safelaunch_agent.model.outlook import Hold
 from simulation.rank_faults import RANK_FAULTS
 
 
@@ -46,7 +46,7 @@ def a_rank_crashes(world, host):
 
 def a_rank_lingers(world, host):
     for rank in [each for each in host.ranks if each.running][:1]:
-        rank.hold = world.random.choice([Hold.BLOCKED, Hold.WORKING])
+        rank.hold = world.random.choice([Hold.BLOCKED, Hold.WAKEABLE, Hold.WORKING])
 
 
 def the_agent_is_killed(world, host):

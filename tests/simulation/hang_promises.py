@@ -25,7 +25,11 @@ def attempt_ends(world, attempt, incidents):
 
 def at_the_end(world):
     if world.only_fault("a_slow_rank", "a_suspension", "a_rank_lingers"):
-        assert world.head.verdict.root_cause is None, "a job that is only slow fails"
+        cause = world.head.verdict.root_cause
+        assert cause is None or cause.cause is Cause.CUT_SHORT, "a job that is only slow fails"
+        ran = {rank.attempt for rank in world.all_ranks if not rank.checking}
+        was_cut = {rank.attempt for rank in world.all_ranks if rank.lost_work} & ran
+        assert was_cut <= {max(ran, default=0)}, "a job is restarted for a cut"
     if world.culprit and world.only_fault(*_TIME_TO_END):
         _assert_is_named(world, *world.culprit)
 

@@ -9,7 +9,7 @@ import signal
 
 from safelaunch_agent.model.incidents import Cause
 from safelaunch_agent.model.job_spec import Check
-from safelaunch_agent.model.messages import Hold
+from safelaunch_agent.model.outlook import Hold
 
 TIME_TO_END = 100  # after the last fault; it covers every restart
 TIME_TO_PASS_ON = 1.0  # a signal, in a calm network
@@ -72,6 +72,7 @@ def rank_is_notified(rank, number):
 
 def rank_is_dismissed(rank):
     assert rank.hold is not Hold.WORKING, "a rank that still works is told to exit"
+    assert not (rank.hold and rank.wakes_at), "a sleep is cut short"
 
 
 def time_limit_warns(world):
@@ -104,6 +105,8 @@ def _assert_work_is_done(world, who):
     assert blocks and finished == blocks[0][0].world_size, (
         f"{who} reports success for unfinished work"
     )
+    lost = any(rank.lost_work and not rank.checking for _, ranks in blocks for rank in ranks)
+    assert not lost, f"{who} reports success after work was cut"
 
 
 def head_concludes(world, verdict):
@@ -111,6 +114,9 @@ def head_concludes(world, verdict):
         _assert_work_is_done(world, "the head")
         assert not world.head.host.signalled_in_time, "a stop is ignored"
         return
+    if verdict.root_cause.cause is Cause.CUT_SHORT:
+        ranks = world.ranks_of(world.head.machine.state.attempt)
+        assert any(rank.lost_work for rank in ranks), "a cut is reported where nothing could run"
     was_stopped = any(host.signalled for host in world.hosts.values())
     assert was_stopped or verdict.root_cause.cause is not Cause.SIGNAL, "nobody asked for this stop"
     hides_stop = world.head.machine.state.stop_signal and verdict.root_cause.cause in PLANNED

@@ -4,7 +4,7 @@ import collections
 import signal
 
 from safelaunch_agent.model import events
-from safelaunch_agent.model.messages import Hold
+from safelaunch_agent.model.outlook import Hold, Outlook
 from safelaunch_agent.model.rank_messages import Arrived, AsksForStop, CallsMade, Order, Returned
 from simulation import promises
 
@@ -28,6 +28,8 @@ class Rank:
         self.is_stranded = False  # it waits in a collective, on a node that is cut off
         self.notified = collections.Counter()
         self.hold = None  # what a thread of its own will do after the script's last line
+        self.wakes_at = None  # if that thread sleeps once, and not in a loop
+        self.lost_work = False
 
     def start(self):
         random = self.world.random
@@ -76,6 +78,9 @@ class Rank:
                 self.arrive()
             elif self.hold is Hold.WORKING:
                 self.later(3 * self.world.timeouts.exit, self.arrive)
+            elif self.hold is Hold.WAKEABLE and self.world.random.random() < 0.5:
+                self.wakes_at = self.world.now + 12 * self.world.timeouts.exit
+                self.later(self.wakes_at - self.world.now, self.arrive)
 
     def arrive(self):
         if not (self.at_barrier or self.dying):
@@ -105,7 +110,7 @@ class Rank:
             self.later(self.world.moment(), self.finish)
         elif order is Order.STOP_WAITING:
             promises.rank_is_dismissed(self)
-            self.dismissed = True
+            self.dismissed, self.lost_work = True, self.hold is Hold.WAKEABLE
             if self.manner != "ignores":
                 self.later(self.world.moment(), self.arrive)
         elif order is Order.EXIT_NOW:
@@ -138,7 +143,11 @@ class Rank:
         return self.asks and not self.returned
 
     def inspect(self):
-        self.show(events.LingerSeen(self.local_rank, self.hold or Hold.WORKING))
+        sleep = max(self.wakes_at - self.world.now, 0) if self.wakes_at else 1.0
+        outlook = Outlook(
+            self.hold or Hold.WORKING, asleep_for=sleep * (self.hold is Hold.WAKEABLE)
+        )
+        self.show(events.LingerSeen(self.local_rank, outlook))
 
     def measure_work(self):
         self.show(events.WorkSeen(self.local_rank, working=True))

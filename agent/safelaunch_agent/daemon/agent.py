@@ -219,7 +219,7 @@ class Agent:
         spec, node = self._spec, self._node
         if not (node and node.has_lost_head and verdict.root_cause) or self._first_stop.done():
             return None
-        if (restarts := meets_again(spec, node.restarts)) is None:
+        if (restarts := meets_again(spec, node.restarts, verdict.root_cause)) is None:
             return None
         self._console.say(f"{HOST} looks for the other nodes again, after {verdict.root_cause}")
         rendezvous = replace(spec.rendezvous, lost_head=self._joined.endpoint)
@@ -335,7 +335,8 @@ class Agent:
 
     async def _sweep(self, how: instructions.Sweep) -> None:
         assert self._attempt
-        await sweep(self._guard, how, self._spec.timeouts.exit, self._console.say)
+        timeout = self._spec.timeouts.exit
+        await sweep(self._guard, how, timeout, self._logs.are_held_up, self._console.say)
         gpus = await self._attempt.gpus.conclude()
         left = () if how.spare_workers else await self._attempt.find_left_in_shm()
         self._console.event("node clear")

@@ -93,7 +93,7 @@ class Attempt:
                     self.gpus.note_failure()
                 spawn(self.probes.report_stacks(rank, instruction))
             case instructions.Inspect() if rank.watch:
-                spawn(self.probes.report_lingering(rank, rank.watch))
+                spawn(self.probes.report_lingering(rank, rank.watch, self._logs.are_held_up()))
             case instructions.ShowHolders(_, heading) if rank.watch:
                 self._console.say(f"{heading}\n{rank.watch.describe()}")
 

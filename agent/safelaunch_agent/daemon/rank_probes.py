@@ -12,6 +12,7 @@ from safelaunch_agent.diagnosis.ranks.work import got_anything_done
 from safelaunch_agent.model.ctl_messages import CtlQuery, NodeAnswer, RankVitals, Verb
 from safelaunch_agent.model.events import LingerSeen, NodeEvent, RankSeen, StacksTaken, WorkSeen
 from safelaunch_agent.model.instructions import TakeStacks
+from safelaunch_agent.model.outlook import Outlook
 from safelaunch_agent.model.rank_messages import SAMPLE_SECONDS, Order, Sample
 from safelaunch_agent.model.stacks import Stacks, ThreadStack, fold
 from safelaunch_agent.model.timeouts import Timeouts
@@ -63,10 +64,12 @@ class RankProbes:
         if not rank.exited:
             self._post(StacksTaken(rank.local_rank, threads, how.quick))
 
-    async def report_lingering(self, rank: RankProcess, watch: LingerWatch) -> None:
-        hold, inert = await in_thread(watch.look, rank.own_threads)
+    async def report_lingering(
+        self, rank: RankProcess, watch: LingerWatch, output_is_held_up: bool
+    ) -> None:
+        outlook = await in_thread(watch.look, rank.own_threads)
         if not rank.exited:
-            self._post(LingerSeen(rank.local_rank, hold, inert))
+            self._post(LingerSeen(rank.local_rank, Outlook() if output_is_held_up else outlook))
 
     async def answer(self, query: CtlQuery, node_id: str) -> NodeAnswer:
         async def stacks(rank: RankProcess) -> Stacks:

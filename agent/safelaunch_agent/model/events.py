@@ -7,7 +7,8 @@ from msgspec import Struct
 
 from safelaunch_agent.model.gpus import Gpu
 from safelaunch_agent.model.incidents import Incident
-from safelaunch_agent.model.messages import AgentKilled, Directive, Hold, LeftFile, NodeStatus
+from safelaunch_agent.model.messages import AgentKilled, Directive, LeftFile, NodeStatus
+from safelaunch_agent.model.outlook import Outlook
 from safelaunch_agent.model.rank_messages import RankNews, ScriptError
 from safelaunch_agent.model.stacks import Crash, ThreadStack
 
@@ -141,8 +142,7 @@ class StacksTaken(Struct, frozen=True):
 
 class LingerSeen(Struct, frozen=True):
     local_rank: int
-    hold: Hold
-    inert: bool = False  # nothing in it could ever run again
+    outlook: Outlook
 
 
 class Swept(Struct, frozen=True):

@@ -13,6 +13,7 @@ from safelaunch_agent.model.wording import numbered, signal_name
 EXIT_FAILURE = 1
 EXIT_BAD_INPUT = 2
 EXIT_DO_NOT_RESTART, EXIT_BAD_NODE = 93, 94  # a script's, and only under --recover
+EXIT_CUT_SHORT = 95
 FRAMES_SHOWN = 6
 MOST_LINES = 25
 MOST_SUSPECTS_SENT = 256
@@ -36,6 +37,7 @@ class Cause(enum.Enum):
     MAY_HAVE_LEFT_EARLY = "may have left early"  # likewise, during a wait that names no peer
     FAILED_WHILE_STOPPING = "failed while stopping"
     LOST_PEER = "lost peer"  # a rank failed because another had gone
+    CUT_SHORT = "cut short"  # a finished rank was ended while it might still have done work
 
 
 class Incident(Struct, frozen=True):

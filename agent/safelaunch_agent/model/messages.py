@@ -12,6 +12,7 @@ from msgspec import Meta, Struct
 from safelaunch_agent.model.ctl_messages import CtlQuery, CtlRequest, JobAnswer, NodeAnswer
 from safelaunch_agent.model.gpus import Gpu
 from safelaunch_agent.model.incidents import Incident, Verdict
+from safelaunch_agent.model.outlook import Hold
 from safelaunch_agent.model.phases import Phase, Stage
 from safelaunch_agent.model.rank_snapshot import RankSnapshot
 from safelaunch_agent.model.stacks import Stacks
@@ -119,15 +120,6 @@ class Placement(Struct, frozen=True):
     layout: NodeLayout | None = None  # under --per-task, if the nodes may differ from the step's
 
 
-class Hold(enum.IntEnum):
-    """What keeps a finished script's process alive. The liveliest part counts."""
-
-    NOTHING = 0
-    BLOCKED = 1
-    POLLING = 2
-    WORKING = 3
-
-
 class Demand(Struct, frozen=True):
     """Something that a rank is waiting to get from its peers."""
 
@@ -183,6 +175,8 @@ class NodeStatus(Struct, frozen=True, tag=True, omit_defaults=True):
     finishing: bool = False  # some rank is at a barrier, or past its last line and still alive
     demands: tuple[Demand, ...] = ()
     hold: Hold = Hold.NOTHING
+    asleep_until: int = 0  # by `clock`: when the sleeps in its finished ranks have run out
+    cut: Incident | None = None  # it stops nobody, but the job can no longer succeed
     incidents: tuple[Incident, ...] = ()
     stop_signal: int | None = None
     stopped_by_ctl: bool = False
@@ -219,6 +213,7 @@ class Directive(Struct, frozen=True, tag=True, omit_defaults=True):
     demands: tuple[Demand, ...] = ()
     overdue: bool = False  # finished ranks have idled for long enough to be reported
     dismissals: int = 0  # how often they have idled past their limit
+    cut: Incident | None = None  # the verdict in place of a success
     stop_signal: int | None = None  # None while nobody has asked for the job to stop
     preemption_grace: float = 0.0
     kill_now: bool = False

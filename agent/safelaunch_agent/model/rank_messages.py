@@ -11,6 +11,7 @@ from safelaunch_agent.model.waits import Wait
 
 CONFIG_VARIABLE = "_SAFELAUNCH_RANK"
 SAMPLE_SECONDS = 2.0  # for `Order.SAMPLE`
+MOST_THREADS = 64  # that a rank shows
 
 
 class RankConfig(Struct, frozen=True):
@@ -49,6 +50,7 @@ class ThreadView(Struct, frozen=True):
     holds_exit: bool = False
     in_destroy: bool = False
     in_python_lock: bool = False
+    alarm: float = 0.0  # the seconds until SIGALRM's handler runs on it
 
 
 class Section(Struct, frozen=True):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from safelaunch_agent.model.events import RankExited
 from safelaunch_agent.model.incidents import Cause, Incident
-from safelaunch_agent.model.messages import Hold
+from safelaunch_agent.model.outlook import Outlook
 from safelaunch_agent.model.rank_messages import Evidence, ScriptError, UnusualInit
 from safelaunch_agent.model.rank_progress import RankProgress
 
@@ -41,10 +41,11 @@ class RankState:
     left_at: float = 0.0
     left_on_a_guess: bool = False
 
-    hold: Hold = Hold.WORKING  # until a look shows otherwise
-    inert: bool = False
+    outlook: Outlook = field(default_factory=Outlook)
+    asleep_until: float = 0.0
     holders_shown: bool = False
     dismissals: int = 0
+    cut: Incident | None = None  # it was dismissed while it might still have done work
 
     asks_for_stop: bool = False
     calls_made: int | None = None

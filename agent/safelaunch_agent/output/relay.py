@@ -23,6 +23,7 @@ HOLD = 0.2
 LARGEST_PIPE = LONGEST_HELD = 2**20
 TAIL = 65536  # torch follows its message with several C++ stacks
 RESIZE_POLL = 1.0
+USUAL_WRITE = 0.1
 
 
 class Relay(threading.Thread):
@@ -45,6 +46,11 @@ class Relay(threading.Thread):
         self._held_until = 0.0
         self._mid_line = False
         self._finishing = self._leaves_writers = False
+        self._writing_since = math.inf
+
+    @property
+    def is_held_up(self) -> bool:
+        return time.monotonic() - self._writing_since > USUAL_WRITE
 
     def tail(self) -> bytes:
         """The last that has been written, even if a slow reader has not taken it yet."""
@@ -69,11 +75,13 @@ class Relay(threading.Thread):
                 self._read()
                 is_last |= self._ended
                 data, self._unsent = bytes(self._unsent), bytearray()
+            self._writing_since = time.monotonic()
             for log in self._logs:
                 log.write(data)
             # With no log to keep, the rank meets the broken pipe, as it would with no relay.
             if not self._show(data, is_last) and not self._logs:
                 is_last, self._leaves_writers = True, False
+            self._writing_since = math.inf
         if self._leaves_writers and not self._ended:
             self._hand_over()
         with self._lock:

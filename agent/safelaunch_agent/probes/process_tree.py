@@ -6,6 +6,9 @@ import os
 import psutil
 from psutil import Process as Process
 
+from safelaunch_agent.diagnosis.ranks.bystanders import Program
+from safelaunch_agent.probes import procfs
+
 
 def below(pid: int) -> list[Process]:
     try:
@@ -45,6 +48,14 @@ def command_of(process: Process) -> str:
         return " ".join(process.cmdline()) or process.name()
     except psutil.Error:
         return "?"
+
+
+def program_of(pid: int) -> Program:
+    status = procfs.fields(pid, "status")
+    name, command = status.get("Name", "?"), procfs.read(pid, "cmdline").replace("\0", " ").strip()
+    streams = (procfs.target_of(pid, descriptor) for descriptor in (0, 1))
+    pipes = (each if each.startswith("pipe:") else "" for each in streams)
+    return Program(pid, int(status.get("PPid", 0)), name, command or name, *pipes)
 
 
 def is_cleaner(process: Process) -> bool:

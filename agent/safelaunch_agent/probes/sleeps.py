@@ -1,24 +1,35 @@
-"""Reads from a thread's system call whether it can wake up by itself, and when."""
+"""Reads from each thread's system call who could wake it, and when its timeout runs out."""
 
-import contextlib
 import os
 import platform
+import signal
 import struct
 import time
-from collections.abc import Container
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import psutil
 
-from safelaunch_agent.diagnosis.ranks.holders import Sleep
+from safelaunch_agent.diagnosis.ranks.wakers import Waiter, Waker
 from safelaunch_agent.probes import process_tree, procfs
+from safelaunch_agent.probes.far_ends import FarEnds
 
-# Calls that can block for good: their numbers on x86-64, and on AArch64 and RISC-V.
+# The calls that we can read: their numbers on x86-64, and on AArch64 and RISC-V.
 _CALLS = {
     "futex": (202, 98),
     "pause": (34, None),
+    "rt_sigsuspend": (130, 133),
+    "rt_sigtimedwait": (128, 137),
     "read": (0, 63),
     "write": (1, 64),
+    "readv": (19, 65),
+    "writev": (20, 66),
     "recvfrom": (45, 207),
+    "sendto": (44, 206),
+    "recvmsg": (47, 212),
+    "sendmsg": (46, 211),
+    "accept": (43, 202),
+    "accept4": (288, 242),
     "wait4": (61, 260),
     "waitid": (247, 95),
     "poll": (7, None),
@@ -27,89 +38,127 @@ _CALLS = {
     "pselect6": (270, 72),
     "epoll_wait": (232, None),
     "epoll_pwait": (281, 22),
+    "epoll_pwait2": (441, 441),
+    "nanosleep": (35, 101),
     "clock_nanosleep": (230, 115),
 }
-
 _COLUMN = {"x86_64": 0, "aarch64": 1, "riscv64": 1}.get(platform.machine())
-
 _NAMES = {} if _COLUMN is None else {str(row[_COLUMN]): name for name, row in _CALLS.items()}
+_NAMES["running"] = "running"
 
-_ABSOLUTE_TIME = 1  # a flag of clock_nanosleep
-
-# Which argument is the timeout, and which value of it means none.
-_MINUS_ONE = 0xFFFFFFFF
-
-_POLL_TIMEOUTS = {
-    "poll": (2, _MINUS_ONE),
-    "ppoll": (2, 0),
-    "select": (4, 0),
-    "pselect6": (4, 0),
-    "epoll_wait": (3, _MINUS_ONE),
-    "epoll_pwait": (3, _MINUS_ONE),
+# Which argument is the timeout: a number of milliseconds, or else the address of a time.
+_MILLISECONDS = {"poll": 2, "epoll_wait": 3, "epoll_pwait": 3}
+_TIME_ADDRESS = {
+    "nanosleep": 0,
+    "clock_nanosleep": 2,
+    "rt_sigtimedwait": 2,
+    "ppoll": 2,
+    "futex": 3,
+    "epoll_pwait2": 3,
+    "select": 4,
+    "pselect6": 4,
 }
+_TIMER_ABSTIME = 1
+_FUTEX_COMMAND, _FUTEX_PRIVATE, _FUTEX_REALTIME = 127, 128, 256
+_POLLED = struct.Struct("i4x")
 
 
-def kind_of(pid: int, thread: int, tcp_inodes: Container[int]) -> Sleep:
-    """Whatever cannot be shown to be blocked for good counts as timed, which gets more patience."""
-    call, arguments = _system_call(pid, thread)
-    if call == "pause" or (call == "futex" and arguments[3] == 0):
-        return Sleep.LOCK
-    if call in ("wait4", "waitid"):
-        return Sleep.PROCESS
-    if call in ("read", "write", "recvfrom"):
-        inode = procfs.pipe_or_socket_inode(pid, arguments[0])
-        return Sleep.TIMED if inode is None or inode in tcp_inodes else Sleep.PROCESS
-    if call in _POLL_TIMEOUTS:
-        position, untimed = _POLL_TIMEOUTS[call]
-        timeout = arguments[position] & _MINUS_ONE if untimed else arguments[position]
-        return Sleep.PROCESS if timeout == untimed else Sleep.TIMED
-    return Sleep.TIMED
+def look(processes: Sequence[process_tree.Process]) -> list[Waiter]:
+    """Whatever else than `processes` could wake one of their threads is outside."""
+    ends = FarEnds(each.pid for each in processes)
+    return [waiter for process in processes for waiter in _waiters_of(process, ends)]
 
 
 def outlasts_signal(pid: int, thread: int) -> bool:
     """Whether the kernel would restart its call after a handler. A socket may have a timeout."""
-    call, arguments = _system_call(pid, thread)
-    if call in ("read", "write"):
-        return not procfs.target_of(pid, arguments[0]).startswith("socket:")
-    return call in ("wait4", "waitid") or (call == "futex" and arguments[3] == 0)
+    call = _SystemCall.of(pid, thread)
+    if call.name in ("read", "write"):
+        return not procfs.target_of(pid, call.arguments[0]).startswith("socket:")
+    return call.name in ("wait4", "waitid") or (call.name == "futex" and call.arguments[3] == 0)
 
 
-def _plain_sleep(pid: int, thread: int) -> tuple[int | None, float] | None:
-    """For a thread in a plain sleep: its clock and its deadline, or None and its whole length."""
-    call, arguments = _system_call(pid, thread)
-    if call == "clock_nanosleep":
-        clock, address = arguments[0] if arguments[1] & _ABSOLUTE_TIME else None, arguments[2]
-    elif call in ("select", "pselect6") and arguments[0] == 0:  # Python's, before 3.11
-        clock, address = None, arguments[4]
-    else:
-        return None
-    with contextlib.suppress(OSError, struct.error), open(f"/proc/{pid}/mem", "rb", 0) as memory:
-        return clock, struct.unpack("q", os.pread(memory.fileno(), 8, address))[0]
-    return None
+def _waiters_of(process: process_tree.Process, ends: FarEnds) -> Iterator[Waiter]:
+    pid = process.pid
+    for thread in procfs.numbered_entries(pid, "task"):
+        call, soonest, latest = _SystemCall.of(pid, thread), 0.0, 0.0
+        try:
+            waker = call.waker(ends)
+            if timeout := call.timeout():
+                waker, (soonest, latest) = max(waker, Waker.TIMER), _time_left(process, *timeout)
+        except (OSError, OverflowError, struct.error, psutil.Error):
+            waker = Waker.OUTSIDE
+        status = procfs.fields(pid, "task", thread, "status")
+        if status.get("State", "Z")[0] not in "ZX":
+            sleeps = int(status.get("voluntary_ctxt_switches", 0))
+            yield Waiter(pid, thread, waker, soonest, latest, status["Name"], sleeps)
 
 
-def run_counts(processes: list[process_tree.Process], longer_than: float) -> list[str] | None:
-    """How often each thread has run, if all are blocked for `longer_than` seconds yet."""
-    runs = []
-    for process in processes:
-        for thread in procfs.numbered_entries(process.pid, "task"):
-            timed = kind_of(process.pid, thread, ()) is Sleep.TIMED
-            if timed and _sleep_left(process, thread) <= longer_than:
-                return None
-            runs.append(procfs.read(process.pid, "task", thread, "schedstat"))
-    return runs
+def _time_left(
+    process: process_tree.Process, seconds: float, clock: int | None
+) -> tuple[float, float]:
+    """A length may have counted from any moment since the process started."""
+    if clock is None:
+        return seconds - (time.time() - process.create_time()), seconds
+    left = max(seconds - time.clock_gettime(clock), 0)
+    return left, left
 
 
-def _sleep_left(process: process_tree.Process, thread: int) -> float:
-    """At the least: a sleep's length may have counted from the process's start."""
-    with contextlib.suppress(psutil.Error, OSError):
-        if sleep := _plain_sleep(process.pid, thread):
-            clock, seconds = sleep
-            age = time.time() - process.create_time()
-            return seconds - (age if clock is None else time.clock_gettime(clock))
-    return 0.0
+@dataclass(frozen=True)
+class _SystemCall:
+    pid: int
+    name: str  # empty if we do not know it, or may not read it
+    arguments: list[int]
 
+    @classmethod
+    def of(cls, pid: int, thread: int) -> "_SystemCall":
+        number, *words = procfs.read(pid, "task", thread, "syscall").split() or [""]
+        return cls(pid, _NAMES.get(number, ""), [int(word, 16) for word in words])
 
-def _system_call(pid: int, thread: int) -> tuple[str | None, list[int]]:
-    number, *words = procfs.read(pid, "task", thread, "syscall").split() or [""]
-    return _NAMES.get(number), [int(word, 16) for word in words]
+    def waker(self, ends: FarEnds) -> Waker:
+        """Apart from its timeout."""
+        match self.name:
+            case "":
+                return Waker.OUTSIDE
+            case "running" | "nanosleep" | "clock_nanosleep":
+                return Waker.TIMER
+            case "futex":
+                return Waker.THREAD if self.arguments[1] & _FUTEX_PRIVATE else Waker.PROCESS
+            case "pause" if procfs.catches(self.pid, signal.SIGALRM):  # an alarm does not show
+                return Waker.OUTSIDE
+            case "wait4" | "waitid" | "pause" | "rt_sigsuspend" | "rt_sigtimedwait":
+                return Waker.PROCESS
+        wakers = (ends.waker_of(self.pid, each) for each in self._descriptors() if each >= 0)
+        return max(wakers, default=Waker.THREAD)
+
+    def timeout(self) -> tuple[float, int | None] | None:
+        """A moment and its clock, or a length and None."""
+        name, arguments = self.name, self.arguments
+        if name in _MILLISECONDS:
+            milliseconds = arguments[_MILLISECONDS[name]] & 0xFFFFFFFF
+            return (milliseconds / 1000, None) if milliseconds < 2**31 else None
+        if name not in _TIME_ADDRESS or not (address := arguments[_TIME_ADDRESS[name]]):
+            return None
+        whole, fraction = struct.unpack("qq", self._memory(address, 16))
+        seconds = whole + fraction / (1e6 if name == "select" else 1e9)
+        if name == "clock_nanosleep" and arguments[1] & _TIMER_ABSTIME:
+            return seconds, arguments[0]
+        if name == "futex" and arguments[1] & _FUTEX_COMMAND:  # only FUTEX_WAIT takes a length
+            is_realtime = arguments[1] & _FUTEX_REALTIME
+            return seconds, time.CLOCK_REALTIME if is_realtime else time.CLOCK_MONOTONIC
+        return seconds, None
+
+    def _descriptors(self) -> list[int]:
+        first, *rest = self.arguments
+        if self.name in ("poll", "ppoll"):
+            polled = self._memory(first, _POLLED.size * (rest[0] & 0xFFFFFFFF))
+            return [descriptor for (descriptor,) in _POLLED.iter_unpack(polled)]
+        count = first & 0xFFFFFFFF
+        if self.name in ("select", "pselect6"):
+            sets = (self._memory(each, (count + 7) // 8) for each in rest[:3] if each)
+            masks = [int.from_bytes(each, "little") for each in sets]
+            return [each for each in range(count) if any(mask >> each & 1 for mask in masks)]
+        return [count]
+
+    def _memory(self, address: int, size: int) -> bytes:
+        with open(f"/proc/{self.pid}/mem", "rb", 0) as memory:
+            return os.pread(memory.fileno(), size, address)

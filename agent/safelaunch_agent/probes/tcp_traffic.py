@@ -5,16 +5,14 @@ import socket
 import struct
 from collections.abc import Iterator
 
-NETLINK_SOCK_DIAG = 4
-SOCK_DIAG_BY_FAMILY = 20
-DUMP_REQUEST = 0x301
+from safelaunch_agent.probes import sock_diag
+from safelaunch_agent.probes.sock_diag import ATTRIBUTE_HEADER
+
 INET_DIAG_INFO = 2
 INET_DIAG_REQ_BYTECODE = 1
 JUMP, SOURCE_PORT_AT_LEAST, SOURCE_PORT_AT_MOST = 1, 2, 3
-ALL_BUT_LISTENING = 0xFFFFFFFF & ~(1 << 10)
+ALL_BUT_LISTENING = sock_diag.ALL_STATES & ~(1 << sock_diag.LISTENING)
 
-MESSAGE_HEADER = struct.Struct("=IHHII")
-ATTRIBUTE_HEADER = struct.Struct("=HH")
 REQUEST = struct.Struct("=BBBxI48x")  # inet_diag_req_v2
 REPLY = struct.Struct("=60xI4xI")  # inet_diag_msg: idiag_wqueue, idiag_inode
 BYTE_COUNTS = struct.Struct("=120xQQ")  # tcp_info: bytes_acked, bytes_received
@@ -27,29 +25,22 @@ served_ports: set[int] = set()
 def bytes_by_inode() -> dict[int, tuple[int, int]]:
     """For each socket, the bytes that it has moved, and those that it still has to."""
     totals = {}
-    for family in (socket.AF_INET, socket.AF_INET6):
-        with contextlib.suppress(OSError):
-            for reply in _dump(family):
-                queued, inode = REPLY.unpack_from(reply)
-                for kind, value in _records(reply[REPLY.size :], ATTRIBUTE_HEADER):
-                    if kind == INET_DIAG_INFO and len(value) >= BYTE_COUNTS.size:
-                        totals[inode] = sum(BYTE_COUNTS.unpack_from(value)), queued
+    for reply in dump(ALL_BUT_LISTENING):
+        queued, inode = REPLY.unpack_from(reply)
+        info = sock_diag.attributes(reply[REPLY.size :]).get(INET_DIAG_INFO, b"")
+        if len(info) >= BYTE_COUNTS.size:
+            totals[inode] = sum(BYTE_COUNTS.unpack_from(info)), queued
     return totals
 
 
-def _dump(family: int) -> Iterator[bytes]:
-    request = REQUEST.pack(family, socket.IPPROTO_TCP, 1 << (INET_DIAG_INFO - 1), ALL_BUT_LISTENING)
-    if program := _filter_out(served_ports):
-        size = ATTRIBUTE_HEADER.size + len(program)
-        request += ATTRIBUTE_HEADER.pack(size, INET_DIAG_REQ_BYTECODE) + program
-    length = MESSAGE_HEADER.size + len(request)
-    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, NETLINK_SOCK_DIAG) as kernel:
-        kernel.send(MESSAGE_HEADER.pack(length, SOCK_DIAG_BY_FAMILY, DUMP_REQUEST, 0, 0) + request)
-        while True:
-            for kind, reply in _records(kernel.recv(65536), MESSAGE_HEADER):
-                if kind != SOCK_DIAG_BY_FAMILY:  # the end, or an error
-                    return
-                yield reply
+def dump(states: int) -> Iterator[bytes]:
+    for family in (socket.AF_INET, socket.AF_INET6):
+        request = REQUEST.pack(family, socket.IPPROTO_TCP, 1 << (INET_DIAG_INFO - 1), states)
+        if program := _filter_out(served_ports):
+            size = ATTRIBUTE_HEADER.size + len(program)
+            request += ATTRIBUTE_HEADER.pack(size, INET_DIAG_REQ_BYTECODE) + program
+        with contextlib.suppress(OSError):
+            yield from sock_diag.dump(request)
 
 
 def _filter_out(ports: set[int]) -> bytes:
@@ -63,12 +54,3 @@ def _filter_out(ports: set[int]) -> bytes:
         ]
         program = b"".join(OPERATION.pack(*each) for each in operations) + program
     return program
-
-
-def _records(data: bytes, header: struct.Struct) -> Iterator[tuple[int, bytes]]:
-    """Messages and attributes alike begin with their length and kind, and are padded to four."""
-    offset = 0
-    while offset + header.size <= len(data):
-        length, kind = header.unpack_from(data, offset)[:2]
-        yield kind, data[offset + header.size : offset + length]
-        offset += (max(length, header.size) + 3) & ~3

@@ -6,12 +6,8 @@ from collections.abc import Container, Iterable
 
 import psutil
 
-from safelaunch_agent.diagnosis.ranks.work import Usage
+from safelaunch_agent.diagnosis.ranks.work import HOUSEKEEPING_THREADS, Usage
 from safelaunch_agent.probes import procfs, tcp_traffic
-
-# These tick over for as long as the process lives. What they carry for the script shows as traffic.
-# NCCL's proxy even spins, for as long as an operation is pending.
-HOUSEKEEPING_THREADS = ("ZMQbg", "gloo_tcp_loop", "pt_nccl_", "pt_tcpstore", "cuda-Evt", "NCCL ")
 
 
 def measure(

@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 
 from safelaunch_agent.diagnosis.ranks import demands
 from safelaunch_agent.model.instructions import NodeInstruction, Release, Say
-from safelaunch_agent.model.messages import EVERY_BARRIER, Demand, Directive, Hold
+from safelaunch_agent.model.messages import EVERY_BARRIER, Demand, Directive
+from safelaunch_agent.model.outlook import Outlook
 from safelaunch_agent.model.rank_state import RankState, living
 from safelaunch_agent.model.timeouts import Timeouts
 from safelaunch_agent.model.wording import SAME_STEPS, numbered
@@ -111,7 +112,7 @@ class Barrier:
                 self.release(rank, now)
             elif (at_barrier or in_destroy) and never_met and not raises:
                 self._stuck.end_hang(rank, what, advice=SAME_STEPS)
-            elif rank.lingering and rank.inert and never_met:
+            elif rank.lingering and rank.outlook.inert and never_met:
                 self._stuck.show_holders(rank, "will never exit")
                 self._stuck.end_hang(rank, what, advice=SAME_STEPS)
             else:
@@ -120,5 +121,5 @@ class Barrier:
 
     def release(self, rank: RankState, now: float, in_vain: bool = False) -> None:
         rank.moments["released"] = now
-        rank.waiting_since, rank.hold, rank.pending = None, Hold.WORKING, False
+        rank.waiting_since, rank.outlook, rank.pending = None, Outlook(), False
         self._emit(Release(rank.local_rank, in_vain))

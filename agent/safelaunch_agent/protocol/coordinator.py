@@ -22,8 +22,9 @@ from safelaunch_agent.model.instructions import (
     WriteReport,
 )
 from safelaunch_agent.model.job_spec import Check
-from safelaunch_agent.model.messages import AgentKilled, Hold, NodeStatus
+from safelaunch_agent.model.messages import AgentKilled, NodeStatus
 from safelaunch_agent.model.node_snapshot import NodeSnapshot
+from safelaunch_agent.model.outlook import Hold
 from safelaunch_agent.model.pace import Pace
 from safelaunch_agent.model.phases import Phase, Stage
 from safelaunch_agent.model.reminder import Reminder
@@ -163,7 +164,7 @@ class Coordinator:
 
     def _start(self) -> None:
         state = self.state
-        state.attempt, self._stop = state.attempt + 1, None
+        state.attempt, state.cut, self._stop = state.attempt + 1, None, None
         self._gathering.place_nodes()
         self._participants = state.roster.placed
         self._exit_clock = ExitClock(state.job.timeouts.exit, state.now)
@@ -214,7 +215,7 @@ class Coordinator:
         elif cause and cause.cause not in (*PLANNED, Cause.SIGNAL):
             state.announce("failure", str(cause), cause)
         if not isinstance(step, restarts.Restart):
-            self._finish(step)
+            self._finish(step or state.cut)
             return
         if unfit and step.without_culprit:
             self._membership.expel(unfit, Verdict(cause))
@@ -267,7 +268,9 @@ class Coordinator:
         was_calm = state.phase is Phase.RUNNING and not self._someone_waits
         all_returned = state.slowest_stage() >= Stage.RETURNED
         hold = max((status.hold for status in statuses), default=Hold.NOTHING)
-        self._exit_clock.advance(hold if all_returned and not was_calm else Hold.WORKING, state.now)
+        hold = hold if all_returned and not was_calm else Hold.WORKING
+        sleeps = (each.asleep_until - each.clock for each in statuses if each.asleep_until)
+        self._exit_clock.advance(hold, max(sleeps, default=0.0), state.now)
 
         self._someone_waits = any(each.finishing or each.stage >= Stage.REAPED for each in statuses)
         if was_calm:
@@ -281,7 +284,7 @@ class Coordinator:
         if cause := state.root_cause():
             known, has_restarts = list(state.incidents.values()), state.job.max_restarts > 0
             cause = post_mortem.explain(cause, known, nodes, state.now, has_restarts, self._stop)
-        state.history.close(cause, nodes)
+        state.history.close(cause or state.cut, nodes)
         stacks = state.history.attempts[-1].stacks
         if cause and cause.cause is Cause.HANG and stacks:
             described = describe_stacks(stacks, STACKS_SHOWN)

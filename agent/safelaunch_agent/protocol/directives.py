@@ -52,6 +52,7 @@ class Directives:
             demands=demands.merge(wanted),
             overdue=exit_clock.overdue,
             dismissals=exit_clock.dismissals,
+            cut=state.cut,
             stop_signal=stop_signal,
             preemption_grace=state.preemption_grace,
             kill_now=state.kill_now,

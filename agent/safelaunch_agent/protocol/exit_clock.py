@@ -2,33 +2,48 @@
 
 There is one clock for the whole job. A clock for each rank was rejected: a thread that waits in a
 collective looks blocked, though the thread that it waits for, on another node, is at work.
+
+The sleeps that are under way when the limit comes may run out, but not those that begin later.
+Otherwise a thread that sleeps in a loop would hold the job for ever.
 """
 
-from safelaunch_agent.model.messages import Hold
+from safelaunch_agent.model.outlook import Hold
 from safelaunch_agent.model.reminder import FIRST_NOTICE
 
-POLLING_FACTOR = 10
+WAKEABLE_FACTOR = 10
 SECOND_CHANCE = 2.0  # for a rank that is blocked again after it was told to stop waiting
+TIME_TO_SHOW_WORK = 3.0  # after a sleep: two looks, and their way to the head
 
 
 class ExitClock:
     def __init__(self, exit_timeout: float, now: float) -> None:
         self._timeout = exit_timeout
-        self._idle_since = self._blocked_since = now
         self.overdue = False
         self.dismissals = 0
+        self._idle_since = self._blocked_since = self._all_awake_at = now
+        self._past_limit = False
 
-    def advance(self, hold: Hold, now: float) -> None:
-        if hold is not Hold.BLOCKED:
-            self._blocked_since = now
+    def advance(self, hold: Hold, asleep_for: float, now: float) -> None:
         if hold in (Hold.NOTHING, Hold.WORKING):
-            self._idle_since = now
-        idle, blocked = now - self._idle_since, now - self._blocked_since
+            self._start_over(now)
+            return
         if self.dismissals:
-            expired = blocked >= SECOND_CHANCE or idle >= max(self._timeout, SECOND_CHANCE)
+            if_blocked, if_wakeable = SECOND_CHANCE, max(self._timeout, SECOND_CHANCE)
         else:
-            expired = blocked >= self._timeout or idle >= POLLING_FACTOR * self._timeout
+            if_blocked, if_wakeable = self._timeout, WAKEABLE_FACTOR * self._timeout
+        if hold is Hold.WAKEABLE:
+            self._blocked_since = now
+        if asleep_for and not self._past_limit:
+            self._all_awake_at = now + asleep_for + TIME_TO_SHOW_WORK
+        idle = now - self._idle_since
+        self._past_limit = idle >= if_wakeable
+        expired = now - self._blocked_since >= if_blocked
+        expired |= self._past_limit and now >= self._all_awake_at
         self.overdue |= expired or idle >= FIRST_NOTICE
         if expired:
             self.dismissals += 1
-            self._idle_since = self._blocked_since = now
+            self._start_over(now)
+
+    def _start_over(self, now: float) -> None:
+        self._idle_since = self._blocked_since = self._all_awake_at = now
+        self._past_limit = False

@@ -67,6 +67,7 @@ class JobState:
     losses: list[tuple[Member, Incident]] = field(default_factory=list)  # for --recover to take
     absent: set[str] = field(default_factory=set)  # nodes that --recover no longer waits for
     last_loss: Incident | None = None  # of a node, since the last attempt began
+    cut: Incident | None = None  # the attempt's first; it counts only if nothing has failed
     stop_signal: int | None = None
     preemption_grace: float = 0.0
     kill_now: bool = False  # Ctrl-C has come twice

@@ -1,5 +1,6 @@
 """One node's ranks in one attempt: it passes their events on, and sums them up."""
 
+import math
 import signal
 from collections.abc import Callable
 
@@ -10,7 +11,8 @@ from safelaunch_agent.diagnosis.ranks.recording import record
 from safelaunch_agent.model.events import RankEvent, RankSaid, StacksTaken
 from safelaunch_agent.model.incidents import Incident
 from safelaunch_agent.model.instructions import NodeInstruction, NotifyRank
-from safelaunch_agent.model.messages import Demand, Directive, Hold, NodeInfo, RankEnd
+from safelaunch_agent.model.messages import Demand, Directive, NodeInfo, RankEnd
+from safelaunch_agent.model.outlook import Hold
 from safelaunch_agent.model.phases import Stage
 from safelaunch_agent.model.rank_messages import Arrived, AsksForStop, ScriptError
 from safelaunch_agent.model.rank_progress import RankProgress
@@ -72,7 +74,18 @@ class LocalRanks:
 
     @property
     def hold(self) -> Hold:
-        return max((rank.hold for rank in self._alive if rank.lingering), default=Hold.NOTHING)
+        holds = (rank.outlook.hold for rank in self._alive if rank.lingering)
+        return max(holds, default=Hold.NOTHING)
+
+    @property
+    def asleep_until(self) -> int:
+        """In whole seconds, so that one sleep is news only once."""
+        ends = (rank.asleep_until for rank in self._alive if rank.lingering)
+        return math.ceil(max(ends, default=0))
+
+    @property
+    def cut(self) -> Incident | None:
+        return next((rank.cut for rank in self._ranks if rank.cut), None)
 
     @property
     def incidents(self) -> tuple[Incident, ...]:

@@ -54,6 +54,7 @@ class Membership:
         if member.current and state.phase is not Phase.GATHERING:
             for incident in status.incidents:
                 state.incidents[status.node.id, incident.rank, incident.cause] = incident
+            state.cut = state.cut or status.cut
         if status.signals:
             state.signals = signals.merge([state.signals, status.signals])
         if status.stop_signal is not None:

@@ -233,7 +233,7 @@ class Node:
         if self._directive.phase is not Phase.SWEEPING or self._directive.script_follows:
             head = self._head or self._info.host
             known.append(Incident(Cause.NODE_LOST, head, what, advice=NODE_LOST_ADVICE))
-        self._verdict, self.has_lost_head = Verdict(root_cause(known)), True
+        self._verdict, self.has_lost_head = Verdict(root_cause(known) or self._directive.cut), True
         if self._ranks:  # a dead head's store waits only as long as a stop usually takes
             grace = min(self._directive.preemption_grace, self._ranks.stopping.time_stopping(now))
             self._directive = replace(self._directive, preemption_grace=grace)
@@ -317,6 +317,7 @@ class Node:
                 finishing=ranks.finishing,
                 demands=ranks.demands,
                 hold=ranks.hold,
+                asleep_until=ranks.asleep_until,
             )
         if (ranks := self._ranks or self._swept) and (self._ranks or not self._verdict):
             prober = ranks.prober
@@ -330,6 +331,7 @@ class Node:
                 ends=() if self._ranks else ranks.ends,
                 gpus=() if self._ranks else self._last_sweep.gpus,
                 left_in_shm=() if self._ranks else self._last_sweep.left_in_shm,
+                cut=ranks.cut,
                 warned=ranks.warned,
                 furthest_call=ranks.stop_agreement.furthest_call,
             )

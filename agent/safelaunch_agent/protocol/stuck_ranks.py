@@ -4,18 +4,20 @@ import signal
 from collections.abc import Callable, Sequence
 
 from safelaunch_agent.diagnosis.hangs.rank_wording import ADVICE
-from safelaunch_agent.model.incidents import Cause
+from safelaunch_agent.model.incidents import EXIT_CUT_SHORT, Cause, Incident
 from safelaunch_agent.model.instructions import NodeInstruction, OrderRank, Say, ShowHolders
-from safelaunch_agent.model.messages import Directive, Hold
+from safelaunch_agent.model.messages import Directive
+from safelaunch_agent.model.outlook import Hold
 from safelaunch_agent.model.rank_messages import Order
 from safelaunch_agent.model.rank_snapshot import Activity
 from safelaunch_agent.model.rank_state import RankState, living
 from safelaunch_agent.model.timeouts import Timeouts
 from safelaunch_agent.model.wording import SPARED
-from safelaunch_agent.protocol.exit_clock import POLLING_FACTOR
+from safelaunch_agent.protocol.exit_clock import WAKEABLE_FACTOR
 from safelaunch_agent.protocol.stopping import Stopping
 
 DESTROY_ADVICE = "wait for every collective, send and receive before that call"
+CUT_ADVICE = "stop it before the script's last line, or raise --exit-timeout if it needs longer"
 
 
 class StuckRanks:
@@ -40,15 +42,18 @@ class StuckRanks:
     def _dismiss_lingerers(self, directive: Directive) -> None:
         due, self._dismissals = directive.dismissals > self._dismissals, directive.dismissals
         for rank in living(self._ranks):
-            if rank.lingering and rank.hold is not Hold.WORKING:
+            if rank.lingering and rank.outlook.hold is not Hold.WORKING:
                 if directive.overdue:
                     self.show_holders(rank, f"does not exit{self._describe_limit(rank)}")
                 if due:
                     self._dismiss(rank)
 
     def _describe_limit(self, rank: RankState) -> str:
-        limit = self._timeouts.exit * (POLLING_FACTOR if rank.hold is Hold.POLLING else 1)
-        return f" and is ended once it has idled for {limit:g} s" if limit < float("inf") else ""
+        is_wakeable = rank.outlook.hold is Hold.WAKEABLE
+        limit = self._timeouts.exit * (WAKEABLE_FACTOR if is_wakeable else 1)
+        text = f" and is ended once it has idled for {limit:g} s"
+        text += " and its sleeps have run out" * bool(rank.outlook.asleep_for)
+        return text if limit < float("inf") else ""
 
     def _dismiss(self, rank: RankState) -> None:
         if rank.status is None:
@@ -57,8 +62,11 @@ class StuckRanks:
             if self._dismissals > 1:
                 self.end_hang(rank, "is stuck in destroy_process_group()", advice=DESTROY_ADVICE)
             return
-        if not rank.dismissals:
-            who = f"rank {rank.rank} on {rank.host}"
+        who = f"rank {rank.rank} on {rank.host}"
+        if rank.status == 0 and rank.outlook.hold is Hold.WAKEABLE and not rank.cut:
+            rank.cut = _cut_short(rank)
+            self._emit(Say(f"warning: ending {who}, although it might still do work"))
+        elif not rank.dismissals:
             self._emit(Say(f"warning: ending {who}; its script's status, {rank.status}, stands"))
         rank.dismissals += 1
         if rank.finalizing or rank.dismissals > 2:
@@ -99,3 +107,17 @@ class StuckRanks:
         if what != rank.spared_for:
             rank.spared_for = what
             self._emit(Say(f"warning: rank {rank.rank} on {rank.host} {what}; {consequence}"))
+
+
+def _cut_short(rank: RankState) -> Incident:
+    outlook = rank.outlook
+    return Incident(
+        Cause.CUT_SHORT,
+        rank.host,
+        f"was ended after its script, and work may be lost in {outlook.waiter}",
+        EXIT_CUT_SHORT,
+        rank.rank,
+        frames=outlook.frames,
+        details=outlook.details,
+        advice=CUT_ADVICE,
+    )

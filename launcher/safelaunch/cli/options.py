@@ -173,8 +173,8 @@ class Options:
         float,
         ours(
             ENDING,
-            "End finished ranks that are blocked for this long, or poll for ten times that. "
-            "0 is never.",
+            "How long a finished rank may idle, or ten times that if something could still wake "
+            "it; and how long a descendant may sleep or await an answer. 0 is no limit.",
             "S",
         ),
     ] = 60

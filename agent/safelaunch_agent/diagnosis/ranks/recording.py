@@ -10,7 +10,7 @@ from safelaunch_agent.model.events import (
     WorkSeen,
 )
 from safelaunch_agent.model.incidents import Cause
-from safelaunch_agent.model.messages import Hold
+from safelaunch_agent.model.outlook import Outlook
 from safelaunch_agent.model.rank_messages import (
     Arrived,
     AsksForStop,
@@ -55,8 +55,9 @@ def record(rank: RankState, event: RankEvent, stopping: bool, now: float) -> Non
             rank.uninterruptible_since = _since(
                 rank.uninterruptible_since, event.uninterruptible, now
             )
-        case LingerSeen():
-            rank.hold, rank.inert = event.hold, event.inert
+        case LingerSeen(_, outlook):
+            rank.outlook = outlook
+            rank.asleep_until = now + outlook.asleep_for if outlook.asleep_for else 0.0
 
 
 def _record_exit(rank: RankState, exit: RankExited, now: float) -> None:
@@ -105,7 +106,7 @@ def _record_news(rank: RankState, said: RankSaid, now: float) -> None:
             _note_broken_wait(rank, report.error)
             # Beneath a wrapper, more commands may follow this one.
             if not said.wrapped:
-                rank.status, rank.error, rank.hold = report.status, report.error, Hold.WORKING
+                rank.status, rank.error, rank.outlook = report.status, report.error, Outlook()
             elif report.error and report.error.kind is Cause.RANK_FAILED and rank.in_group:
                 rank.leave_early(f"left its process group with {report.error.text}", now)
         case Arrived():

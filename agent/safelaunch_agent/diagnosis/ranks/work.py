@@ -9,6 +9,10 @@ BYTES_SENT_PER_SECOND = 256  # more than a line of "still waiting" each second
 BYTES_READ_PER_SECOND = 65536  # more than a monitor's look at /proc
 KEEP_ALIVE_BYTES = 200  # in each second, on each socket: NCCL's RAS sends a message each way
 
+# These tick over for as long as the process lives. What they carry for the script shows as traffic.
+# NCCL's proxy even spins, for as long as an operation is pending.
+HOUSEKEEPING_THREADS = ("ZMQbg", "gloo_tcp_loop", "pt_nccl_", "pt_tcpstore", "cuda-Evt", "NCCL ")
+
 
 @dataclass(frozen=True)
 class Usage:

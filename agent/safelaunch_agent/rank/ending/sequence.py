@@ -21,6 +21,7 @@ from safelaunch_agent.model.rank_messages import (
 )
 from safelaunch_agent.rank import background, hooks
 from safelaunch_agent.rank.ending import errors, exit_status, flush, late_errors, settle
+from safelaunch_agent.rank.ending.abandoned import AbandonedThreads
 from safelaunch_agent.rank.evidence.waits import WaitFinder
 from safelaunch_agent.rank.groups.default_group import Groups
 from safelaunch_agent.rank.link.agent_link import AgentLink
@@ -55,6 +56,7 @@ class Ending:
         self._destroying = False
         self._interruptible = False
         self._peers_are_gone = False
+        self._abandoned: AbandonedThreads | None = None
 
     @property
     def begun(self) -> bool:
@@ -72,9 +74,11 @@ class Ending:
             return
         with self._link.giving_up_on_error():
             self._report_return()
-        with contextlib.suppress(StoppedWaiting):
+        try:
             self.joining_threads = self._interruptible = True
             join_threads()
+        except StoppedWaiting:
+            self._abandoned = AbandonedThreads()
         self.joining_threads = False
 
     def _report_return(self) -> None:
@@ -109,6 +113,8 @@ class Ending:
             return
         self._report_return()
         with contextlib.suppress(BaseException):  # a signal handler of the script's ends the wait
+            if self._abandoned:
+                self._abandoned.join_the_woken()
             if self.status == 0 and self._groups.spans_job():
                 _cancel_scripts_timers()
                 self._meet(exiting=True)

@@ -2,18 +2,18 @@
 
 import itertools
 import linecache
+import signal
 import threading
 import traceback
 from collections.abc import Iterable
 from types import FrameType
 
-from safelaunch_agent.model.rank_messages import ThreadView
+from safelaunch_agent.model.rank_messages import MOST_THREADS, ThreadView
 from safelaunch_agent.model.stacks import DEEPEST_STACK, Frame, ThreadStack
 from safelaunch_agent.model.wording import printable
 from safelaunch_agent.rank.evidence import live_frames
 
 LIBRARY = threading.__file__.removesuffix("threading.py")
-MOST_THREADS = 64
 LONGEST_TEXT = 300
 OUR_OWN_BUSINESS = ("finish", "_report_return", "_meet")  # what these call is not the script's
 THREAD_ENTRY = ("_bootstrap", "_bootstrap_inner")
@@ -31,9 +31,6 @@ def view_threads(joining_threads: bool) -> tuple[ThreadView, ...]:
     main = threading.main_thread()
     holders = {each for each in stacks if not each.daemon and each is not main and joining_threads}
     holders = holders or {main}
-    if not joining_threads and _in_python_lock(stacks.get(main, [])):
-        # An exit handler that waits for a queue or an event mostly waits for a daemon thread.
-        holders |= {thread for thread in stacks if not _is_housekeeping(thread)}
     for _ in stacks:
         holders |= {joined for each in holders for joined in _joined_by(stacks.get(each, []))}
     return tuple(
@@ -47,6 +44,7 @@ def view_threads(joining_threads: bool) -> tuple[ThreadView, ...]:
             holds_exit=thread in holders,
             in_destroy=any(frame.f_code.co_name == "destroy_process_group" for frame in stack),
             in_python_lock=_in_python_lock(stack),
+            alarm=signal.getitimer(signal.ITIMER_REAL)[0] if thread is main else 0.0,
         )
         for thread, stack in stacks.items()
     )
@@ -54,10 +52,6 @@ def view_threads(joining_threads: bool) -> tuple[ThreadView, ...]:
 
 def _in_python_lock(stack: list[FrameType]) -> bool:
     return bool(stack) and stack[0].f_globals.get("__name__") == "threading"
-
-
-def _is_housekeeping(thread: threading.Thread) -> bool:
-    return type(thread).__module__.startswith("tqdm") or "_pin_memory_loop" in thread.name
 
 
 def _joined_by(stack: list[FrameType]) -> list[threading.Thread]:
