@@ -15,7 +15,7 @@ from harness import PATIENCE, line_of, without_torch
 pytestmark = without_torch
 
 SAVER = """
-import queue, signal, subprocess, threading, time
+import os, queue, signal, subprocess, threading, time
 results = queue.Queue()
 
 def deliver(*_):
@@ -29,6 +29,11 @@ def save():
         file.write(results.get())
 
 threading.Thread(target=save, name="saver").start()
+"""
+FROM_ORPHAN = """
+source, sink = os.pipe()
+subprocess.run("(sleep 7; echo) &", shell=True, stdout=sink)
+in_daemon(lambda: os.read(source, 1))
 """
 SAVE = "open('result', 'w').write('all of it')"
 long = pytest.mark.long
@@ -55,8 +60,9 @@ def leaving(lab, place, code):
         pytest.param("in_daemon(lambda: threading.Event().wait(7))", marks=long),
         pytest.param("in_daemon(lambda: subprocess.run(['sleep', '7']))", marks=long),
         pytest.param("signal.signal(signal.SIGALRM, deliver); signal.alarm(7)", marks=long),
+        pytest.param(FROM_ORPHAN, marks=long),
     ],
-    ids=["sleep", "timer", "child", "alarm"],
+    ids=["sleep", "timer", "child", "alarm", "orphan"],
 )
 def test_a_saver_waits_for_a_sleep_that_outlasts_every_limit(lab, fetch):
     run = lab.launch("--exit-timeout=0.2", lab.script(SAVER + fetch))
@@ -69,7 +75,6 @@ def test_to_cut_what_might_have_worked_is_no_success_and_no_reason_to_restart(la
 def retry():
     while True: time.sleep(0.05)
 
-import os
 in_daemon(retry if os.environ["RANK"] == "1" else int)
 print("started")
 """)

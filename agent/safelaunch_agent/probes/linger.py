@@ -25,7 +25,7 @@ class LingerWatch:
     def look(self, own_threads: tuple[int, ...]) -> Outlook:
         """It may block on `/proc`."""
         pid, views = self._process.pid, self.evidence.threads
-        children = [each for each in process_tree.below(pid) if not process_tree.is_cleaner(each)]
+        children = self._children()
         waiters = sleeps.look([self._process, *children])
         if not views:  # it finalises, or holds the GIL, so no other of its threads can go on
             views = (ThreadView(pid, ThreadStack("MainThread", ()), holds_exit=True),)
@@ -55,6 +55,13 @@ class LingerWatch:
         silent += [pid for view in holders.views if view.id == pid and not view.stack.frames]
         self._holders = replace(holders, dumped={each: self._dump(each) for each in silent})
         return self._holders.describe() or f"  process {pid}"
+
+    def _children(self) -> list[process_tree.Process]:
+        """One whose parent has gone is still in the rank's group, and may share its pipes."""
+        pid = self._process.pid
+        found = dict.fromkeys([*process_tree.below(pid), *process_tree.in_group(pid)])
+        others = (each for each in found if each.pid != pid and process_tree.is_alive(each))
+        return [each for each in others if not process_tree.is_cleaner(each)]
 
     def _drivers_name(self) -> str | None:
         pid = self._process.pid
