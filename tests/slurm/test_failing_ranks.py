@@ -51,6 +51,22 @@ def test_a_script_can_forbid_a_restart_and_is_told_what_its_job_lacks(slurm):
     assert "after 1 attempt" in run.output and "has exited with code 93" in run.output
 
 
+def test_a_thread_that_is_cut_after_the_script_brings_no_restart(slurm):
+    script = slurm.lab.script("""
+        import threading, time
+
+        def poll():
+            while True:
+                time.sleep(0.1)
+
+        threading.Thread(target=poll).start()
+    """)
+    run = submit(slurm, "--exit-timeout=0.1", command=[script])
+    assert run.finish() == 95
+    assert "work may be lost in thread" in run.notices[-1]
+    assert "failed, after 1 attempt" in history(slurm, run) and bad_nodes(slurm, run) == []
+
+
 def test_a_dry_run_shows_the_defaults_and_what_overrides_them(slurm):
     run = submit(slurm, "--dry-run", "--hang-timeout=60")
     assert run.finish() == 0
