@@ -17,7 +17,7 @@ HEADING = "#SBATCH --no-kill --requeue"
 def submit(slurm, *options, code="", nodes=3, heading=HEADING, command=()):
     slurm.lab.env["TMPDIR"] = "/dev/shm"  # each node's own: nobody cleans up on one that is killed
     command = map(str, command or (CASES / "recovering_job.py", code))
-    words = ["safelaunch", "--recover", "--nnodes=2", *options, *command]
+    words = [slurm.lab.safelaunch, "--recover", "--nnodes=2", *options, *command]
     return slurm.sbatch(f"{heading}\nexec {shlex.join(words)}", f"--nodes={nodes}")
 
 

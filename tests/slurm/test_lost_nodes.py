@@ -137,6 +137,19 @@ def test_the_survivors_of_the_batch_host_have_the_job_requeued(slurm, fault):
     assert bad_nodes(slurm, run) == ["node01"]
 
 
+def test_the_one_node_that_had_joined_is_not_excluded_with_the_batch_host(slurm):
+    gate = slurm.lab.gate()
+    is_late = '[ "$SLURMD_NODENAME$SLURM_RESTART_COUNT" = node02 ]'
+    late = slurm.lab.script(f'{is_late} && cat {gate}; exec "$@"', "late")
+    run = submit(slurm, SOON, f"--agent-prefix=sh {late}", "--event-log-handler=console")
+    run.expect("node joined.*node03")
+    slurm.control("cut", "node01")
+    gate.write_text("")
+    run.expect("rank 0 of 2 on node02")
+    assert finish(slurm, run) == 0
+    assert bad_nodes(slurm, run) == ["node01"]
+
+
 def test_a_cancelled_job_stays_so_and_blames_no_node(slurm):
     run = submit(slurm)
     places(run, 2)

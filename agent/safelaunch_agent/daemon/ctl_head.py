@@ -49,7 +49,7 @@ class CtlOnHead:
                     round_.complete.set()
         elif message.verb in (Verb.STATUS, Verb.STACKS):
             spawn(self._gather(message))
-        elif refusal := ctl_requests.refusal(message, phase):
+        elif refusal := ctl_requests.refusal(message, phase, self._coordinator.is_paused):
             self._send(message.node_id, JobAnswer(message.id, error=refusal))
         else:
             self._send(message.node_id, JobAnswer(message.id, phase.value))

@@ -30,7 +30,7 @@ class RecoveryHead:
         self._post = post
         self._nodes = NodeWatch(spec.slurm_job.id, recovery.nodes, post, say)
         self._timeouts = spec.timeouts
-        self._places = checkpoints.places(spec.command.arguments[1:])
+        self._checkpoints = checkpoints.Checkpoints(checkpoints.places(spec.command.arguments[1:]))
         self._looking = asyncio.Lock()
         self._step_ended = asyncio.Event()
         head = os.getpid()
@@ -71,7 +71,7 @@ class RecoveryHead:
         async with self._looking:  # so that the answers come in order
             newest = 0
             with contextlib.suppress(TimeoutError):
-                search = in_thread(checkpoints.newest, self._places)
+                search = in_thread(self._checkpoints.newest)
                 newest = await within(2 * checkpoints.TIME_TO_LOOK, search)
             self._post(CheckpointsSeen(newest))
 

@@ -53,6 +53,7 @@ class Incident(Struct, frozen=True):
     advice: str = ""
     gpu_fault: GpuFault | None = None
     all_suspects: str = ""  # in words, once `suspects` has been cut short
+    from_outside: bool = False  # the network, a server or the storage has failed the rank
 
     def __str__(self) -> str:
         ranks = self.suspects if self.rank is None else [self.rank]

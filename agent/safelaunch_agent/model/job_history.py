@@ -13,6 +13,7 @@ class Sign(enum.Enum):
 
     NONE = "none"
     HARDWARE = "hardware"
+    OUTSIDE = "outside"
     FAILED_CHECK = "failed check"
     SCRIPT_BLAMES_NODE = "script blames node"
     SCRIPT_SAYS_STOP = "script says stop"
@@ -22,12 +23,11 @@ class Failure(Struct, frozen=True):
     """As much of one as it takes to tell a bad node from bad code."""
 
     error: str  # its kind and its line: equal for failures that are the same
-    rank: int | None
     nodes: dict[str, int]  # those that failed by themselves, each with its node rank
     size: int  # how many nodes the attempt had
     progressed: bool  # since the failure before
-    from_outside: bool = False  # a kill, which says nothing about the rank that it strikes
     sign: Sign = Sign.NONE
+    elapsed: float = 0.0  # seconds since the failure before, less any in SLURM's queue
 
 
 class Entry(Struct, frozen=True, kw_only=True, tag_field="entry", tag=True):

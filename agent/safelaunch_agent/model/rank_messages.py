@@ -117,6 +117,7 @@ class ScriptError(Struct, frozen=True):
     evidence: Evidence | None = None  # the wait that it broke off
     gpu_fault: GpuFault | None = None
     childs_code: int | None = None  # it may only pass on that a subprocess has ended with this
+    from_outside: bool = False  # anywhere in its chain
 
 
 class Hello(Struct, frozen=True, tag=True):

@@ -1,4 +1,4 @@
-"""Tells torch's errors about a peer or a timeout from a rank's own failure."""
+"""Tells torch's errors about a peer, a timeout or the network from a rank's own failure."""
 
 import re
 
@@ -19,6 +19,18 @@ TIMEOUT_ERRORS = re.compile(
     r"|Wait timeout|^RuntimeError: Socket Timeout",
     re.DOTALL,
 )
+
+# The network or the storage has failed. torch raises these with the types of its other errors.
+IO_ERRORS = re.compile(
+    r"gloo/transport.*(refused|unreachable|No route|timed out|[Cc]onnect timeout)|connectFullMesh"
+    r"|ncclSystemError|unhandled system error|NET/IB.*Got (completion|CQE with error|async)"
+    r"|PytorchStreamWriter failed writing|DataLoader timed out after"
+    r"|open file failed with strerror: (Stale file|Input/output|Transport endpoint)"
+)
+
+
+def is_io_error(text: str) -> bool:
+    return bool(IO_ERRORS.search(text))
 
 
 def kind_of_error(text: str) -> Cause:

@@ -1,6 +1,6 @@
 """Under `--recover`: which nodes the job does without, and why."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from safelaunch_agent.model import job_history
 from safelaunch_agent.model.incidents import Cause, Incident, Verdict
@@ -60,7 +60,10 @@ class BadNodes:
         state.absent = self.missing & self.reasons.keys()
         for name in state.absent:
             state.last_loss = state.last_loss or Incident(Cause.NODE_LOST, name, self.reasons[name])
-        self.record()
+        # A head that hears no other host may be the one that is cut off. A survivor would then
+        # find its judgements in the history, and have the job requeued without healthy nodes.
+        if any(each.node.name != self._terms.batch_host for each in self._in_touch()):
+            self.record()
 
     @property
     def missing(self) -> set[str]:
@@ -84,18 +87,20 @@ class BadNodes:
         """Nodes that all go at once have not each broken down."""
         state, home = self._state, self._terms.batch_host
         latest = max((each.heard for each in self._lost), default=0.0)
-        window = TOGETHER + state.pace.slack
-        together = [each for each in self._lost if each.heard >= latest - window]
-        lately = state.now - min(window, 0.75 * state.job.timeouts.heartbeat)
-        nodes = state.roster.nodes
-        in_touch = [each for each in nodes if not each.hung_up and each.heard > lately]
-        gone = len(together) + len(nodes) - len(in_touch)
-        if not together or gone < 2 or any(each.node.name != home for each in in_touch):
-            return None
+        together = [each for each in self._lost if each.heard >= latest - self._window]
+        in_touch = list(self._in_touch())
+        gone = len(together) + state.roster.size - len(in_touch)
         silent = not any(each.hung_up or each.killed for each in together)
+        # A cut during the join also keeps away those that were yet to come.
+        in_join = silent and all(each.status.attempt < 0 for each in together)
+        gone_or_late = gone + in_join * len(self.missing - self.reasons.keys() - {home})
+        if not together or gone_or_late < 2 or any(each.node.name != home for each in in_touch):
+            return None
         if in_touch and not silent:
             return None
         self.clear(each.node.name for each in together)
+        if gone < 2:  # the late ones may only be slow, so it is left to SLURM who is lost
+            return Incident(Cause.NODE_LOST, state.job.head.host, "no other node could be reached")
         if in_touch and home:
             self.reasons[home] = "the batch host lost touch with all other nodes"
             return Incident(Cause.NODE_LOST, home, self.reasons[home])
@@ -105,6 +110,15 @@ class BadNodes:
         if self.reasons != self._recorded:
             self._recorded = dict(self.reasons)
             self._state.out.append(AddToHistory(NodesJudged(dict(self.reasons))))
+
+    @property
+    def _window(self) -> float:
+        return TOGETHER + self._state.pace.slack
+
+    def _in_touch(self) -> Iterator[Member]:
+        state = self._state
+        lately = state.now - min(self._window, 0.75 * state.job.timeouts.heartbeat)
+        return (each for each in state.roster.nodes if not each.hung_up and each.heard > lately)
 
     def _note_loss(self, member: Member, loss: Incident) -> None:
         self._came.add(member.node.name)

@@ -82,6 +82,8 @@ class Coordinator:
                 self._membership.on_preemption(grace)
             case ReportWritten():
                 state.awaits_report = False
+            case Fault(Incident(cause=Cause.RESTART_REQUESTED)) if self.recovery and self.is_paused:
+                self.recovery.pause.end("as safelaunch-ctl has asked")
             case Fault(incident):
                 state.incidents[state.job.head.id, None, incident.cause] = incident
             case Tick():
@@ -106,6 +108,10 @@ class Coordinator:
         """As of the last review."""
         return self._hang_watch.stalls if self.state.phase is Phase.RUNNING else []
 
+    @property
+    def is_paused(self) -> bool:
+        return bool(self.recovery and self.recovery.pause.is_on)
+
     def _is_calm(self) -> bool:
         """Then time alone changes nothing, and a tick need not go through every node."""
         return self.state.phase is Phase.RUNNING and not (
@@ -124,7 +130,7 @@ class Coordinator:
     def _advance(self) -> None:
         state, recovery = self.state, self.recovery
         if recovery and not state.verdict:
-            recovery.bad_nodes.review()
+            recovery.review()
         if state.phase is Phase.RUNNING:
             self._gathering.consider_growing()
             self._look_for_hangs()
@@ -140,10 +146,11 @@ class Coordinator:
         if state.phase is Phase.CLOSING and self._has_closed():
             self._restart_or_finish()
         if state.phase is Phase.GATHERING:
-            outcome = state.root_cause() or self._gathering.is_complete()
+            put_off = recovery and recovery.pause.left_to_next_allocation
+            outcome = state.root_cause() or put_off or self._gathering.is_complete()
             if isinstance(outcome, Incident):
                 self._finish(recovery.after_gathering(outcome) if recovery else outcome)
-            elif outcome and not (recovery and recovery.awaits_evidence):
+            elif outcome and not (self.is_paused or (recovery and recovery.awaits_evidence)):
                 self._start()
         elif state.phase is not Phase.FINISHED:
             self._watch_the_ending()

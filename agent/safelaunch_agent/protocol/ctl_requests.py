@@ -8,9 +8,9 @@ from safelaunch_agent.model.incidents import Cause, Incident
 from safelaunch_agent.model.phases import Phase
 
 
-def refusal(request: CtlRequest, phase: Phase) -> str:
+def refusal(request: CtlRequest, phase: Phase, is_paused: bool) -> str:
     """Empty if it can be done now."""
-    possible = phase is Phase.RUNNING or request.verb is Verb.STOP
+    possible = phase is Phase.RUNNING or is_paused or request.verb is Verb.STOP
     return "" if possible else f"the job is {phase.value}"
 
 

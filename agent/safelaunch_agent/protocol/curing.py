@@ -9,6 +9,7 @@ from safelaunch_agent.model.job_history import Failure, Sign
 from safelaunch_agent.model.wording import counted, some_of
 from safelaunch_agent.protocol.bad_nodes import BadNodes
 from safelaunch_agent.protocol.job_state import JobState
+from safelaunch_agent.protocol.pause import Pause
 from safelaunch_agent.protocol.roster import Member
 from safelaunch_agent.recovery import cures
 from safelaunch_agent.recovery.blame import Blame, Finding
@@ -21,7 +22,7 @@ class Curing:
         self._state = state
         self._bad_nodes = bad_nodes
         self._no_requeue = no_requeue
-        self.is_trial = False  # a suspect has another node's ranks
+        self.pause = Pause(state, may_requeue=not no_requeue)
         self.wants_requeue = False
 
     def carry_out(
@@ -37,7 +38,7 @@ class Curing:
         cure = cures.choose(finding.blame, self._means(finding, len(nodes)))
         if finding.blame is Blame.CODE:
             bad.clear(finding.nodes)
-        elif failure and (finding.blame is Blame.NODE or cure is Cure.SWAP):
+        elif failure and finding.blame is Blame.NODE:
             for name in finding.nodes:
                 bad.reasons.setdefault(name, f"{finding.evidence}; last, {cause}")
         for member in nodes:
@@ -54,6 +55,9 @@ class Curing:
             return replace(cause, details=(*cause.details, text)), text
         counts = finding.blame is not Blame.NODE
         text += f" (restart {state.restarts + 1} of {state.job.max_restarts})" * counts
+        if seconds := cures.pause_after(finding.outages):
+            self.pause.begin(seconds, cause)
+            text += f"; the next attempt starts in {seconds:g} s"
         state.say(f"attempt {attempt} failed: {cause.in_full()}")
         state.announce("failure", f"{cause}; {text}", cause)
         if cure in (Cure.SWAP, Cure.SHRINK):
@@ -65,6 +69,10 @@ class Curing:
         if self._no_requeue:
             return f"stopping, since no {lacking} is left and {self._no_requeue}"
         return f"requeueing for want of a {lacking}"
+
+    def for_want_of_time(self) -> str:
+        self.wants_requeue = True
+        return "requeueing, since the time limit is near"
 
     def _means(self, finding: Finding, size: int) -> cures.Means:
         state = self._state
@@ -85,13 +93,16 @@ class Curing:
     def _act(self, cure: Cure, finding: Finding, nodes: Sequence[Member]) -> str:
         """Says what is done. The roster itself puts spares into the gaps."""
         roster, names = self._state.roster, some_of(finding.nodes)
+        suspect = next((each for each in nodes if each.node.name in finding.nodes), None)
+        if suspect and cure is Cure.TRY_SPARE:
+            roster.relieve(suspect)
         newcomers = [each.node.name for each in roster.choose() if not each.placement]
         swap = f"swapping {some_of(newcomers)} in for {names}"
         match cure:
-            case Cure.EXCHANGE:
-                self.is_trial = True
-                suspect = next(each for each in nodes if each.node.name in finding.nodes)
+            case Cure.EXCHANGE if suspect:
                 return f"exchanging the ranks of {names} and {roster.exchange(suspect).node.name}"
+            case Cure.TRY_SPARE:
+                return f"trying {some_of(newcomers)} in place of {names}"
             case Cure.SWAP:
                 return swap
             case Cure.SHRINK:
@@ -104,8 +115,8 @@ class Curing:
     def _why_it_stops(self, finding: Finding, failure: Failure | None) -> str:
         if finding.blame is Blame.NODE:
             return self.for_want_of_nodes()
-        if finding.blame is not Blame.CODE:
+        if finding.blame not in (Blame.CODE, Blame.OUTAGE):
             return f"stopping, since --max-restarts is {self._state.job.max_restarts}"
-        if failure and failure.sign is Sign.SCRIPT_SAYS_STOP:
+        if failure and failure.sign in (Sign.SCRIPT_SAYS_STOP, Sign.OUTSIDE):
             return f"stopping, since {finding.evidence}"
         return f"stopping: it is the code or the data, since {finding.evidence}"

@@ -16,6 +16,7 @@ from safelaunch_agent.protocol.bad_nodes import BadNodes
 from safelaunch_agent.protocol.curing import Curing
 from safelaunch_agent.protocol.job_state import PLANNED, JobState, RecoveryTerms
 from safelaunch_agent.protocol.membership import Membership
+from safelaunch_agent.protocol.pause import Pause
 from safelaunch_agent.protocol.roster import Member
 from safelaunch_agent.recovery import blame, evidence
 from safelaunch_agent.recovery.blame import Blame, Finding
@@ -44,7 +45,8 @@ class Recovering:
         self._failures = [each.failure for each in past if each.failure]
         self._progress = Progress(past)
         self._attempt = sum(isinstance(each, AttemptBegan) for each in terms.past) - 1
-        self._began = state.now
+        self._began = self._last_judged = state.now
+        self._is_trial = False
         self._noticed: float | None = None
         self._looks = 0  # for checkpoints, not yet answered
         self._newest_checkpoint = 0
@@ -70,6 +72,14 @@ class Recovering:
             failed = Incident(cause, state.job.head.host, what, event.exit_code or 1)
             state.incidents[state.job.head.id, None, cause] = failed
 
+    def review(self) -> None:
+        self.bad_nodes.review()
+        self.pause.hear_signals()
+
+    @property
+    def pause(self) -> Pause:
+        return self.curing.pause
+
     @property
     def awaits_evidence(self) -> bool:
         return self._looks > 0
@@ -78,7 +88,7 @@ class Recovering:
         """A node that is about to be blamed may only be the first to reach what all reach."""
         state = self._state
         accuses_itself = any(each.exit_code == EXIT_BAD_NODE for each in state.incidents.values())
-        is_at_stake = self.curing.is_trial or accuses_itself
+        is_at_stake = self._is_trial or accuses_itself
         if not is_at_stake or state.stop_signal or state.restart_is_planned:
             return False
         self._failed_at = state.now if self._failed_at is None else self._failed_at
@@ -90,6 +100,8 @@ class Recovering:
         state = self._state
         self._attempt += 1
         self._began, self._noticed, self._failed_at, self._saved = state.now, None, None, False
+        places = {each.node.name: each.place or 0 for each in state.roster.placed}
+        self._is_trial = blame.is_on_trial(self._failures, places)
         state.out.append(AddToHistory(AttemptBegan(state.checking)))
 
     def note_failure(self) -> None:
@@ -105,7 +117,7 @@ class Recovering:
         ended = evidence.timing_of(snapshots, self._began, self._noticed, state.now)
         trained = state.now - self._began - ended.start_up - ended.detection - ended.stopping
         self._progress.note(ended.step, self._saved, trained, not (cause or state.checking))
-        ended, self.curing.is_trial = replace(ended, saved=self._saved), False
+        ended = replace(ended, saved=self._saved)
         out = [each for each in nodes if not self.bad_nodes.is_fit(each)]
         if cause is None or self._is_final(nodes) or (cause.cause in PLANNED and not out):
             step, cure = usual, usual.notice if cause and isinstance(usual, Restart) else ""
@@ -135,10 +147,13 @@ class Recovering:
         return step
 
     def after_gathering(self, cause: Incident) -> Incident:
-        """Too few nodes have come, or stayed."""
+        """Too few nodes have come or stayed, or too little time is left."""
         if self._is_final(()):
             return cause
         bad = self.bad_nodes
+        if cause is self.pause.left_to_next_allocation:
+            bad.record()
+            return replace(cause, details=(*cause.details, self.curing.for_want_of_time()))
         cause = bad.find_common_cause() or cause
         if cause.cause is Cause.JOIN_TIMEOUT:
             if 2 * len(bad.missing) > len(self._terms.nodes):  # other nodes would fare no better
@@ -175,9 +190,11 @@ class Recovering:
         return cause, Finding(Blame.NODE, f"{some_of(names)} {verb} out of service", names)
 
     def _judge(self, cause: Incident, nodes: Sequence[Member]) -> Finding:
-        records = list(map(_record_of, nodes))
+        state, records = self._state, list(map(_record_of, nodes))
+        elapsed, self._last_judged = state.now - self._last_judged, state.now
         progressed, self._progress.since_last_failure = self._progress.since_last_failure, False
-        self._failures.append(evidence.failure_of(cause, records, self._state.checking, progressed))
+        failure = evidence.failure_of(cause, records, state.checking, progressed, elapsed)
+        self._failures.append(failure)
         finding = blame.judge(self._failures)
         if finding.blame is Blame.NODE:
             broken = (each for each in records if each.breakdown and each.name in finding.nodes)

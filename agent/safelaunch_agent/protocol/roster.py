@@ -25,6 +25,7 @@ class Member:
     killed: bool = False  # its guard is cleaning up in the agent's place
     status_at: float = 0.0
     checked: bool = False  # it has passed the preflight
+    relieved_after: int = -1  # the last attempt after which a spare has taken its ranks
     # These two follow from the others. They are kept, since each tick reads them for every node.
     current: NodeStatus | None = None  # its status, if of the attempt in which it was last placed
     stage: Stage = Stage.CLEAR
@@ -147,6 +148,12 @@ class Roster:
         member.place, other.place = other.place, member.place
         return other
 
+    def relieve(self, member: Member) -> None:
+        """It becomes a spare, and the last of them to be called on."""
+        member.relieved_after, member.stage = member.status.attempt, Stage.CLEAR
+        member.placement = member.place = member.current = None
+        del self._placed[member.node.id]
+
     def all_checked(self) -> bool:
         return all(member.checked for member in self.choose())
 
@@ -187,7 +194,8 @@ class Roster:
             return 0, 0, ""
         if member.place is not None:
             return 1, member.place, ""
-        return 2, 0, re.sub(r"\d+", lambda digits: digits[0].zfill(12), node.sort_key)
+        name = re.sub(r"\d+", lambda digits: digits[0].zfill(12), node.sort_key)
+        return 2, member.relieved_after, name
 
 
 def _keeping_places(members: list[Member]) -> list[Member]:

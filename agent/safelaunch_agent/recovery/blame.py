@@ -1,30 +1,39 @@
-"""Tells a bad node from bad code, by the job's failures so far.
+"""Tells a bad node from bad code, and both from an outage, by the job's failures so far.
 
 One failure proves nothing. A node that fails again is only a suspect, since its rank may as well
-be at fault. So the rank is moved: an error that follows it is the code's, and one that stays
-behind is the node's.
+be at fault. So the rank is moved, and only an error that stays behind is the node's. That the job
+does well without the node is no proof, since the error may have passed.
+
+Errors from outside are counted apart from the others: they say nothing about the code, and little
+about the node that happens to meet them. A job that gets on is never stopped.
 """
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
+from msgspec.structs import replace
+
 from safelaunch_agent.model.incidents import EXIT_BAD_NODE, EXIT_DO_NOT_RESTART
 from safelaunch_agent.model.job_history import Failure, Sign
-from safelaunch_agent.model.wording import some_of
+from safelaunch_agent.model.wording import duration, some_of
 
 SAME_ERRORS = 3
 ANY_ERRORS = 5  # with no progress between: ranks that race to fail may each do so in their own way
 ON_ONE_NODE = 3  # with progress between; without, 2 are enough
 OVER_FAIR_SHARE = 4  # of a large job's failures, where a node's need not come in a row
+LONGEST_OUTAGE = 900.0
+ON_ONE_NODE_FROM_OUTSIDE = 6  # in a row, with no progress between
 
 
 class Blame(enum.Enum):
     NOBODY = "nobody"
-    SUSPECT = "a node, perhaps"
+    HUNCH = "a node, perhaps, and there is time to try another"
+    SUSPECT = "a node or the code, and the next attempt must tell which"
     NODE = "a node"
     CODE = "the code or the data"
+    OUTAGE = "something outside the job, which has not come back"
 
 
 @dataclass(frozen=True)
@@ -33,6 +42,7 @@ class Finding:
     evidence: str  # it completes "since ..."
     nodes: tuple[str, ...] = ()  # the guilty; for the code, those that this clears
     lacks_progress: bool = False  # it would be wrong if the job got on unseen
+    outages: int = 0  # attempts that errors from outside have ended since the last progress
 
 
 def judge(failures: Sequence[Failure]) -> Finding:
@@ -45,6 +55,9 @@ def judge(failures: Sequence[Failure]) -> Finding:
     if last.sign is Sign.HARDWARE and singled_out:
         return Finding(Blame.NODE, f"the fault lies with {names}", nodes)
     stuck = _since_last_progress(failures)
+    if last.sign is Sign.OUTSIDE:
+        return _judge_outage(_from_outside(failures), stuck)
+    failures, stuck = _own(failures), _own(stuck)
     same = list(takewhile(lambda each: each.error == last.error, reversed(failures)))
     if found := _stays_with_node(failures, stuck) or _crash_loop(stuck, same):
         return found
@@ -54,8 +67,40 @@ def judge(failures: Sequence[Failure]) -> Finding:
         return Finding(Blame.CODE, "it fails before the script runs, and singles out no node")
     if last.sign is Sign.SCRIPT_BLAMES_NODE:
         return _weigh_accusation(stuck, singled_out)
-    found = _follows_rank(same) or _fails_again(failures, stuck)
+    found = _fails_again(failures, stuck, Blame.SUSPECT)
     return found or Finding(Blame.NOBODY, f"nothing points at {names or 'a node'}")
+
+
+def is_on_trial(failures: Sequence[Failure], places: Mapping[str, int]) -> bool:
+    """Whether the node that has failed last is found bad if it does so again, with these ranks."""
+    node = _lone_node(failures[-1]) if failures else None
+    if node is None or node not in places:
+        return False
+    again = replace(failures[-1], nodes={node: places[node]}, progressed=False)
+    return judge([*failures, again]).blame is Blame.NODE
+
+
+def _judge_outage(failures: Sequence[Failure], all_stuck: Sequence[Failure]) -> Finding:
+    stuck = _from_outside(all_stuck)
+    node, places = _record_of_last_node(stuck[-ON_ONE_NODE_FROM_OUTSIDE:])
+    if node and len(places) == ON_ONE_NODE_FROM_OUTSIDE and len(set(places)) > 1:
+        return _bad_node(node, places)
+    lasted = sum(each.elapsed for each in all_stuck[all_stuck.index(stuck[0]) + 1 :])
+    if lasted >= LONGEST_OUTAGE and len(stuck) >= SAME_ERRORS:  # one timeout may take that long
+        attempts = f"{len(stuck)} attempts in {duration(lasted)}"
+        evidence = f"errors from outside have ended {attempts}, with no progress between"
+        return Finding(Blame.OUTAGE, evidence, lacks_progress=True)
+    found = _fails_again(failures, stuck, Blame.HUNCH)
+    found = found or Finding(Blame.NOBODY, "the error came from outside")
+    return Finding(found.blame, found.evidence, found.nodes, outages=len(stuck))
+
+
+def _from_outside(failures: Sequence[Failure]) -> Sequence[Failure]:
+    return [each for each in failures if each.sign is Sign.OUTSIDE]
+
+
+def _own(failures: Sequence[Failure]) -> Sequence[Failure]:
+    return [each for each in failures if each.sign is not Sign.OUTSIDE]
 
 
 def _weigh_accusation(stuck: Sequence[Failure], singled_out: bool) -> Finding:
@@ -84,16 +129,6 @@ def _crash_loop(stuck: Sequence[Failure], same: Sequence[Failure]) -> Finding | 
     return None
 
 
-def _follows_rank(same: Sequence[Failure]) -> Finding | None:
-    last = same[0]
-    run = list(takewhile(lambda each: each.rank == last.rank and _lone_node(each), same))
-    nodes = _nodes_of(run[::-1])
-    if last.rank is None or last.from_outside or len(run) < SAME_ERRORS or len(nodes) < 2:
-        return None
-    where = f"whichever node had rank {last.rank} ({some_of(nodes)})"
-    return Finding(Blame.CODE, f"the same error has come {len(run)} times, on {where}", nodes)
-
-
 def _stays_with_node(failures: Sequence[Failure], stuck: Sequence[Failure]) -> Finding | None:
     """With progress between, it takes two more failures, as one may be chance."""
     for window, needed in ((stuck, 1), (failures, 2)):
@@ -101,20 +136,25 @@ def _stays_with_node(failures: Sequence[Failure], stuck: Sequence[Failure]) -> F
         moved = sum(place != places[0] for place in places)
         said_so = all(each.sign is Sign.SCRIPT_BLAMES_NODE for each in window[-2:])
         if node and moved >= needed and len(places) - moved > needed - said_so:
-            evidence = f"{node} alone has failed {len(places)} times, whichever ranks it had"
-            return Finding(Blame.NODE, evidence, (node,))
+            return _bad_node(node, places)
     return None
 
 
-def _fails_again(failures: Sequence[Failure], stuck: Sequence[Failure]) -> Finding | None:
-    for window, needed, how in (
-        (stuck, 2, ", with no progress between"),
-        (failures, ON_ONE_NODE, ""),
+def _bad_node(node: str, places: Sequence[int]) -> Finding:
+    evidence = f"{node} alone has failed {len(places)} times, whichever ranks it had"
+    return Finding(Blame.NODE, evidence, (node,))
+
+
+def _fails_again(
+    failures: Sequence[Failure], stuck: Sequence[Failure], if_stuck: Blame
+) -> Finding | None:
+    for window, needed, blame, how in (
+        (stuck, 2, if_stuck, ", with no progress between"),
+        (failures, ON_ONE_NODE, Blame.HUNCH, ""),
     ):
         node, places = _record_of_last_node(window)
         if node and len(places) >= needed and len(set(places)) == 1:
-            evidence = f"{node} alone has failed {len(places)} times{how}"
-            return Finding(Blame.SUSPECT, evidence, (node,))
+            return Finding(blame, f"{node} alone has failed {len(places)} times{how}", (node,))
     return None
 
 

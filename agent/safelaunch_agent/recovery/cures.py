@@ -5,10 +5,13 @@ from dataclasses import dataclass
 
 from safelaunch_agent.recovery.blame import Blame
 
+FIRST_PAUSE, LONGEST_PAUSE = 4.0, 120.0
+
 
 class Cure(enum.Enum):
     RESTART = "restart in place"
     EXCHANGE = "give the suspect another node's ranks, to see where the error goes"
+    TRY_SPARE = "give the suspect's ranks to a spare, and keep it as a spare"
     SWAP = "put a spare in the node's place"
     SHRINK = "go on with fewer nodes"
     REQUEUE = "ask SLURM for other nodes"
@@ -30,8 +33,18 @@ def choose(blame: Blame, means: Means) -> Cure:
         if means.fit_nodes >= means.least:
             return Cure.SWAP if means.fit_nodes >= means.size else Cure.SHRINK
         return Cure.REQUEUE if means.can_requeue else Cure.STOP
-    if blame is Blame.CODE or not means.restarts_left:
+    if blame in (Blame.CODE, Blame.OUTAGE) or not means.restarts_left:
         return Cure.STOP
-    if blame is Blame.SUSPECT and means.fit_nodes >= means.size:
-        return Cure.SWAP
-    return Cure.EXCHANGE if blame is Blame.SUSPECT and means.size > 1 else Cure.RESTART
+    if blame is Blame.NOBODY:
+        return Cure.RESTART
+    has_spare = means.fit_nodes >= means.size
+    # Only an exchange can prove a node bad, since a spare has no ranks to fail with.
+    if means.size > 1 and (blame is Blame.SUSPECT or not has_spare):
+        return Cure.EXCHANGE
+    return Cure.TRY_SPARE if has_spare else Cure.RESTART
+
+
+def pause_after(outages: int) -> float:
+    """None after the first, which may have been a single lost connection."""
+    doublings = min(outages - 2, 10)
+    return min(FIRST_PAUSE * 2.0**doublings, LONGEST_PAUSE) if outages > 1 else 0.0

@@ -42,24 +42,35 @@ class NodeRecord:
 
 
 def failure_of(
-    cause: Incident, nodes: Sequence[NodeRecord], checking: bool, progressed: bool
+    cause: Incident,
+    nodes: Sequence[NodeRecord],
+    checking: bool,
+    progressed: bool,
+    elapsed: float = 0.0,
 ) -> Failure:
     # As it was reported: the post-mortem adds where a rank last stood, which may be anywhere.
     reported = (each for node in nodes for each in node.incidents if str(each) == str(cause))
     first = next(reported, cause)
-    before_script = checking or cause.cause is Cause.BAD_INPUT
-    error, unsigned = _error_of(first), Sign.FAILED_CHECK if before_script else Sign.NONE
+    error = _error_of(first)
+    accused = set() if cause.cause in VICTIMS else {cause.rank, *cause.suspects}
+    failed = [node for node in nodes if _has_failed(node, accused, error)]
     signs: Mapping[Sign, list[NodeRecord]] = {
         Sign.SCRIPT_SAYS_STOP: _exited_with(EXIT_DO_NOT_RESTART, nodes),
         Sign.HARDWARE: [node for node in nodes if node.breakdown],
         Sign.SCRIPT_BLAMES_NODE: _exited_with(EXIT_BAD_NODE, nodes),
     }
-    sign = next((each for each in signs if signs[each]), unsigned)
-    accused = set() if cause.cause in VICTIMS else {cause.rank, *cause.suspects}
-    culprits = signs.get(sign) or [node for node in nodes if _has_failed(node, accused, error)]
-    places = {node.name: node.node_rank for node in culprits}
-    from_outside = not _is_at_a_line(first) and first.cause is not Cause.OUT_OF_MEMORY
-    return Failure(error, cause.rank, places, len(nodes), progressed, from_outside, sign)
+    sign = next((each for each in signs if signs[each]), None)
+    places = {node.name: node.node_rank for node in (signs[sign] if sign else failed)}
+    sign = sign or _sign_of(cause, checking, strikes_some=0 < len(failed) < len(nodes))
+    return Failure(error, places, len(nodes), progressed, sign, elapsed)
+
+
+def _sign_of(cause: Incident, checking: bool, strikes_some: bool) -> Sign:
+    """A victim is the root cause only if no rank has failed by itself, which leaves the network."""
+    from_outside = cause.from_outside or cause.cause in (*VICTIMS, Cause.STORE_DIED)
+    if from_outside and not (checking and strikes_some):
+        return Sign.OUTSIDE
+    return Sign.FAILED_CHECK if checking or cause.cause is Cause.BAD_INPUT else Sign.NONE
 
 
 def _exited_with(code: int, nodes: Sequence[NodeRecord]) -> list[NodeRecord]:
@@ -83,8 +94,8 @@ def _error_of(incident: Incident) -> str:
 
 
 def _is_at_a_line(incident: Incident) -> bool:
-    from_outside = incident.exit_code - 128 in (signal.SIGKILL, signal.SIGTERM)
-    return not from_outside and incident.cause is not Cause.STORE_DIED
+    was_killed = incident.exit_code - 128 in (signal.SIGKILL, signal.SIGTERM)
+    return not was_killed and incident.cause is not Cause.STORE_DIED
 
 
 def timing_of(

@@ -39,11 +39,6 @@ BY_WORDS = {
 AFTER_EXCEPTION = "start from this rank's full traceback, further up in its output"
 AFTER_EXIT = "start from the last output of this rank"
 IF_TRANSIENT = "; if the fault is transient, add --max-restarts"
-# Any other error would most likely come again in the next attempt.
-MAY_PASS = re.compile(
-    r"^[\w.]*(Connection\w*|Timeout\w*|HTTP\w*|URL|BrokenPipe|IncompleteRead|gaierror)(Error)?\b"
-    r"|Input/output error|Stale file handle|Temporary failure|temporarily unavailable"
-)
 _KILLED_BY = re.compile(r"killed by (SIG[A-Z]+\d?)\b")
 
 
@@ -58,7 +53,7 @@ def advice_for(cause: Incident, has_restarts: bool) -> str:
         by_words = (cure for words, cure in BY_WORDS.items() if re.search(words, text))
         is_exit = cause.what.startswith(("exited with", "was killed by"))
         advice = next(by_words, AFTER_EXIT if is_exit else AFTER_EXCEPTION)
-    may_pass = cause.cause is Cause.STORE_DIED or MAY_PASS.search(cause.what)
+    may_pass = cause.cause is Cause.STORE_DIED or cause.from_outside
     return advice + IF_TRANSIENT if advice and may_pass and not has_restarts else advice
 
 

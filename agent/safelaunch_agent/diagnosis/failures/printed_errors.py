@@ -7,7 +7,7 @@ the rank were rejected: these are just the scripts that install hooks of their o
 import re
 from dataclasses import dataclass, field
 
-from safelaunch_agent.model import gpu_faults
+from safelaunch_agent.model import gpu_faults, outside_errors
 from safelaunch_agent.model.rank_messages import ScriptError
 from safelaunch_agent.model.stacks import DEEPEST_STACK, Frame, ThreadStack, stack_of_child
 from safelaunch_agent.model.torch_errors import kind_of_error
@@ -23,6 +23,11 @@ AT_ONCE = 0.3
 
 _DECORATION = re.compile(r"\x1b\[[\d;]*m|^\[rank\d+\]: ?", re.MULTILINE)
 _FRAME = re.compile(r'  File "(.*)", line (\d{1,9}), in (.*)')
+_CHAINS_START = re.compile(
+    r"(?<!exception occurred:\n\n)(?<!following exception:\n\n)(?<!Original )"
+    r"(?:\+ Exception Group |(?<!Group )(?<!\| ))Traceback \(most recent call last\):$",
+    re.MULTILINE,
+)
 _THREAD = re.compile(r"Exception in thread (.*):$")
 
 
@@ -49,8 +54,15 @@ def find_last_error(stderr: str, silence: float, returncode: int) -> ScriptError
     doubt = f" {silence:.1f} s later, so it may have handled it" if silence > AT_ONCE else ""
     details.append(f"it printed that exception last, and then {describe_end(returncode)}{doubt}")
     frames = tuple(last.frames[-DEEPEST_STACK:])
-    fault = gpu_faults.in_exception(message, frames)
-    return ScriptError(last.text, kind_of_error(message), frames, tuple(details), gpu_fault=fault)
+    chain = _CHAINS_START.split(_DECORATION.sub("", stderr))[-1]
+    return ScriptError(
+        last.text,
+        kind_of_error(message),
+        frames,
+        tuple(details),
+        gpu_fault=gpu_faults.in_exception(message, frames),
+        from_outside=outside_errors.any_from_outside(chain),
+    )
 
 
 def find_the_dead(stderr: str) -> tuple[ThreadStack, ...]:

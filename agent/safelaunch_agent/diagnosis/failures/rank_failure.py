@@ -48,6 +48,9 @@ def failure_of(rank: RankState) -> Incident | None:
         gpu_fault=error.gpu_fault,
         frames=users_frames(error.frames),
         details=details,
+        # A script may log its error, and only later exit with a bare code.
+        from_outside=cause is not Cause.OUT_OF_MEMORY
+        and (error.from_outside or native.from_outside),
     )
 
 

@@ -61,6 +61,8 @@ def _describe_stall(stall: Stall, job: JobSnapshot) -> Incident:
             stall.shared_waits, job, leave_out=own if absent else stall.focus
         ),
         advice=advice,
+        from_outside=job.rank(first).activity is Activity.IN_KERNEL
+        or (stall.shape is Shape.ALL_PRESENT and not stall.proven),
     ).blaming(stall.suspects)
 
 

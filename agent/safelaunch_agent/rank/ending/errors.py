@@ -1,12 +1,12 @@
 """Sums an exception up: what it says, where it arose, and whether a peer caused it."""
 
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import TracebackType
 
 from msgspec.structs import replace
 
-from safelaunch_agent.model import gpu_faults
+from safelaunch_agent.model import gpu_faults, outside_errors
 from safelaunch_agent.model.incidents import Cause
 from safelaunch_agent.model.rank_messages import Evidence, ScriptError
 from safelaunch_agent.model.stacks import Frame, users_frames
@@ -16,6 +16,7 @@ from safelaunch_agent.rank.ending import exit_status
 from safelaunch_agent.rank.evidence.stacks import LONGEST_TEXT, exception_text, headline, to_frames
 
 LONGEST_CHAIN = 10
+MOST_RELATIVES = 200
 
 
 def summarise(error: BaseException, find_wait: Callable[[TracebackType], Evidence]) -> ScriptError:
@@ -26,7 +27,31 @@ def summarise(error: BaseException, find_wait: Callable[[TracebackType], Evidenc
         _summarise(error, find_wait),
         childs_code=_childs_code(error),
         gpu_fault=next(filter(None, faults), None),
+        from_outside=any(map(_is_from_outside, _relatives(error))),
     )
+
+
+def _relatives(error: BaseException) -> Iterator[BaseException]:
+    """Also those that a traceback hides: libraries wrap a connection's error `from None`."""
+    found = {id(error): error}
+    unseen = [error]
+    while unseen:
+        yield (error := unseen.pop())
+        # A group has its members in a sequence among its arguments, and `URLError` its reason.
+        held = (x for each in error.args for x in (each if type(each) in (list, tuple) else [each]))
+        for other in (error.__cause__, error.__context__, *held):
+            has_room = len(found) < MOST_RELATIVES
+            if isinstance(other, BaseException) and id(other) not in found and has_room:
+                unseen.append(found.setdefault(id(other), other))
+
+
+def _is_from_outside(error: BaseException) -> bool:
+    """One from another process, as a loader's worker, has the original's traceback as its text."""
+    text, types = exception_text(error), [each.__name__ for each in type(error).__mro__]
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
+    own_words = text.partition("Traceback (most recent call last)")[0]
+    is_so_itself = outside_errors.is_from_outside(types, own_words, "".join(files[-1:]))
+    return is_so_itself or outside_errors.any_from_outside(text)
 
 
 def _childs_code(error: BaseException) -> int | None:

@@ -1,0 +1,53 @@
+"""Tells an error that came from outside the script, and so may pass, from the script's own.
+
+It goes by an exception's type and its number, and never by a phrase, which a script's own error
+may have too. Types are known by name, so that no library has to be imported, and so that the same
+rule serves an exception that is left only as a printed traceback.
+"""
+
+import errno
+import re
+from collections.abc import Iterable
+
+from safelaunch_agent.model.incidents import Cause
+from safelaunch_agent.model.torch_errors import is_io_error, kind_of_error
+
+TYPES = re.compile(
+    r"(Connect|Connection(Refused|Reset|Aborted)?|Disconnected|BrokenPipe|IncompleteRead|Transport"
+    r"|Timeout|ServiceUnavailable|gaierror|SSLEOF)(Error|Exception|Expired)?$"
+)
+ERRNOS = {
+    *(errno.ECONNREFUSED, errno.ECONNRESET, errno.ECONNABORTED, errno.EPIPE, errno.ETIMEDOUT),
+    *(errno.ENETDOWN, errno.ENETUNREACH, errno.ENETRESET, errno.EHOSTDOWN, errno.EHOSTUNREACH),
+    *(errno.EIO, errno.EREMOTEIO, errno.ESTALE, errno.ENOTCONN, errno.ESHUTDOWN, errno.ECOMM),
+    *(errno.ENOLINK, errno.ENOLCK, errno.EAGAIN, errno.ENOSPC, errno.EDQUOT),
+}
+ERRNO = re.compile(r"\[Errno (\d{1,3})\]|\(os error (\d{1,3})\)")  # Python's form, and Rust's
+
+HTTP_TYPES = re.compile(r"(HTTP|HTTPStatus|Response|Client|Server)Error$")
+# A message's first status. botocore gives S3's name for it.
+HTTP_STATUS = re.compile(r"(?<![^ '(])[45]\d\d\b(?!-)|\((SlowDown|InternalError|ServiceUnav\w+)\)")
+ASKS_FOR_PATIENCE = ("408", "429")
+
+# A traceback's innermost frame, and the exception's line below it.
+RAISED = re.compile(r'^  File "(.*)", line .*\n(?:   .*\n)*([\w.]+)(.*)', re.MULTILINE)
+GROUPS_MARGIN = re.compile(r"^ *\| ", re.MULTILINE)
+
+
+def is_from_outside(types: Iterable[str], line: str, raised_in: str) -> bool:
+    """Of one exception: the names of its type and of its bases, its line, and its frame's file."""
+    # The loss of a rank's worker or peer only follows from what has ended that one.
+    if "/multiprocessing/" in raised_in or kind_of_error(line) is not Cause.RANK_FAILED:
+        return False
+    number, status = ERRNO.search(line), HTTP_STATUS.search(line)
+    is_busy = status and (status[0] in ASKS_FOR_PATIENCE or not status[0].startswith("4"))
+    return (
+        any(TYPES.search(each) or (is_busy and HTTP_TYPES.search(each)) for each in types)
+        or (number is not None and int(number[1] or number[2]) in ERRNOS)
+        or is_io_error(line)
+    )
+
+
+def any_from_outside(tracebacks: str) -> bool:
+    raised = RAISED.findall(GROUPS_MARGIN.sub("", tracebacks))
+    return any(is_from_outside([kind], kind + words, file) for file, kind, words in raised)
