@@ -51,10 +51,10 @@ def worker(**fields):
 # Failures: each does something to the job, or to node1, which has rank 1.
 
 
-def raises(text, code=1):
+def raises(text, code=1, **more):
     def strike(job, node):
         fault = gpu_faults.in_exception(text, LOAD + READ)
-        node.say(Returned(code, ScriptError(text, frames=LOAD + READ, gpu_fault=fault)))
+        node.say(Returned(code, ScriptError(text, frames=LOAD + READ, gpu_fault=fault, **more)))
         node.exit(code)
 
     return strike
@@ -120,7 +120,9 @@ def is_stopped_by(number):
 ASSERT = "what():  CUDA error: device-side assert triggered\n"
 FAILURES = {
     "an exception": raises("ValueError: bad sample in shard 17"),
-    "an exception that may pass": raises("ConnectionResetError: [Errno 104] Connection reset"),
+    "an exception that may pass": raises(
+        "ConnectionResetError: [Errno 104] Connection reset", from_outside=True
+    ),
     "a missing module": raises("ModuleNotFoundError: No module named 'einops'"),
     "a full GPU": raises("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2 GiB"),
     "a full AMD GPU": raises("torch.OutOfMemoryError: HIP out of memory. Tried to allocate 2 GiB"),

@@ -27,7 +27,28 @@ def test_a_checkpoint_is_told_from_a_log(tmp_path, path, counts):
     file.parent.mkdir(parents=True, exist_ok=True)
     file.touch()
     (tmp_path / "loop").symlink_to(tmp_path)
-    assert checkpoints.newest([str(tmp_path), "/no/such"]) == counts * file.stat().st_mtime_ns
+    newest = checkpoints.Checkpoints([str(tmp_path), "/no/such"]).newest()
+    assert newest == counts * file.stat().st_mtime_ns
+
+
+@pytest.mark.parametrize(
+    ("contents", "newest"),
+    [
+        ([b"1", b"2", b"3"], [1, 2, 3]),
+        ([b"begun", b"begun", b"begun"], [1, 1, 1]),
+        ([b"begun", b"failed", b"begun", b"failed", b"saved"], [1, 2, 2, 2, 5]),
+        ([b"", b"", b""], [1, 2, 3]),
+    ],
+    ids=["it gets on", "the same again", "the same by turns", "a marker"],
+)
+def test_a_file_that_is_only_written_again_has_not_changed(tmp_path, contents, newest):
+    file, probe = tmp_path / "state.json", checkpoints.Checkpoints([str(tmp_path)])
+    seen = [probe.newest()]
+    for moment, content in enumerate(contents, 1):
+        file.write_bytes(content)
+        os.utime(file, ns=(moment, moment))
+        seen.append(probe.newest())
+    assert seen == [0, *newest]
 
 
 def test_the_scripts_arguments_say_where_else_to_look():

@@ -5,8 +5,8 @@ import random
 import pytest
 
 from safelaunch_agent.model.job_history import AttemptEnded, Failure, Sign
-from safelaunch_agent.recovery.blame import Blame, judge
-from safelaunch_agent.recovery.cures import Cure, Means, choose
+from safelaunch_agent.recovery.blame import Blame, is_on_trial, judge
+from safelaunch_agent.recovery.cures import Cure, Means, choose, pause_after
 from safelaunch_agent.recovery.progress import Progress
 
 SIGNS = {
@@ -14,19 +14,19 @@ SIGNS = {
     "?": Sign.FAILED_CHECK,
     "%": Sign.SCRIPT_BLAMES_NODE,
     "#": Sign.SCRIPT_SAYS_STOP,
+    "~": Sign.OUTSIDE,
 }
 
 
-def failures(story, size):
+def failures(story, size, elapsed=1):
     """`+xA1` is: after progress, the error x on node A alone, which had node rank 1.
 
-    The error k is a kill. `xA0B1` strikes two nodes, and `x` none. A last character is in `SIGNS`.
+    `xA0B1` strikes two nodes, and `x` none. A last character is in `SIGNS`.
     """
     for word in story.split():
-        error, *places = word.strip("+!?%#")
+        error, *places = word.strip("+!?%#~")
         nodes = {name: int(place) for name, place in zip(places[::2], places[1::2], strict=True)}
-        rank, sign = next(iter(nodes.values()), None), SIGNS.get(word[-1], Sign.NONE)
-        yield Failure(error, rank, nodes, size, word[0] == "+", error == "k", sign)
+        yield Failure(error, nodes, size, word[0] == "+", SIGNS.get(word[-1], Sign.NONE), elapsed)
 
 
 @pytest.mark.parametrize(
@@ -50,13 +50,12 @@ def failures(story, size):
         ("xA0B1 xA0B1 +xA0B1 xA0B1", 2, Blame.NOBODY, ""),
         ("+xA0B1 xA0B1 xA0B1", 2, Blame.CODE, "AB"),
         ("xA1 +xA1", 4, Blame.NOBODY, ""),
-        ("xA1 +yA1 +xA1", 4, Blame.SUSPECT, "A"),
-        ("xA1 +xA1 +xA1 +xE1", 4, Blame.CODE, "AE"),
-        ("kA1 +kA1 +kA1 +kE1", 4, Blame.NOBODY, ""),
+        ("xA1 +yA1 +xA1", 4, Blame.HUNCH, "A"),
+        ("xA1 +xA1 +xA1 +xE1", 4, Blame.NOBODY, ""),
         ("xA1 +xA1 +xA1 +xA0", 4, Blame.NOBODY, ""),
         ("xA1 +xA1 +xA1 +xA0 +xA0", 4, Blame.NODE, "A"),
         ("xA1 +yB2 +xA1 +zC3 +xA1", 4, Blame.NOBODY, ""),
-        ("xA1 +yB2 +xA1 +zC3 +xA1", 64, Blame.SUSPECT, "A"),
+        ("xA1 +yB2 +xA1 +zC3 +xA1", 64, Blame.HUNCH, "A"),
         # With a sign:
         ("xA1!", 4, Blame.NODE, "A"),
         ("xA1! xB1! xC1!", 4, Blame.NODE, "C"),
@@ -70,6 +69,16 @@ def failures(story, size):
         ("xA1% xE1% xF1%", 4, Blame.CODE, "AEF"),
         ("xA1B2?", 4, Blame.NODE, "AB"),
         ("xA0B1?", 2, Blame.CODE, ""),
+        # From outside:
+        ("xA0B1~ xA0B1~ xA0B1~ x~ x~ x~", 2, Blame.NOBODY, ""),
+        ("xA1~ xA1~", 4, Blame.HUNCH, "A"),
+        ("xA1~ xA1~ xA0~", 4, Blame.NOBODY, ""),
+        ("xA1~ xA1~ xA0~ xA0~ xA0~ xA0~", 4, Blame.NODE, "A"),
+        ("xA0~ xA0~ xA0~ xA0~ xA0~ xA0~", 1, Blame.HUNCH, "A"),
+        ("xA1~ +xA1~ +xA1~ +xA0~ +xA0~ +xA0~", 4, Blame.NOBODY, ""),
+        ("xA1~ xA1~ xA0~ xA0~ yA0", 4, Blame.NOBODY, ""),
+        ("yA0B1 x~ yA0B1 x~ yA0B1", 2, Blame.CODE, "AB"),
+        ("yA0B1 yA0B1 +x~ yA0B1", 2, Blame.NOBODY, ""),
     ],
 )
 def test_whose_fault_it_is(story, size, blame, nodes):
@@ -83,7 +92,11 @@ def test_whose_fault_it_is(story, size, blame, nodes):
         (Blame.NOBODY, 4, 5, True, True, Cure.RESTART),
         (Blame.NOBODY, 4, 5, False, True, Cure.STOP),
         (Blame.CODE, 4, 5, True, True, Cure.STOP),
-        (Blame.SUSPECT, 4, 4, True, True, Cure.SWAP),
+        (Blame.OUTAGE, 4, 5, True, True, Cure.STOP),
+        (Blame.HUNCH, 4, 4, True, True, Cure.TRY_SPARE),
+        (Blame.HUNCH, 4, 3, True, True, Cure.EXCHANGE),
+        (Blame.SUSPECT, 4, 4, True, True, Cure.EXCHANGE),
+        (Blame.SUSPECT, 1, 1, True, True, Cure.TRY_SPARE),
         (Blame.SUSPECT, 4, 3, True, True, Cure.EXCHANGE),
         (Blame.SUSPECT, 1, 0, True, True, Cure.RESTART),
         (Blame.NODE, 4, 4, False, True, Cure.SWAP),
@@ -102,8 +115,40 @@ def test_faults_that_strike_at_random_never_stop_a_job_that_gets_on():
         size = chance.choice([2, 8, 512])
         for _ in range(50):
             place = chance.randrange(size)
-            history.append(Failure(chance.choice("xyk"), place, {f"n{place}": place}, size, True))
-            assert judge(history).blame in (Blame.NOBODY, Blame.SUSPECT), seed
+            sign = chance.choice([Sign.NONE, Sign.OUTSIDE])
+            history.append(
+                Failure(chance.choice("xy"), {f"n{place}": place}, size, True, sign, 999)
+            )
+            assert judge(history).blame in (Blame.NOBODY, Blame.HUNCH), seed
+
+
+@pytest.mark.parametrize(
+    ("story", "elapsed", "is_over"),
+    [
+        ("x~ x~ x~", 449, False),
+        ("x~ x~ x~", 450, True),
+        ("x~ x~", 1800, False),
+        ("x~ y x~ x~", 300, True),
+        ("y y x~ x~ x~", 300, False),
+        ("x~ x~ +x~ x~", 1800, False),
+    ],
+)
+def test_an_outage_gets_a_quarter_of_an_hour_and_three_attempts(story, elapsed, is_over):
+    assert (judge(list(failures(story, 2, elapsed))).blame is Blame.OUTAGE) == is_over
+
+
+def test_the_pauses_grow_until_the_job_gets_on():
+    history = list(failures("x~ x~ x~ x~ x~ x~ x~ x~ +x~ x~ y", 2))
+    pauses = [pause_after(judge(history[: n + 1]).outages) for n in range(len(history))]
+    assert pauses == [0, 4, 8, 16, 32, 64, 120, 120, 0, 4, 0]
+
+
+@pytest.mark.parametrize(
+    ("story", "place", "expected"),
+    [("xA1 xA1", 0, True), ("xA1 xA1", 1, False), ("xA1~ xA1~", 0, False), ("", 0, False)],
+)
+def test_the_others_get_time_to_fail_only_before_a_finding(story, place, expected):
+    assert is_on_trial(list(failures(story, 2)), {"A": place}) == expected
 
 
 @pytest.mark.parametrize(

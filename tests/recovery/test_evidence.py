@@ -21,12 +21,14 @@ RAISED = Incident(Cause.RANK_FAILED, "a", "KeyError: 17", rank=0, frames=LINE)
 ALSO_RAISED = Incident(Cause.FAILED_WHILE_STOPPING, "b", "KeyError: 4", rank=1, frames=LINE)
 LOST_PEER = Incident(Cause.LOST_PEER, "b", "RuntimeError: Connection reset", rank=1)
 ECC = replace(ALSO_RAISED, what="CUDA error: uncorrectable ECC", gpu_fault=GpuFault.FAULTY_MEMORY)
+AWAY = replace(RAISED, what="TimeoutError", from_outside=True)
+STORE_DIED = Incident(Cause.STORE_DIED, "a", "the store's process ended")
 LINK = replace(RAISED, what="DistBackendError: NET/IB : Got completion with error 12")
 
 
-def sum_up(cause, on_a=(), on_b=(), broken_gpu=""):
+def sum_up(cause, on_a=(), on_b=(), broken_gpu="", checking=False):
     nodes = NodeRecord("a", 0, range(1), on_a), NodeRecord("b", 1, range(1, 2), on_b, broken_gpu)
-    return failure_of(cause, nodes, checking=False, progressed=False)
+    return failure_of(cause, nodes, checking, progressed=False)
 
 
 @pytest.mark.parametrize(
@@ -34,7 +36,13 @@ def sum_up(cause, on_a=(), on_b=(), broken_gpu=""):
     [
         (sum_up(RAISED, [RAISED], [LOST_PEER]), "a", Sign.NONE),
         (sum_up(RAISED, [RAISED], [ALSO_RAISED]), "ab", Sign.NONE),
-        (sum_up(LOST_PEER, [], [LOST_PEER]), "", Sign.NONE),
+        (sum_up(LOST_PEER, [], [LOST_PEER]), "", Sign.OUTSIDE),
+        (sum_up(AWAY, [AWAY], [LOST_PEER]), "a", Sign.OUTSIDE),
+        (sum_up(RAISED, [RAISED], [replace(ALSO_RAISED, from_outside=True)]), "ab", Sign.NONE),
+        (sum_up(AWAY, [replace(AWAY, exit_code=93)]), "a", Sign.SCRIPT_SAYS_STOP),
+        (sum_up(AWAY, [AWAY], checking=True), "a", Sign.FAILED_CHECK),
+        (sum_up(LOST_PEER, [], [LOST_PEER], checking=True), "", Sign.OUTSIDE),
+        (sum_up(STORE_DIED, [STORE_DIED], checking=True), "a", Sign.NONE),
         (sum_up(Incident(Cause.HANG, "b", "never arrived", rank=1)), "b", Sign.NONE),
         (sum_up(RAISED, [RAISED], [ECC]), "b", Sign.HARDWARE),
         (sum_up(RAISED, [RAISED], broken_gpu="GPU 3: it is lost"), "b", Sign.HARDWARE),

@@ -14,6 +14,7 @@ from safelaunch_agent.diagnosis.hangs import limits, stalls, watch
 from safelaunch_agent.model import events
 from safelaunch_agent.model.ctl_messages import Verb
 from safelaunch_agent.model.incidents import Cause, Verdict
+from safelaunch_agent.model.job_history import Sign
 from safelaunch_agent.model.job_spec import Check
 from safelaunch_agent.model.lease import Lease
 from safelaunch_agent.model.messages import Directive, NodeStatus
@@ -23,11 +24,13 @@ from safelaunch_agent.model.phases import Stage
 from safelaunch_agent.protocol import ctl_requests, node, roster, signals, transitions
 from safelaunch_agent.protocol.bad_nodes import BadNodes
 from safelaunch_agent.protocol.coordinator import Coordinator
+from safelaunch_agent.protocol.curing import Curing
 from safelaunch_agent.protocol.membership import Membership
+from safelaunch_agent.protocol.pause import Pause
 from safelaunch_agent.protocol.roster import Member, Roster
 from safelaunch_agent.protocol.stopping import Stopping
 from safelaunch_agent.protocol.stuck_ranks import StuckRanks
-from safelaunch_agent.recovery import blame, restarts
+from safelaunch_agent.recovery import blame, cures, evidence, restarts
 from safelaunch_agent.recovery.time_limit import TimeLimit
 from simulation.world import World
 
@@ -276,15 +279,15 @@ def the_stop_signal_is_repeated(patch):
 
 @bug("a stop is refused", suffers("a_ctl_stop"))
 def only_a_running_job_can_be_stopped(patch):
-    def refusal(original, request, phase):
-        return original(replace(request, verb=Verb.RESTART), phase)
+    def refusal(original, request, *state):
+        return original(replace(request, verb=Verb.RESTART), *state)
 
     wrap(patch, ctl_requests, "refusal", refusal)
 
 
 @bug("asked for fails the job|a restart is left out", only("a_ctl_restart"))
 def a_restart_is_never_refused(patch):
-    patch.setattr(ctl_requests, "refusal", lambda request, phase: "")
+    patch.setattr(ctl_requests, "refusal", lambda *_: "")
 
 
 @bug("a restart is left out", only("a_ctl_restart"))
@@ -420,9 +423,53 @@ def a_crash_loop_gets_another_chance(patch):
     patch.setattr(blame, "SAME_ERRORS", 4)
 
 
-@bug("bad code is blamed on a node", recovers("bad_code"))
-def a_suspect_is_never_cleared(patch):
+@bug("bad code is blamed on a node|a crash loop", recovers("bad_code"))
+def a_suspect_is_found_guilty(patch):
+    def fails_again(original, *arguments):
+        found = original(*arguments)
+        return found and dataclasses.replace(found, blame=blame.Blame.NODE)
+
+    wrap(patch, blame, "_fails_again", fails_again)
     patch.setattr(BadNodes, "clear", lambda self, names: None)
+
+
+@bug("blamed on the code", recovers("an_outage"))
+def an_outage_is_a_failure_like_any_other(patch):
+    patch.setattr(evidence, "_sign_of", lambda *_, **__: Sign.NONE)
+
+
+@bug("from outside is blamed on a node", recovers("flaky_storage"))
+def to_try_a_spare_is_a_finding(patch):
+    def carry_out(original, self, attempt, cause, finding, *rest):
+        self._bad_nodes.reasons |= dict.fromkeys(finding.nodes, finding.evidence)
+        return original(self, attempt, cause, finding, *rest)
+
+    wrap(patch, Curing, "carry_out", carry_out)
+
+
+@bug("the pauses do not grow", only("a_lasting_outage"))
+def all_pauses_are_alike(patch):
+    patch.setattr(cures, "pause_after", lambda outages: 20.0)
+
+
+@bug("an outage gets the wrong time", only("a_lasting_outage"))
+def an_outage_gets_a_minute(patch):
+    patch.setattr(blame, "LONGEST_OUTAGE", 60.0)
+
+
+@bug("a pause goes on", only("a_lasting_outage"))
+def nothing_ends_a_pause(patch):
+    patch.setattr(Pause, "end", lambda self, why: None)
+
+
+@bug("warning do not agree", only("a_lasting_outage"))
+def a_warning_in_a_pause_is_lost(patch):
+    patch.setattr(Pause, "left_to_next_allocation", None)
+
+
+@bug("blamed for the batch host's cut", only("the_batch_host_is_cut_off"))
+def a_head_that_is_cut_off_writes_its_losses_down(patch):
+    wrap(patch, BadNodes, "review", lambda original, self: (original(self), self.record()))
 
 
 @bug("a bad node is given ranks", recovers("a_flaky_node"))

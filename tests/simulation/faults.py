@@ -6,6 +6,7 @@ from safelaunch_agent.model import events
 from safelaunch_agent.model.ctl_messages import CtlRequest, Verb
 from safelaunch_agent.model.events import Signalled, Source
 from safelaunch_agent.model.outlook import Hold
+from simulation.outages import OUTAGES
 from simulation.rank_faults import RANK_FAULTS
 
 
@@ -21,6 +22,8 @@ def schedule(world):
         plan = [(time, random.choice([FAULTS, NODE_FAULTS])) for time, _ in plan]
         if random.random() < 0.3:
             plan = [(0, [a_flaky_node, bad_code]), *plan[1:]]
+        elif random.random() < 0.25:
+            plan = [(0, OUTAGES), *plan[1:]]
     names = []
     for time, kinds in plan:
         fault = random.choice(kinds)

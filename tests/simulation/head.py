@@ -95,7 +95,7 @@ class Head:
             Allocation(self) if world.random.random() < 0.15 and not world.recovers else None
         )
         self.exited = self.tick_is_due = False
-        self.verdict = None
+        self.verdict = self.concluded_at = None
         self.notices = []
         self.checks = set()  # the attempts that ran the check
         self.stopped_at = {}  # by attempt
@@ -137,7 +137,7 @@ class Head:
         if not self.running or self.host.defer(self.obey_ctl, request):
             return
         self.world.log(self, "hears", request)
-        if ctl_requests.refusal(request, self.phase):
+        if ctl_requests.refusal(request, self.phase, self.machine.is_paused):
             assert request.verb is not Verb.STOP, "a stop is refused"
             return
         if request.verb is Verb.RESTART:
@@ -168,14 +168,16 @@ class Head:
                 promises.store_is_killed(world)
                 world.after(world.moment(), self.store.end)
             case do.LookForCheckpoints():
-                world.after(world.moment(), self.handle, events.CheckpointsSeen(0))
+                world.after(
+                    world.moment(), self.handle, events.CheckpointsSeen(world.newest_checkpoint)
+                )
             case do.AddToHistory(entry):
                 self.history.append(entry)
                 if isinstance(entry, AttemptBegan):
                     recovery_promises.attempt_starts(world)
                     self.checks |= {state.attempt} if state.checking else set()
             case do.WriteReport(verdict):
-                self.verdict = verdict
+                self.verdict, self.concluded_at = verdict, world.now
                 promises.head_concludes(world, verdict)
                 if state.job.writes_report:
                     world.after(0.1, self.handle, events.ReportWritten())

@@ -5,7 +5,14 @@ import signal
 
 from safelaunch_agent.model import events
 from safelaunch_agent.model.outlook import Hold, Outlook
-from safelaunch_agent.model.rank_messages import Arrived, AsksForStop, CallsMade, Order, Returned
+from safelaunch_agent.model.rank_messages import (
+    Arrived,
+    AsksForStop,
+    CallsMade,
+    Order,
+    Returned,
+    ScriptError,
+)
 from simulation import promises
 
 # What it does about a stop signal. One that "saves" also has a handler for the warning.
@@ -68,6 +75,9 @@ class Rank:
     def finish(self):
         is_doomed = self.running and (self.host.is_flaky or self.number == self.world.bad_rank)
         if self.fails_check or (is_doomed and not self.checking):
+            self.crash(1)
+        elif self.running and not self.checking and self.world.fails_from_outside(self):
+            self.say(Returned(1, ScriptError("OSError", from_outside=True)))
             self.crash(1)
         elif self.running and (self.world.head.store.is_stopped or self.is_stranded):
             self.later(1, self.finish)

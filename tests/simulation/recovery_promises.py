@@ -1,6 +1,7 @@
 """What must hold under --recover, beside all the other promises."""
 
 from safelaunch_agent.model.job_history import AttemptBegan, AttemptEnded, bad_nodes
+from simulation import outages
 
 NODE_FAULTS = (
     *("a_drain", "a_lasting_cut", "the_agent_is_killed", "the_agent_and_guard_are_killed"),
@@ -29,6 +30,7 @@ def at_the_end(world):
     head = world.head
     if not world.is_calm or head.verdict is None:
         return
+    outages.at_the_end(world)
     verdict, bad = head.verdict, bad_nodes(head.history)
     attempts = sum(isinstance(each, AttemptBegan) and not each.checking for each in head.history)
     failed_check = any(rank.fails_check for rank in world.all_ranks)  # one is enough

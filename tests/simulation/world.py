@@ -62,6 +62,8 @@ class World:
         self.spares = pick([0, 1, 1, 2]) if self.recovers else 0
         self.restarts += 3 * self.recovers
         self.bad_rank = None  # it fails wherever it runs
+        self.fails_from_outside = lambda rank: False
+        self.newest_checkpoint = 0
         self.trainings = {}  # by attempt
         self.culprit = None  # the rank that holds the job for good, and since when
         self.suspended_at, self._suspended_for = None, 0.0

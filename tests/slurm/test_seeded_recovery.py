@@ -1,4 +1,4 @@
-"""--recover on seeded faults. `scripts/test-recovery` runs a hundred of each kind."""
+"""--recover on seeded faults. `scripts/test-recovery` runs many of each kind."""
 
 import os
 import random
@@ -10,7 +10,7 @@ from recovering import bad_nodes, finish, submit
 
 from harness import CASES, SAFELAUNCH, preloaded_torch, without_torch
 
-pytestmark = pytest.mark.parametrize("slurm", ["fragile, private"], indirect=True)
+on_three_nodes = pytest.mark.parametrize("slurm", ["three nodes"], indirect=True)
 
 FIRST_SEED, JOBS = int(os.environ.get("FIRST_SEED", 1)), int(os.environ.get("FAULT_JOBS", 1))
 seeded = pytest.mark.parametrize("seed", range(FIRST_SEED, FIRST_SEED + JOBS))
@@ -28,6 +28,7 @@ def undisturbed_weights(tmp_path_factory):
 @seeded
 @preloaded_torch
 @pytest.mark.long
+@pytest.mark.parametrize("slurm", ["fragile, private"], indirect=True)
 def test_a_lost_node_changes_no_weight(slurm, undisturbed_weights, seed):
     chance = random.Random(seed)
     node, fault = f"node0{chance.randint(1, 3)}", chance.choice(["kill", "cut", "down"])
@@ -62,6 +63,7 @@ FAILURES = [
 
 @seeded
 @without_torch
+@on_three_nodes
 def test_a_bad_node_is_told_from_bad_code(slurm, seed):
     chance = random.Random(seed)
     nodes, node, is_code = chance.choice([2, 3, 3]), f"node0{chance.randint(1, 2)}", seed % 2
@@ -88,3 +90,55 @@ def test_a_bad_node_is_told_from_bad_code(slurm, seed):
         run.expect(r"rank \d of 2 on node03")
         assert finish(slurm, run) == 0
         assert bad_nodes(slurm, run) == [node]
+
+
+SERVERS_ERRORS = [
+    "socket.create_connection(('127.0.0.1', 1))",
+    "raise TimeoutError('timed out')",
+    "raise ValueError('no batch') from ConnectionResetError()",
+    "raise __import__('urllib.error').error.HTTPError('', 503, 'busy', None, None)",
+    "raise RuntimeError('[gloo/transport/tcp/pair.cc:547] Connection closed by peer')",
+]
+STORAGES_ERRORS = [
+    "raise OSError(116, 'Stale file handle')",
+    "raise OSError(5, 'Input/output error')",
+    "raise RuntimeError('cannot save') from OSError(107, 'Transport endpoint is not connected')",
+]
+
+
+def run_to_the_end(slurm, chance, code):
+    """It finishes in its allocation, and neither a node nor the code is blamed on the way."""
+    nodes = chance.choice([2, 3])
+    print(f"{nodes} nodes; {code}")
+    run = submit(slurm, "--heartbeat-timeout=10", code=code, nodes=nodes)
+    assert finish(slurm, run) == 0
+    assert "in 1 allocation" in run.notices[-1] and "the code" not in run.output
+    assert "administrators" not in run.output and bad_nodes(slurm, run) == []
+    return run
+
+
+@seeded
+@without_torch
+@on_three_nodes
+def test_an_outage_is_blamed_on_nobody(slurm, seed):
+    """The server is back after so many attempts, since a busy machine would stretch a time."""
+    chance = random.Random(seed)
+    attempts = chance.choice([3, 3, 3, 4])
+    errors = chance.sample(SERVERS_ERRORS + STORAGES_ERRORS, chance.randint(1, 2))
+    who = chance.choice(["True", "rank == 0", "rank == 1", "node != 'node01'"])
+    fail = f"exec({errors!r}[restarts % {len(errors)}])"
+    run = run_to_the_end(slurm, chance, f"if restarts < {attempts} and {who}: {fail}")
+    assert f"after {attempts + 1} attempts" in run.notices[-1]
+
+
+@seeded
+@without_torch
+@on_three_nodes
+def test_flaky_storage_is_blamed_on_nobody(slurm, seed):
+    chance = random.Random(seed)
+    savers = chance.choice([[0], [1], [0, 1]])
+    unlucky = chance.choices(savers, k=chance.randint(4, 7))
+    save = "pathlib.Path('model.pt').write_text(str(restarts))"
+    fail = chance.choice(STORAGES_ERRORS)
+    run = run_to_the_end(slurm, chance, f"if {unlucky}[restarts:][:1] == [rank]: {save}; {fail}")
+    assert f"after {len(unlucky) + 1} attempts" in run.notices[-1]

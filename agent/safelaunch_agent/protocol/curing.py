@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from safelaunch_agent.model.incidents import Incident
+from safelaunch_agent.model.incidents import Cause, Incident
 from safelaunch_agent.model.job_history import Failure, Sign
 from safelaunch_agent.model.wording import counted, some_of
 from safelaunch_agent.protocol.bad_nodes import BadNodes
@@ -46,7 +46,7 @@ class Curing:
                 bad.send_away(member)
 
         if cure is Cure.STOP:
-            text = self._why_it_stops(finding, failure)
+            text = self._why_it_stops(cause, finding, failure)
         else:
             text = f"{self._act(cure, finding, nodes)}, since {finding.evidence}"
         if cure in (Cure.STOP, Cure.REQUEUE):
@@ -112,11 +112,13 @@ class Curing:
                 return self.for_want_of_nodes()
         return "restarting in place"
 
-    def _why_it_stops(self, finding: Finding, failure: Failure | None) -> str:
+    def _why_it_stops(self, cause: Incident, finding: Finding, failure: Failure | None) -> str:
         if finding.blame is Blame.NODE:
             return self.for_want_of_nodes()
         if finding.blame not in (Blame.CODE, Blame.OUTAGE):
             return f"stopping, since --max-restarts is {self._state.job.max_restarts}"
-        if failure and failure.sign in (Sign.SCRIPT_SAYS_STOP, Sign.OUTSIDE):
+        # A failed check, or the store's death, is not the script's doing.
+        is_unsigned = failure and failure.sign in (Sign.NONE, Sign.SCRIPT_BLAMES_NODE)
+        if not is_unsigned or cause.cause is Cause.STORE_DIED:
             return f"stopping, since {finding.evidence}"
         return f"stopping: it is the code or the data, since {finding.evidence}"

@@ -67,10 +67,10 @@ def failure_of(
 
 def _sign_of(cause: Incident, checking: bool, strikes_some: bool) -> Sign:
     """A victim is the root cause only if no rank has failed by itself, which leaves the network."""
-    from_outside = cause.from_outside or cause.cause in (*VICTIMS, Cause.STORE_DIED)
-    if from_outside and not (checking and strikes_some):
+    if (cause.from_outside or cause.cause in VICTIMS) and not (checking and strikes_some):
         return Sign.OUTSIDE
-    return Sign.FAILED_CHECK if checking or cause.cause is Cause.BAD_INPUT else Sign.NONE
+    failed_check = checking and cause.cause is not Cause.STORE_DIED
+    return Sign.FAILED_CHECK if failed_check or cause.cause is Cause.BAD_INPUT else Sign.NONE
 
 
 def _exited_with(code: int, nodes: Sequence[NodeRecord]) -> list[NodeRecord]:
