@@ -3,6 +3,7 @@
 import random
 
 import pytest
+from msgspec.structs import replace
 
 from safelaunch_agent.model.job_history import AttemptEnded, Failure, Sign
 from safelaunch_agent.recovery.blame import Blame, is_on_trial, judge
@@ -135,6 +136,12 @@ def test_faults_that_strike_at_random_never_stop_a_job_that_gets_on():
 )
 def test_an_outage_gets_a_quarter_of_an_hour_and_three_attempts(story, elapsed, is_over):
     assert (judge(list(failures(story, 2, elapsed))).blame is Blame.OUTAGE) == is_over
+
+
+@pytest.mark.parametrize(("size", "blame"), [(2, Blame.NOBODY), (3, Blame.NODE)])
+def test_a_broken_link_between_the_only_two_nodes_is_not_held_against_one(size, blame):
+    story = failures("xA1~ xA1~ xA0~ xA0~ xA0~ xA0~", size)
+    assert judge([replace(each, in_transport=True) for each in story]).blame is blame
 
 
 def test_the_pauses_grow_until_the_job_gets_on():

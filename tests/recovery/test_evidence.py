@@ -58,6 +58,10 @@ def test_who_has_failed(failure, nodes, sign):
     assert ("".join(failure.nodes), failure.sign) == (nodes, sign)
 
 
+def test_a_collectives_transport_is_told_from_a_ranks_own_connection():
+    assert sum_up(LINK, [LINK]).in_transport and not sum_up(AWAY, [AWAY]).in_transport
+
+
 def test_errors_are_the_same_by_their_type_and_line():
     def error(**fields):
         return sum_up(replace(RAISED, **fields)).error

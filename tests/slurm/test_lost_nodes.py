@@ -144,6 +144,7 @@ def test_the_one_node_that_had_joined_is_not_excluded_with_the_batch_host(slurm)
     run = submit(slurm, SOON, f"--agent-prefix=sh {late}", "--event-log-handler=console")
     run.expect("node joined.*node03")
     slurm.control("cut", "node01")
+    agent_on(slurm, "node03").kill()  # so that node02 requeues: a survivor clears only itself
     gate.write_text("")
     run.expect("rank 0 of 2 on node02")
     assert finish(slurm, run) == 0

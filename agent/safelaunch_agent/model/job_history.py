@@ -28,6 +28,7 @@ class Failure(Struct, frozen=True):
     progressed: bool  # since the failure before
     sign: Sign = Sign.NONE
     elapsed: float = 0.0  # seconds since the failure before, less any in SLURM's queue
+    in_transport: bool = False  # of a collective, so the fault may lie at the other end
 
 
 class Entry(Struct, frozen=True, kw_only=True, tag_field="entry", tag=True):

@@ -83,7 +83,9 @@ def is_on_trial(failures: Sequence[Failure], places: Mapping[str, int]) -> bool:
 def _judge_outage(failures: Sequence[Failure], all_stuck: Sequence[Failure]) -> Finding:
     stuck = _from_outside(all_stuck)
     node, places = _record_of_last_node(stuck[-ON_ONE_NODE_FROM_OUTSIDE:])
-    if node and len(places) == ON_ONE_NODE_FROM_OUTSIDE and len(set(places)) > 1:
+    stays = len(places) == ON_ONE_NODE_FROM_OUTSIDE and len(set(places)) > 1
+    # Of two nodes with a broken link between them, it may always be the same that finds out.
+    if node and stays and not (stuck[-1].in_transport and stuck[-1].size == 2):
         return _bad_node(node, places)
     lasted = sum(each.elapsed for each in all_stuck[all_stuck.index(stuck[0]) + 1 :])
     if lasted >= LONGEST_OUTAGE and len(stuck) >= SAME_ERRORS:  # one timeout may take that long

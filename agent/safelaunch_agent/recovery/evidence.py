@@ -9,6 +9,7 @@ from safelaunch_agent.model import gpu_faults
 from safelaunch_agent.model.incidents import EXIT_BAD_NODE, EXIT_DO_NOT_RESTART, Cause, Incident
 from safelaunch_agent.model.job_history import AttemptEnded, Failure, Sign
 from safelaunch_agent.model.node_snapshot import NodeSnapshot
+from safelaunch_agent.model.torch_errors import TRANSPORT_ERRORS
 
 OWN_FAULTS = (
     Cause.RANK_FAILED,
@@ -62,7 +63,8 @@ def failure_of(
     sign = next((each for each in signs if signs[each]), None)
     places = {node.name: node.node_rank for node in (signs[sign] if sign else failed)}
     sign = sign or _sign_of(cause, checking, strikes_some=0 < len(failed) < len(nodes))
-    return Failure(error, places, len(nodes), progressed, sign, elapsed)
+    in_transport = any(map(TRANSPORT_ERRORS.search, (first.what, *first.details)))
+    return Failure(error, places, len(nodes), progressed, sign, elapsed, in_transport)
 
 
 def _sign_of(cause: Incident, checking: bool, strikes_some: bool) -> Sign:
