@@ -97,7 +97,8 @@ def the_batch_host_is_cut_off(world, host):
     world.after(world.random.random() * 2, cut)
 
 
-OUTAGES = [an_outage, a_lasting_outage, flaky_storage, a_stale_mount, the_batch_host_is_cut_off]
+OUTAGES = [an_outage, a_lasting_outage, flaky_storage, a_stale_mount]
+OUTAGES += [the_batch_host_is_cut_off] * 2
 
 
 def at_the_end(world):

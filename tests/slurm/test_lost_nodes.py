@@ -1,6 +1,7 @@
 """--recover, when a node fails."""
 
 import json
+import os
 import signal
 
 import pytest
@@ -140,11 +141,13 @@ def test_the_survivors_of_the_batch_host_have_the_job_requeued(slurm, fault):
 def test_the_one_node_that_had_joined_is_not_excluded_with_the_batch_host(slurm):
     gate = slurm.lab.gate()
     is_late = '[ "$SLURMD_NODENAME$SLURM_RESTART_COUNT" = node02 ]'
-    late = slurm.lab.script(f'{is_late} && cat {gate}; exec "$@"', "late")
+    note_pid = "echo $$ >pid-$SLURMD_NODENAME"
+    late = slurm.lab.script(f'{note_pid}; {is_late} && cat {gate}; exec "$@"', "late")
     run = submit(slurm, SOON, f"--agent-prefix=sh {late}", "--event-log-handler=console")
     run.expect("node joined.*node03")
     slurm.control("cut", "node01")
-    agent_on(slurm, "node03").kill()  # so that node02 requeues: a survivor clears only itself
+    # So that it is node02 that has the job requeued: a survivor clears itself in any case.
+    os.kill(int((slurm.lab.folder / "pid-node03").read_text()), signal.SIGKILL)
     gate.write_text("")
     run.expect("rank 0 of 2 on node02")
     assert finish(slurm, run) == 0

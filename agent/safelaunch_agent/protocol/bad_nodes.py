@@ -60,10 +60,13 @@ class BadNodes:
         state.absent = self.missing & self.reasons.keys()
         for name in state.absent:
             state.last_loss = state.last_loss or Incident(Cause.NODE_LOST, name, self.reasons[name])
-        # A head that hears no other host may be the one that is cut off. A survivor would then
-        # find its judgements in the history, and have the job requeued without healthy nodes.
-        if any(each.node.name != self._terms.batch_host for each in self._in_touch()):
+        if not self.may_be_cut_off:
             self.record()
+
+    @property
+    def may_be_cut_off(self) -> bool:
+        """A survivor would then find the head's judgements, and requeue without healthy nodes."""
+        return all(each.node.name == self._terms.batch_host for each in self._in_touch())
 
     @property
     def missing(self) -> set[str]:

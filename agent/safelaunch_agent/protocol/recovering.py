@@ -158,7 +158,9 @@ class Recovering:
         if cause.cause is Cause.JOIN_TIMEOUT:
             if 2 * len(bad.missing) > len(self._terms.nodes):  # other nodes would fare no better
                 return cause
-            bad.reasons = dict.fromkeys(sorted(bad.missing), "its agent never joined") | bad.reasons
+            if not bad.may_be_cut_off or len(self._terms.nodes) <= 2:  # a survivor clears itself
+                missing = dict.fromkeys(sorted(bad.missing), "its agent never joined")
+                bad.reasons = missing | bad.reasons
         bad.record()
         cure = self.curing.for_want_of_nodes("running step" if self._step_failed else "spare")
         return replace(cause, details=(*cause.details, cure))
