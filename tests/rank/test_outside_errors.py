@@ -11,7 +11,6 @@ import urllib.error
 
 import pytest
 
-from safelaunch_agent.diagnosis.failures.native_errors import find_fatal_error
 from safelaunch_agent.diagnosis.failures.printed_errors import find_last_error
 from safelaunch_agent.rank.ending.errors import summarise
 
@@ -114,15 +113,6 @@ def test_a_group_is_looked_into(member):
     inner = raised(ExceptionGroup("reads", [raised(ValueError()), raised(member)]))  # noqa: F821
     group = raised(ExceptionGroup("tasks", [inner]))  # noqa: F821
     assert is_from_outside(group) == isinstance(member, OSError)
-
-
-@pytest.mark.parametrize(
-    ("words", "expected"),
-    [("NCCL error: unhandled system error", True), ("CUDA error: device-side assert", False)],
-)
-def test_so_are_the_last_words_of_nccls_watchdog(words, expected):
-    stderr = f"Process group watchdog thread terminated with exception: {words}\n"
-    assert find_fatal_error(stderr, -6).from_outside == expected
 
 
 def test_an_error_in_a_loaders_worker_keeps_its_origin(lab):

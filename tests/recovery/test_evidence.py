@@ -23,7 +23,7 @@ LOST_PEER = Incident(Cause.LOST_PEER, "b", "RuntimeError: Connection reset", ran
 ECC = replace(ALSO_RAISED, what="CUDA error: uncorrectable ECC", gpu_fault=GpuFault.FAULTY_MEMORY)
 AWAY = replace(RAISED, what="TimeoutError", from_outside=True)
 STORE_DIED = Incident(Cause.STORE_DIED, "a", "the store's process ended")
-LINK = replace(RAISED, what="DistBackendError: NET/IB : Got completion with error 12")
+LINK = replace(RAISED, what="NET/IB : Got completion", gpu_fault=GpuFault.NETWORK_LINK)
 
 
 def sum_up(cause, on_a=(), on_b=(), broken_gpu="", checking=False):

@@ -136,6 +136,10 @@ def is_nodes_fault(fault: GpuFault | None) -> bool:
     return fault is not None and KNOWN[fault].proves_node_broken
 
 
+def is_networks_fault(fault: GpuFault | None) -> bool:
+    return fault in (GpuFault.NETWORK_LINK, GpuFault.SYSTEM_CALL)
+
+
 def telling_line(text: str) -> str:
     """The line that names the fault, which torch often puts far below its first."""
     found = next(filter(None, (re.search(each.pattern, text) for each in KNOWN.values())), None)

@@ -1,8 +1,8 @@
 """Tells an error that came from outside the script, and so may pass, from the script's own.
 
-It goes by an exception's type and its number, and never by a phrase, which a script's own error
-may have too. Types are known by name, so that no library has to be imported, and so that the same
-rule serves an exception that is left only as a printed traceback.
+It goes by an exception's type and number, since a script's own error may have any words. Only torch
+leaves no choice but to read its message. Types are known by name, so that no library has to be
+imported, and so that the same rule serves an exception that is left only as a printed traceback.
 """
 
 import errno
@@ -10,7 +10,11 @@ import re
 from collections.abc import Iterable
 
 from safelaunch_agent.model.incidents import Cause
-from safelaunch_agent.model.torch_errors import is_io_error, kind_of_error
+from safelaunch_agent.model.torch_errors import (
+    GLOOS_TRANSPORT_ERRORS,
+    STORAGE_ERRORS,
+    kind_of_error,
+)
 
 TYPES = re.compile(
     r"(Connect|Connection(Refused|Reset|Aborted)?|Disconnected|BrokenPipe|IncompleteRead|Transport"
@@ -29,6 +33,9 @@ HTTP_TYPES = re.compile(r"(HTTP|HTTPStatus|Response|Client|Server)Error$")
 HTTP_STATUS = re.compile(r"(?<![^ '(])[45]\d\d\b(?!-)|\((SlowDown|InternalError|ServiceUnav\w+)\)")
 ASKS_FOR_PATIENCE = ("408", "429")
 
+TORCHS_TYPES = ("RuntimeError", "torch.")
+TORCHS_WORDS = (GLOOS_TRANSPORT_ERRORS, STORAGE_ERRORS)
+
 # A traceback's innermost frame, and the exception's line below it.
 RAISED = re.compile(r'^  File "(.*)", line .*\n(?:   .*\n)*([\w.]+)(.*)', re.MULTILINE)
 GROUPS_MARGIN = re.compile(r"^ *\| ", re.MULTILINE)
@@ -44,7 +51,7 @@ def is_from_outside(types: Iterable[str], line: str, raised_in: str) -> bool:
     return (
         any(TYPES.search(each) or (is_busy and HTTP_TYPES.search(each)) for each in types)
         or (number is not None and int(number[1] or number[2]) in ERRNOS)
-        or is_io_error(line)
+        or (line.startswith(TORCHS_TYPES) and any(each.search(line) for each in TORCHS_WORDS))
     )
 
 

@@ -20,19 +20,14 @@ TIMEOUT_ERRORS = re.compile(
     re.DOTALL,
 )
 
-# The network or the storage has failed. torch raises these with the types of its other errors.
-TRANSPORT_ERRORS = re.compile(
+# The network or the storage has failed. torch raises these as a bare RuntimeError.
+GLOOS_TRANSPORT_ERRORS = re.compile(
     r"gloo/transport.*(refused|unreachable|No route|timed out|[Cc]onnect timeout)|connectFullMesh"
-    r"|ncclSystemError|unhandled system error|NET/IB.*Got (completion|CQE with error|async)"
 )
 STORAGE_ERRORS = re.compile(
     r"PytorchStreamWriter failed writing|DataLoader timed out after"
     r"|open file failed with strerror: (Stale file|Input/output|Transport endpoint)"
 )
-
-
-def is_io_error(text: str) -> bool:
-    return bool(TRANSPORT_ERRORS.search(text) or STORAGE_ERRORS.search(text))
 
 
 def kind_of_error(text: str) -> Cause:

@@ -9,7 +9,7 @@ from safelaunch_agent.model import gpu_faults
 from safelaunch_agent.model.incidents import EXIT_BAD_NODE, EXIT_DO_NOT_RESTART, Cause, Incident
 from safelaunch_agent.model.job_history import AttemptEnded, Failure, Sign
 from safelaunch_agent.model.node_snapshot import NodeSnapshot
-from safelaunch_agent.model.torch_errors import TRANSPORT_ERRORS
+from safelaunch_agent.model.torch_errors import GLOOS_TRANSPORT_ERRORS
 
 OWN_FAULTS = (
     Cause.RANK_FAILED,
@@ -63,8 +63,12 @@ def failure_of(
     sign = next((each for each in signs if signs[each]), None)
     places = {node.name: node.node_rank for node in (signs[sign] if sign else failed)}
     sign = sign or _sign_of(cause, checking, strikes_some=0 < len(failed) < len(nodes))
-    in_transport = any(map(TRANSPORT_ERRORS.search, (first.what, *first.details)))
-    return Failure(error, places, len(nodes), progressed, sign, elapsed, in_transport)
+    return Failure(error, places, len(nodes), progressed, sign, elapsed, _is_in_transport(first))
+
+
+def _is_in_transport(incident: Incident) -> bool:
+    in_gloo = any(map(GLOOS_TRANSPORT_ERRORS.search, (incident.what, *incident.details)))
+    return in_gloo or gpu_faults.is_networks_fault(incident.gpu_fault)
 
 
 def _sign_of(cause: Incident, checking: bool, strikes_some: bool) -> Sign:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from safelaunch_agent.model import gpu_faults
 from safelaunch_agent.model.incidents import Cause, Incident
 from safelaunch_agent.model.messages import Interruption, RankEnd
 from safelaunch_agent.model.rank_messages import ScriptError
@@ -39,6 +40,11 @@ def failure_of(rank: RankState) -> Incident | None:
         )
     if cause is Cause.RANK_FAILED and rank.signals_sent - {signal.SIGKILL}:
         cause = Cause.FAILED_WHILE_STOPPING
+    from_outside = (
+        error.from_outside
+        or native.from_outside  # a script may log its error, and only later exit with a bare code
+        or gpu_faults.is_networks_fault(error.gpu_fault)
+    )
     return Incident(
         cause,
         rank.host,
@@ -48,9 +54,7 @@ def failure_of(rank: RankState) -> Incident | None:
         gpu_fault=error.gpu_fault,
         frames=users_frames(error.frames),
         details=details,
-        # A script may log its error, and only later exit with a bare code.
-        from_outside=cause is not Cause.OUT_OF_MEMORY
-        and (error.from_outside or native.from_outside),
+        from_outside=from_outside and cause is not Cause.OUT_OF_MEMORY,
     )
 
 
