@@ -11,6 +11,7 @@ import urllib.error
 
 import pytest
 
+from harness import without_torch
 from safelaunch_agent.diagnosis.failures.printed_errors import find_last_error
 from safelaunch_agent.rank.ending.errors import summarise
 
@@ -113,6 +114,22 @@ def test_a_group_is_looked_into(member):
     inner = raised(ExceptionGroup("reads", [raised(ValueError()), raised(member)]))  # noqa: F821
     group = raised(ExceptionGroup("tasks", [inner]))  # noqa: F821
     assert is_from_outside(group) == isinstance(member, OSError)
+
+
+@without_torch
+@pytest.mark.parametrize(("error", "may_pass"), [("TimeoutError", True), ("KeyError", False)])
+def test_an_error_that_is_logged_before_a_bare_exit_counts(lab, error, may_pass):
+    script = lab.script(f"""
+        import logging, sys
+        try:
+            raise {error}
+        except Exception:
+            logging.exception("failed")
+        sys.exit(1)
+    """)
+    run = lab.launch(script)
+    assert run.finish() == 1 and "exited with code 1" in run.notices[-1]
+    assert ("if the fault is transient" in run.output) == may_pass
 
 
 def test_an_error_in_a_loaders_worker_keeps_its_origin(lab):

@@ -18,7 +18,7 @@ from safelaunch_agent.model.launch_error import LaunchError
 from safelaunch_agent.model.messages import LeftFile
 from safelaunch_agent.model.rank_messages import ScriptError
 from safelaunch_agent.model.timeouts import Timeouts
-from safelaunch_agent.model.wording import exit_code
+from safelaunch_agent.model.wording import describe_end, exit_code
 from safelaunch_agent.output.console import Console
 from safelaunch_agent.output.logs import Logs
 from safelaunch_agent.probes import process_tree, stack_dumps
@@ -145,9 +145,12 @@ class Attempt:
         error = find_fatal_error(stderr, returncode)
         if returncode > 0:
             error = error or rank.pythons.cause_of(returncode, clock.now())
-        if error or crashed or rank.pythons.has_heard_an_end or rank.signal_received:
+        if error or crashed or rank.signal_received:
             return error
         silence = self._logs.silence_of_stderr(rank.local_rank)
         if rank.progressed_after > clock.now() - silence:  # it has trained on since
             return None
-        return printed_errors.find_last_error(stderr, silence, returncode)
+        printed = printed_errors.find_last_error(stderr, silence, returncode)
+        if printed and rank.pythons.has_heard_an_end:  # it may have logged why, and then exited
+            return ScriptError(describe_end(returncode), from_outside=printed.from_outside)
+        return printed
