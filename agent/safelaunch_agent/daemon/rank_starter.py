@@ -85,6 +85,7 @@ class RankStarter:
                 spec.cpus[rank.local_rank] if spec.cpus else None,
                 shares_console=config.console is not None,
                 fresh=placement.checking,
+                begins_attempt=rank.local_rank == 0,
                 descriptor_limit=self._descriptor_limit,
                 script_arguments=len(command.arguments) - 1,
             )

@@ -10,12 +10,13 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable
 from typing import Any
 
+from safelaunch_agent.model.wording import printable
 from safelaunch_agent.process import guard_messages as messages
-from safelaunch_agent.process import preloading, store_process
+from safelaunch_agent.process import store_process
 from safelaunch_agent.process.guard_process import GuardProcess, become_rank
+from safelaunch_agent.process.preload.loading import Preloaded, Refusal
 from safelaunch_agent.rank.startup import parts  # noqa: F401  # or each fork would import it
 from safelaunch_agent.system import linux
 
@@ -29,10 +30,14 @@ class ForkingGuard(GuardProcess):
         # A subprocess that a module starts must not hold these open.
         for descriptor in (self._config.console_fd, self._config.lifeline_fd):
             os.set_inheritable(descriptor, False)
+        linux.adopt_orphans()  # or a daemon that a module starts would go unseen
+        self._unfit: str | None = None  # why this attempt's ranks cannot be forks
+        with contextlib.suppress(OSError):
+            self._working_folder = os.getcwd()
         try:
-            self._reseed: Callable[[], None] = preloading.load(self._config.preload)
-        except preloading.Refusal as refusal:
-            self._link.send(messages.Loaded(str(refusal)))
+            self._preloaded = Preloaded(self._config.preload)
+        except Refusal as refusal:
+            self._link.send(messages.Loaded(printable(str(refusal))))
             os._exit(1)
         # Not `gc.freeze()`: forks would exit sooner, but leave `__main__`'s files unflushed.
         watched = (signal.SIGCHLD, *linux.TREE_SIGNALS)
@@ -42,7 +47,7 @@ class ForkingGuard(GuardProcess):
     def _start(self, request: messages.Spawn | messages.ForkStore, descriptors: list[int]) -> int:
         if isinstance(request, messages.ForkStore):
             return self._fork_store(request, descriptors)
-        if request.fresh:
+        if request.fresh or not self._may_fork(request):
             return super()._start(request, descriptors)
         guard = os.getpid()
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, linux.TREE_SIGNALS)
@@ -55,6 +60,13 @@ class ForkingGuard(GuardProcess):
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         raise _IsRank
 
+    def _may_fork(self, request: messages.Spawn) -> bool:
+        if request.begins_attempt:
+            self._unfit = self._preloaded.unfit_for_attempt(request)
+        if reason := self._unfit or self._preloaded.unfit_for_rank(request):
+            self._link.send(messages.NotForked(printable(reason)))
+        return not reason
+
     def _become_rank(self, request: messages.Spawn, streams: list[int], guard: int) -> None:
         try:
             become_rank(request, guard)
@@ -62,11 +74,10 @@ class ForkingGuard(GuardProcess):
             for target, stream in enumerate(streams, 1):
                 os.dup2(stream, target)
                 os.close(stream)
-            os.environb.update(request.environment)
             sys.orig_argv = list(map(os.fsdecode, request.argv))
             if count := request.script_arguments:
                 sys.argv[-count:] = sys.orig_argv[-count:]
-            self._reseed()
+            self._preloaded.make_own(request)
             # Before Python 3.13 a fork's main thread keeps the id of its parent's.
             vars(threading.main_thread())["_native_id"] = os.getpid()
         except Exception:  # it must never go on as a second guard

@@ -1,6 +1,7 @@
 """The agent's handle on its guard."""
 
 import asyncio
+import functools
 import os
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -41,6 +42,7 @@ class Guard:
         self.keeps_descendants = keeps_descendants
         self.forks = preload is not None
         self._post = post
+        self._warn = functools.cache(say)  # once for each reason, and not for each rank
         self._exit_handlers: dict[int, ExitHandler] = {}
         self._spawning: deque[tuple[asyncio.Future[messages.Spawned], ExitHandler | None]] = deque()
         self.childless = asyncio.Event()
@@ -121,6 +123,8 @@ class Guard:
                 self.loaded.set()
                 if error:
                     self._refuse(error)
+            case messages.NotForked(reason):
+                self._warn(f"warning: the ranks on {HOST} start without --preload, since {reason}")
             case messages.Spawned():
                 self._finish_spawning(notice)
             case messages.Exited(pid, returncode):

@@ -13,6 +13,7 @@ class Spawn(Struct, tag=True):
     cpus: frozenset[int] | None
     shares_console: bool
     fresh: bool  # even under `--preload`
+    begins_attempt: bool
     descriptor_limit: int
     script_arguments: int  # how many of `argv`, from its end, are the script's own
 
@@ -62,6 +63,12 @@ class Loaded(Struct, tag=True):
     error: str = ""
 
 
+class NotForked(Struct, tag=True):
+    """A fork would not have got what its own import gives it."""
+
+    reason: str
+
+
 class Exited(Struct, tag=True):
     pid: int
     returncode: int
@@ -76,4 +83,4 @@ class GotSignal(Struct, tag=True):
 
 
 GuardRequest = Spawn | ForkStore | HeadAddress | StillHere | CleanExit
-GuardNotice = Loaded | Spawned | Exited | Childless | GotSignal
+GuardNotice = Loaded | NotForked | Spawned | Exited | Childless | GotSignal

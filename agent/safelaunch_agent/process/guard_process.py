@@ -28,6 +28,9 @@ class GuardProcess:
         self._ranks: dict[int, subprocess.Popen[bytes] | None] = {}
         self._head_address: messages.HeadAddress | None = None
         self._lease: Lease | None = None
+        # Kept from the start, since the modules of `--preload` may change ours.
+        self._variables = dict(os.environb)
+        self._working_folder: str | None = None
         self._signals, self._wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
 
     def serve(self) -> None:
@@ -85,7 +88,8 @@ class GuardProcess:
         guard = os.getpid()
         rank = subprocess.Popen(
             request.argv,
-            env={**os.environb, **request.environment},
+            env=self._variables | request.environment,
+            cwd=self._working_folder,
             stdout=descriptors[0],
             stderr=descriptors[1],
             pass_fds=[self._config.console_fd] if request.shares_console else [],

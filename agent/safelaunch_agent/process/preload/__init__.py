@@ -1,0 +1,6 @@
+"""Makes sure that under `--preload` a fork gets what its own import would have given it.
+
+That holds if the import leaves nothing but memory (`leftovers`), and takes in nothing that is
+different for the rank (`inputs`, `chance`, `prologue`). What we know at the import to be wrong for
+every rank gets the module refused. What shows only when a rank is due has it started afresh.
+"""
