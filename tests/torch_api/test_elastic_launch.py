@@ -18,13 +18,13 @@ import safelaunch
 
 def config(ranks=2, **more):
     meeting = {"rdzv_backend": "c10d", "rdzv_endpoint": "localhost:0", "run_id": "test"}
-    return LaunchConfig(1, 1, ranks, max_restarts=0, **meeting, **more)
+    return LaunchConfig(1, 1, ranks, **meeting | {"max_restarts": 0} | more)
 """
 
 
-def call(lab, body):
+def call(lab, body, *flags):
     script = lab.script(HEADER + textwrap.dedent(body))
-    return script, lab.command(sys.executable, script)
+    return script, lab.command(sys.executable, *flags, script)
 
 
 def test_it_returns_what_torchs_does_and_leaves_the_caller_alone(lab):
@@ -58,6 +58,55 @@ def test_it_returns_what_torchs_does_and_leaves_the_caller_alone(lab):
     )
     assert run.finish() == 0 and run.notices == []
     assert "returned {0: (3.0, 'rank 0'), 1: (3.0, 'rank 1')}" in run.output
+
+
+def test_values_come_only_from_the_attempt_that_succeeded(lab):
+    lab.gate()
+    _, run = call(
+        lab,
+        """
+        def train():
+            if os.environ["TORCHELASTIC_RESTART_COUNT"] == "1":
+                return sys.exit(0) if os.environ["RANK"] == "0" else "good"
+            if os.environ["RANK"] == "0":
+                atexit.register(lambda: open("gate", "w").close())
+                return "of the failed attempt"
+            open("gate").read()
+            raise ValueError
+
+        import atexit
+        launch = safelaunch.elastic_launch(config(max_restarts=1, start_method="fork"), train)
+        print("returned", launch())
+    """,
+    )
+    assert run.finish() == 0 and "returned {0: None, 1: 'good'}" in run.lines
+
+
+@pytest.mark.parametrize(
+    ("method", "flags"),
+    [
+        ("spawn", "-B -b -W error::BytesWarning -X utf8 -X faulthandler"),  # -O would compile torch
+        pytest.param("fork", "-O -W ignore -X dev -X own=$1", marks=pytest.mark.long),
+        pytest.param("spawn", "-I -OO", marks=pytest.mark.long),
+    ],
+)
+def test_the_ranks_get_the_callers_flags_as_under_torch(lab, method, flags):
+    _, run = call(
+        lab,
+        f"""
+        def flags():
+            return tuple(sys.flags), sorted(sys.warnoptions), sys._xoptions, __debug__
+
+        if __name__ == "__main__":
+            own = config(1, start_method="{method}", logs_specs=DefaultLogsSpecs("logs"))
+            for launch in (safelaunch.elastic_launch, elastic_launch):
+                print("flags", launch(own, flags)())
+    """,
+        *flags.split(),
+    )
+    assert run.finish() == 0
+    ours, torchs = run.expect("(?m)^flags (.*)")
+    assert ours == torchs
 
 
 @pytest.mark.long

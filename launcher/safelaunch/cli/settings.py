@@ -1,6 +1,7 @@
 """Checks the options and resolves them into a `JobSpec`."""
 
 import importlib.util
+import itertools
 import math
 import os
 import re
@@ -46,7 +47,10 @@ def command(options: Options, legacy: bool) -> Command:
         return Command((script,), tuple(arguments), is_python=False, script=None)
     python = os.environ.get("PYTHON_EXEC", sys.executable)
     if options.module:
-        return Command((python, "-u", "-m"), (script, *arguments), is_python=True, script=None)
+        # No module's name begins with a dash, so such words are for Python itself.
+        flags = tuple(itertools.takewhile(lambda word: word[:1] == "-", options.command[:-1]))
+        words = (script, *arguments)[len(flags) :]
+        return Command((python, "-u", *flags, "-m"), words, is_python=True, script=None)
     # Another interpreter may be a wrapper that enters a container, with files of its own.
     file = file if python == sys.executable else None
     return Command((python, "-u"), (script, *arguments), is_python=True, script=file)
@@ -168,6 +172,8 @@ def _modules_to_preload(options: Options, command: Command) -> tuple[str, ...]:
             raise LaunchError(f"--preload: {name!r} is no module's name; try --preload torch")
     if modules and (not command.is_python or "$" in command.arguments[0]):
         raise LaunchError("--preload needs one Python script for all ranks; drop it")
+    if modules and {"-I", "-E"} & set(command.program):
+        raise LaunchError("--preload cannot reach a Python that has -I or -E; drop it")
     if modules and options.no_instrument:
         raise LaunchError("--preload runs our code in the ranks; drop it, or --no-instrument")
     return modules

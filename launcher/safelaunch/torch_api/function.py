@@ -3,11 +3,14 @@
 The ranks are no children of the caller, so they cannot be forks of it, or inherit its queues.
 """
 
+import contextlib
 import marshal
 import multiprocessing.spawn
 import os
 import pickle
+import subprocess
 import sys
+import uuid
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from string import Template
@@ -52,6 +55,17 @@ def store(folder: Path, function: Callable[..., Any], args: Sequence[Any], metho
             ) from None
 
 
+def python_flags(method: str) -> list[str]:
+    """Those that multiprocessing gives a process that it spawns. A fork has every `-X` option."""
+    flags = []
+    words = iter(subprocess._args_from_interpreter_flags())  # type: ignore[attr-defined]
+    for word in words:
+        flags.append(word + next(words) if word == "-X" else word)
+    for name, value in sys._xoptions.items() if method == "fork" else ():
+        flags.append(f"-X{name}" if value is True else f"-X{name}={value}")
+    return [each for each in flags if each != "-S"]  # with which a rank would not find us
+
+
 def values(folder: Path, ranks: Iterable[int]) -> dict[int, Any]:
     """None for a rank that has called `sys.exit(0)`."""
     files = {rank: _value_file(folder, rank) for rank in ranks}
@@ -64,6 +78,7 @@ def values(folder: Path, ranks: Iterable[int]) -> dict[int, Any]:
 def run_in_rank() -> None:
     global _is_importing_main
     folder, local_rank, rank = Path(sys.argv[1]), sys.argv[2], int(os.environ["RANK"])
+    value_file = _replace_earlier_attempts(_value_file(folder, rank))
     with open(folder / CALL, "rb") as file:
         _is_importing_main = True
         multiprocessing.spawn.prepare(pickle.load(file))
@@ -73,7 +88,17 @@ def run_in_rank() -> None:
         Template(each).safe_substitute(local_rank=local_rank) if type(each) is str else each
         for each in args
     ]
-    _value_file(folder, rank).write_bytes(cloudpickle.dumps(function(*args)))
+    value_file.write_bytes(cloudpickle.dumps(function(*args)))
+
+
+def _replace_earlier_attempts(link: Path) -> Path:
+    """Points it to a file that is this process's alone, so that no late writer can reach it."""
+    own = link.with_name(f"{link.name}-{uuid.uuid4().hex}")
+    with contextlib.suppress(FileNotFoundError):
+        link.resolve().unlink()  # a value may be large
+    link.unlink(missing_ok=True)
+    link.symlink_to(own.name)
+    return own
 
 
 def _value_file(folder: Path, rank: int) -> Path:

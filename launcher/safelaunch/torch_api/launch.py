@@ -54,7 +54,8 @@ def launch(
             from safelaunch.torch_api import function
 
             function.store(folder, entrypoint, args, config.start_method)
-            words += ["--module", "safelaunch.torch_api", str(folder), "${local_rank}"]
+            words += ["--module", "--", *function.python_flags(config.start_method)]
+            words += ["safelaunch.torch_api", str(folder), "${local_rank}"]
         file = folder / "outcome"
         kept = {key: value for key, value in variables.items() if key not in IN_THE_CONFIG}
         stop_signals = getattr(config, "signals_to_handle", Options.signals_to_handle)
