@@ -1,5 +1,6 @@
 """What ranks print reaches its reader whole and at once, and no reader can harm the job."""
 
+import collections
 import contextlib
 import fcntl
 import json
@@ -14,6 +15,7 @@ import subprocess
 import termios
 from pathlib import Path
 
+import psutil
 import pytest
 
 from harness import CASES, PATIENCE, free_port, fresh_torch, preloaded_torch, without_torch
@@ -316,3 +318,66 @@ def test_the_metrics_file_ends_with_the_exit_code(lab):
     values = {each.labels.get("phase", each.name): each.value for each in samples}
     assert values["finished"] == values["safelaunch_restarts"] == 1
     assert (values["running"], values["safelaunch_exit_code"]) == (0, 7)
+
+
+@pytest.mark.parametrize(("length", "lines"), [(10_000, 300), (1_500_000, 2)])
+@pytest.mark.parametrize("tee", ["0", "3"])
+def test_long_lines_of_a_local_cluster_do_not_mix(lab, length, lines, tee):
+    lab.allow_any_time("output.relay.HOLD")
+    script = lab.script(f"""
+        import os
+        rank = int(os.environ["RANK"])
+        open(f"gate{{rank % 2}}", "rw"[rank // 2]).close()
+        for _ in range({lines}):
+            print(str(rank) * {length})
+    """)
+    lab.gate("gate0"), lab.gate("gate1")
+    source, sink = os.pipe()
+    size = "--nnodes=2", "--nproc-per-node=2"
+    run = lab.launch("--local-cluster", *size, f"--tee={tee}", script, stdout=sink)
+    os.close(sink)
+    with open(source) as reader:
+        texts = (re.sub(r"^\[default\d\]:", "", line[:-1]) for line in reader)
+        found = collections.Counter((len(text), *set(text)) for text in texts)
+    assert run.finish() == 0
+    assert found == {(length, rank): lines for rank in "0123"}
+
+
+def test_a_line_of_a_local_cluster_does_not_continue_another_nodes(lab):
+    first, second = lab.gate("gate0"), lab.gate("gate1")
+    script = lab.script("""
+        import os
+        if (rank := os.environ["RANK"]) == "0":
+            print(end="working...")
+        print(open(f"gate{rank}").read())
+    """)
+    run = lab.launch("--local-cluster", "--nnodes=2", "--tee=3", script)
+    run.expect("working")
+    second.write_text("news")
+    run.expect("news")
+    first.write_text("done")
+    assert run.finish() == 0
+    assert run.lines == ["[default0]:working...", "[default0]:news", "[default0]:done"]
+
+
+@pytest.mark.parametrize("number", [signal.SIGSTOP, signal.SIGKILL], ids=["frozen", "killed"])
+def test_an_agent_that_is_lost_in_the_middle_of_a_line_holds_up_no_other(lab, number):
+    script = lab.script("""
+        import os, psutil, time
+        if os.environ["RANK"] == "1":
+            print(psutil.Process().parent().ppid(), "x" * 500_000)
+        time.sleep(600)
+    """)
+    source, sink = os.pipe()
+    options = "--local-cluster", "--nnodes=2", "--heartbeat-timeout=3"
+    command = "sh", "-c", 'exec "$@" 2>&1', "sh", lab.safelaunch, *options, script
+    run = lab.command(*command, stdout=sink)
+    os.close(sink)
+    with open(source, "rb") as reader:
+        agent = psutil.Process(int(reader.read1(16).split()[0]))
+        agent.send_signal(number)
+        assert any(b"root cause" in line for line in reader)
+        with contextlib.suppress(psutil.NoSuchProcess):
+            agent.kill()
+        reader.read()
+    assert run.finish() != 0

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 
 from safelaunch_agent.model.wording import printable
+from safelaunch_agent.output import turns
 from safelaunch_agent.system.linux import HOST
 
 MOST_QUEUED_NOTICES = 1000
@@ -54,21 +55,22 @@ class Screen:
         self.descriptor = descriptor
         self.is_terminal = os.isatty(descriptor)
         self._on_loss: Callable[[OSError], None] | None = on_loss
-        self._lock = threading.Lock()
-        self._mid_line = False
-        self._last_author: object = None
+        self.turns = turns.at_stdout if descriptor == 1 else turns.at_stderr
 
     def show(self, author: object, prefix: bytes, data: bytes) -> bool:
         """May block for as long as the reader likes. False if the reader has closed its end."""
-        with self._lock:
-            continues = self._mid_line and self._last_author is author
-            parts = [b"\n"] if self._mid_line and not continues else []
+        own = hash((author and os.getpid(), id(author)))  # those without one are all the same
+        with self.turns.take():
+            unfinished = self.turns.author
+            continues = unfinished.value == own
+            parts = [] if continues or unfinished.value == turns.NOBODY else [b"\n"]
             for line in data.splitlines(keepends=True) if prefix else [data]:
                 parts.append(line if continues or line == b"\r" else prefix + line)
                 continues = False
-            self._mid_line, self._last_author = not data.endswith(b"\n"), author
+            unfinished.value = own  # also if this process is lost before it has written all
             try:
                 write_all(self.descriptor, b"".join(parts))
+                unfinished.value = turns.NOBODY if data.endswith(b"\n") else own
             except BrokenPipeError:
                 return False
             except OSError as error:

@@ -2,7 +2,7 @@
 
 Under `-u` each piece of a `print` is a write of its own, so ranks that shared a descriptor would
 mix their lines. Here the start of a line waits for its end, though only for a moment, so that
-prompts and progress bars still show.
+prompts and progress bars still show. A line that is too long to hold keeps the screen instead.
 """
 
 import contextlib
@@ -21,6 +21,7 @@ from safelaunch_agent.output.log_files import LogFile
 
 HOLD = 0.2
 LARGEST_PIPE = LONGEST_HELD = 2**20
+BULK = 1024  # no prompt or progress bar grows by as much at once
 TAIL = 65536  # torch follows its message with several C++ stacks
 RESIZE_POLL = 1.0
 USUAL_WRITE = 0.1
@@ -45,6 +46,7 @@ class Relay(threading.Thread):
         self._held = bytearray()
         self._held_until = 0.0
         self._mid_line = False
+        self._turn: contextlib.ExitStack | None = None  # while a long line keeps the screen
         self._finishing = self._leaves_writers = False
         self._writing_since = math.inf
 
@@ -82,6 +84,7 @@ class Relay(threading.Thread):
             if not self._show(data, is_last) and not self._logs:
                 is_last, self._leaves_writers = True, False
             self._writing_since = math.inf
+        self._end_turn()
         if self._leaves_writers and not self._ended:
             self._hand_over()
         with self._lock:
@@ -99,7 +102,7 @@ class Relay(threading.Thread):
         if self._terminal is not None:
             terminals.copy_size(self._terminal, self._source)
             timeout = 1000 * RESIZE_POLL
-        if self._held:
+        if self._held or self._turn:
             timeout = 1000 * max(self._held_until - time.monotonic(), 0)
         if self._wakeup in dict(events.poll(timeout)):
             os.eventfd_read(self._wakeup)
@@ -123,23 +126,34 @@ class Relay(threading.Thread):
         """False once the reader has gone."""
         if self._screen is None:
             return True
-        was_waiting = bool(self._held)
+        was_waiting = bool(self._held or self._turn)
+        is_pouring = len(data) >= BULK and b"\r" not in data
+        overdue = was_waiting and not is_pouring and time.monotonic() >= self._held_until
         self._held += data
         if b"\n" in data:
             end = self._held.rfind(b"\n") + 1
         else:
-            overdue = was_waiting and time.monotonic() >= self._held_until
+            if len(self._held) > LONGEST_HELD and not self._turn:
+                self._turn = contextlib.ExitStack()
+                self._turn.enter_context(self._screen.turns.take())
             # The rest of a line that is out already, such as a typed command's echo, goes at once.
-            due = overdue or self._mid_line or len(self._held) > LONGEST_HELD
+            due = overdue or self._mid_line or self._turn
             end = len(self._held) if due else 0
         if text := bytes(self._held[: None if is_last else end]):
             del self._held[: len(text)]
             self._mid_line = not text.endswith(b"\n")
             if not self._screen.show(self if self._prefix else None, self._prefix, text):
                 return False
-        if text or not was_waiting:
+        if overdue or b"\n" in data:
+            self._end_turn()
+        if is_pouring or not was_waiting or (text and not self._turn):
             self._held_until = time.monotonic() + HOLD
         return True
+
+    def _end_turn(self) -> None:
+        if self._turn:
+            self._turn.close()
+            self._turn = None
 
     def _hand_over(self) -> None:
         """Or what `--keep-descendants` leaves would die of SIGPIPE at its next line."""

@@ -16,6 +16,7 @@ from safelaunch_agent.model.job_spec import FORWARDED_SIGNALS, JobSpec, Rendezvo
 from safelaunch_agent.model.launch_error import LaunchError
 from safelaunch_agent.model.wording import exit_code
 from safelaunch_agent.net import ip
+from safelaunch_agent.output import turns
 from safelaunch_agent.output.console import say_now
 from safelaunch_agent.process import descriptors
 from safelaunch_agent.system import linux
@@ -54,7 +55,7 @@ def run(spec: JobSpec) -> int:
     passed_on = linux.not_ignored([*spec.stop_signals, *FORWARDED_SIGNALS])
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD, *passed_on])
     rendezvous = replace(rendezvous, ports=(ip.port_of(listener),))
-    agents = []
+    agents: dict[int, list[int]] = {}  # their keys to the output, by pid
     for index in range(nodes):
         place = replace(
             rendezvous,
@@ -63,7 +64,8 @@ def run(spec: JobSpec) -> int:
             listener_fd=listener.fileno() if index == 0 and (port or nodes > 1) else None,
         )
         outcome_file = None if index else spec.outcome_file
-        agents.append(_fork_agent(replace(spec, rendezvous=place, outcome_file=outcome_file)))
+        keys = [each.new_key() for each in (turns.at_stdout, turns.at_stderr)]
+        agents[_fork_agent(replace(spec, rendezvous=place, outcome_file=outcome_file))] = keys
         listener.close()
     return _await_agents(agents, passed_on, spec.timeouts.last_straggler)
 
@@ -86,9 +88,9 @@ def _fork_agent(spec: JobSpec) -> int:
         os._exit(status)
 
 
-def _await_agents(agents: list[int], passed_on: list[int], patience: float) -> int:
+def _await_agents(agents: dict[int, list[int]], passed_on: list[int], patience: float) -> int:
     """The head's exit code. It leaves last, so an agent that stays after it must be frozen."""
-    head, running, status = agents[0], set(agents), EXIT_FAILURE
+    head, running, status = next(iter(agents)), set(agents), EXIT_FAILURE
     deadline = None
     while running:
         wanted = [signal.SIGCHLD, *passed_on]
@@ -101,7 +103,11 @@ def _await_agents(agents: list[int], passed_on: list[int], patience: float) -> i
             if number != signal.SIGCHLD:
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(pid, number)
-            elif (reaped := os.waitpid(pid, os.WNOHANG))[0]:
+            elif (reaped := os.waitpid(pid, os.WNOHANG | os.WUNTRACED))[0]:
+                for key in agents[pid]:
+                    turns.take_away(key)
+                if os.WIFSTOPPED(reaped[1]):
+                    continue
                 running.remove(pid)
                 if pid == head:
                     status = exit_code(os.waitstatus_to_exitcode(reaped[1]))
