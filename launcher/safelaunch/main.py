@@ -36,6 +36,8 @@ def _run(arguments: Sequence[str], legacy: bool) -> int:
 
     if handed := handover.take():
         arguments, legacy = list(map(os.fsdecode, handed.arguments)), handed.legacy
+    if not (handed and handed.recovery):  # there only the head writes, and may have done so by now
+        parser.remove_earlier_results(arguments, legacy)
     options = parser.parse(arguments, legacy)
     if options.help:
         from safelaunch.cli import help_page

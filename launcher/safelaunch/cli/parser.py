@@ -1,6 +1,8 @@
 """From the command line and the environment to `Options`."""
 
+import contextlib
 import difflib
+import itertools
 import math
 import os
 from collections.abc import Iterator, Sequence
@@ -11,6 +13,7 @@ from safelaunch.cli.grammar import normalise
 from safelaunch.cli.options import Flag, Options, flags
 from safelaunch_agent.model.job_spec import LARGEST_NUMBER
 from safelaunch_agent.model.launch_error import LaunchError
+from safelaunch_agent.output import earlier_runs
 from safelaunch_agent.output.console import say_now
 
 SWITCH_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -35,6 +38,8 @@ UNDER_RECOVER: dict[str, Any] = {
     "requeue": True,
 }
 OF_THE_PROGRAM = {"--module", "--no-python", "--run-path", "--per-task", "--wrap"}
+RESULT_FILES = ("report", "metrics_file")
+NO_RUN = {"help", "version", "print_completion", "dry_run"}
 WANTED = {bool: "1 or 0", int: "a whole number", float: "a number of seconds"}
 
 
@@ -71,6 +76,25 @@ def sources(arguments: Sequence[str], legacy: bool, recovers: bool) -> dict[str,
         flag.field: "the command line" if source in typed else source
         for flag, source, _ in _given(typed)
     }
+
+
+def remove_earlier_results(arguments: Sequence[str], legacy: bool = False) -> None:
+    """It comes before `parse`, since a run that ends on bad input is a run too."""
+    try:
+        typed, _ = normalise(arguments, flags(legacy))
+    except LaunchError:  # so we cannot tell where our options end, and try each word
+        typed = {}
+        for start, length in itertools.product(range(len(arguments)), (1, 2)):
+            with contextlib.suppress(LaunchError):
+                typed |= normalise(arguments[start : start + length], flags(legacy))[0]
+    given = {}
+    for flag, source, text in _given(typed):
+        with contextlib.suppress(LaunchError):
+            if _convert(text, source, flag.kind):
+                given[flag.field] = source, text
+    if NO_RUN.isdisjoint(given):
+        for field in given.keys() & RESULT_FILES:
+            earlier_runs.remove(*given[field])
 
 
 def _given(typed: dict[str, str]) -> Iterator[tuple[Flag, str, str]]:

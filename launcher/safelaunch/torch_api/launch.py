@@ -42,6 +42,7 @@ def launch(
 ) -> dict[int, Any]:
     """`own_arguments` are options of ours, which override the config."""
     try:
+        parser.remove_earlier_results(own_arguments)
         own = parser.parse_own(own_arguments)
     except LaunchError as error:
         raise ValueError(f"safelaunch: {error}") from None
