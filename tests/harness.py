@@ -257,6 +257,12 @@ def assert_quiet(job):
         assert noise not in job.output
 
 
+def assert_attempts_wrote_in_turn(lab):
+    """After `cases/shared_checkpoint.py`: a job of two nodes, and then one job of one."""
+    sizes = (lab.folder / "checkpoint").read_text().split()
+    assert sizes[sizes.index("1") :] == ["1"] * 40
+
+
 def line_of(script, marker):
     """The place of the line that holds `marker`, as a report gives it."""
     lines = Path(script).read_text().splitlines()

@@ -17,7 +17,7 @@ def order(job):
 
 def lose(job, node):
     node.running = False
-    job.wait(job.timeouts.heartbeat + 4)
+    job.wait(job.timeouts.heartbeat + 6)  # a lease lasts a little longer
 
 
 def test_ranks_and_role_ranks_come_in_consecutive_blocks_by_natural_order():

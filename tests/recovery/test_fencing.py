@@ -13,9 +13,9 @@ from safelaunch_agent.protocol.node import Node
 
 def test_the_kill_comes_with_its_cause_also_between_two_ticks():
     info = NodeInfo("id", "job", "node1", 1, 1, ranks=1)
-    node = Node(info, "head", Timeouts(heartbeat=10), (), now=0, recovers=True)
+    node = Node(info, "head", Timeouts(heartbeat=10), (), now=0)
     placement = Placement(0, 0, 0, "run", "node1", 1)
-    node.handle([Directive(Phase.RUNNING, attempt=0, placement=placement, last_heard=0)], 0)
+    node.handle([Directive(Phase.RUNNING, attempt=0, placement=placement, leased=True)], 0)
 
     orders = node.handle([WorkSeen(0, working=True, in_kernel=False, sending=False)], 14)
 

@@ -16,7 +16,7 @@ from safelaunch_agent.model.ctl_messages import Verb
 from safelaunch_agent.model.incidents import Cause, Verdict
 from safelaunch_agent.model.job_history import Sign
 from safelaunch_agent.model.job_spec import Check
-from safelaunch_agent.model.lease import Lease
+from safelaunch_agent.model.lease import GuardsLease
 from safelaunch_agent.model.messages import Directive, NodeStatus
 from safelaunch_agent.model.outlook import Hold, Outlook
 from safelaunch_agent.model.pace import Pace
@@ -405,12 +405,12 @@ def recovers(fault):
 @bug("runs beside the next attempt", recovers("a_lasting_cut"))
 def a_node_that_is_cut_off_takes_its_time(patch):
     patch.setattr(node.Node, "_is_given_up", lambda self, now: False)
-    patch.setattr(Lease, "renew", lambda *_: None)
+    patch.setattr(GuardsLease, "renew", lambda *_: None)
 
 
 @bug("runs beside the next attempt", recovers("a_pause"))
 def a_lease_never_ends(patch):
-    patch.setattr(Lease, "renew", lambda *_: None)
+    patch.setattr(GuardsLease, "renew", lambda *_: None)
 
 
 @bug("loses its ranks", recovers("a_drain"))

@@ -1,5 +1,6 @@
 """What may befall a simulated job, at any moment of its life."""
 
+import math
 import signal
 
 from safelaunch_agent.model import events
@@ -24,6 +25,8 @@ def schedule(world):
             plan = [(0, [a_flaky_node, bad_code]), *plan[1:]]
         elif random.random() < 0.25:
             plan = [(0, OUTAGES), *plan[1:]]
+    elif world.has_long_attempt and not world.trains:
+        plan = [(time, random.choice([FAULTS, SILENCES])) for time, _ in plan]
     names = []
     for time, kinds in plan:
         fault = random.choice(kinds)
@@ -40,6 +43,12 @@ def _strike(world, fault):
 
 def _duration(world):
     return world.random.random() * world.random.choice([3, LONGEST])
+
+
+def _outage(world):
+    duration = _duration(world)
+    world.longest_outage = max(world.longest_outage, duration)
+    return duration
 
 
 def a_rank_crashes(world, host):
@@ -73,7 +82,7 @@ def the_store_is_stopped(world, host):
 
 def a_pause(world, host):
     host.pause()
-    world.after(_duration(world), host.resume)
+    world.after(_outage(world), host.resume)
 
 
 def a_partition(world, host):
@@ -81,7 +90,9 @@ def a_partition(world, host):
     cuts = world.random.choice([{up}, {down}, {up, down}])
     world.cuts |= cuts
     if world.random.random() < 0.7:
-        world.after(_duration(world), lambda: world.cuts.difference_update(cuts - world.for_good))
+        world.after(_outage(world), lambda: world.cuts.difference_update(cuts - world.for_good))
+    else:
+        world.longest_outage = math.inf
 
 
 def a_reconnect(world, host):
@@ -151,6 +162,8 @@ def a_drain(world, host):
 
 
 def a_lasting_cut(world, host):
+    if host is world.head.host:
+        return
     world.for_good |= {(host.name, "node0"), ("node0", host.name)}
     world.cuts |= world.for_good
     for rank in host.live_ranks:
@@ -166,4 +179,5 @@ FAULTS = [
     *(a_stop_signal, a_preemption, a_user_signal, a_node_joins, a_bad_gpu),
     *(a_ctl_stop, a_ctl_restart, a_ctl_signal),
 ]
+SILENCES = [a_lasting_cut, a_partition, a_pause, a_reconnect, a_node_joins]
 NODE_FAULTS = [a_drain, a_lasting_cut, the_agent_is_killed, the_agent_and_guard_are_killed]

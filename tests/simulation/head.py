@@ -13,7 +13,7 @@ from safelaunch_agent.protocol import ctl_requests
 from safelaunch_agent.protocol.coordinator import Coordinator
 from safelaunch_agent.protocol.job_state import JobTerms, RecoveryTerms
 from safelaunch_agent.recovery.time_limit import TimeLimit
-from simulation import hang_promises, promises, recovery_promises
+from simulation import fencing_promises, hang_promises, promises, recovery_promises
 
 WARN_BEFORE = 4.0
 
@@ -159,6 +159,7 @@ class Head:
                 self.notices.append(text)
             case do.OpenStore():
                 promises.attempt_starts(world)
+                fencing_promises.attempt_starts(world)
                 self.store = Store(self)
                 self.checks |= {state.attempt} if state.checking else set()
             case do.CloseStore():
@@ -175,6 +176,7 @@ class Head:
                 self.history.append(entry)
                 if isinstance(entry, AttemptBegan):
                     recovery_promises.attempt_starts(world)
+                    fencing_promises.attempt_starts(world)
                     self.checks |= {state.attempt} if state.checking else set()
             case do.WriteReport(verdict):
                 self.verdict, self.concluded_at = verdict, world.now

@@ -1,18 +1,16 @@
 """One simulated machine: a real `Node`, with made-up ranks and a made-up guard."""
 
-import signal
-
 from safelaunch_agent.model import events
 from safelaunch_agent.model import instructions as do
 from safelaunch_agent.model.incidents import Cause, Incident
-from safelaunch_agent.model.lease import Lease
+from safelaunch_agent.model.lease import GuardsLease
 from safelaunch_agent.model.messages import AgentKilled, Directive
 from safelaunch_agent.model.phases import Phase
 from safelaunch_agent.model.timeouts import IMPATIENT_SILENCE
 from safelaunch_agent.process.guard_process import LOOK_INTERVAL
 from safelaunch_agent.protocol import signals
 from safelaunch_agent.protocol.node import Node
-from simulation import promises
+from simulation import fencing_promises, promises
 from simulation.head import Store
 from simulation.rank import Rank
 from simulation.training import Training, TrainingRank
@@ -40,7 +38,7 @@ class Host:
         self.newest_serial = 0  # of those that the head has heard
         self._last_contact = {True: born, False: born}  # by whether the head was the receiver
         self._sweep = None
-        self._lease = Lease(world.timeouts.heartbeat)
+        self._lease = GuardsLease()
 
     @property
     def running(self):
@@ -68,11 +66,19 @@ class Host:
             self._paused_at = self.world.now
 
     def _guard_looks(self, ranks):
-        if ranks is not self.ranks or not self.live_ranks:
+        if ranks is not self.ranks or not self.has_descendants:
             return
         left = self._lease.end - self.world.time_awake
-        for rank in self.live_ranks if left <= 0 and self.world.suspended_at is None else ():
-            rank.crash(-signal.SIGKILL)
+        if left <= 0 and self.world.suspended_at is None:
+            if self.live_ranks:
+                frozen = Incident(Cause.NODE_LOST, self.name, "the agent stood still for too long")
+                self.world.after(0, self.handle, events.Fault(frozen))
+            for rank in self.live_ranks:
+                fencing_promises.rank_is_killed(rank)
+                rank.vanish()
+                rank.failed = True
+                self.world.after(0, self.handle, events.RankExited(rank.local_rank, -9))
+            self.has_descendants = False
         wait = min(max(left, LOOK_INTERVAL), self.world.timeouts.heartbeat)
         self.world.after(wait, self._guard_looks, ranks)
 
@@ -139,14 +145,15 @@ class Host:
                     is_killed = isinstance(instruction, do.KillStore)
                     (promises.store_is_killed if is_killed else promises.store_closes)(world)
                 world.after(world.moment(), self.store.end)
-            case do.RenewLease(clock, confirmed):
-                self._lease.renew(clock, confirmed, world.time_awake)
+            case do.RenewLease(clock, confirmed, length):
+                self._lease.renew(clock, confirmed, length, world.time_awake)
             case do.CheckSpare() if self.is_unfit:
                 unfit = Incident(Cause.NODE_BROKEN, self.name, "a GPU is lost")
                 world.after(0, self.handle, events.Fault(unfit))
             case do.StartRanks(placement):
                 promises.ranks_start(self, placement)
                 self._start_ranks(placement)
+                fencing_promises.ranks_have_started(self, placement)
             case do.SignalRank(local_rank, number, only_if_caught):
                 self.ranks[local_rank].signal(number, only_if_caught)
             case do.NotifyRank(local_rank, number):
@@ -192,8 +199,7 @@ class Host:
         self.has_descendants = True
         for rank in self.ranks:
             rank.start()
-        if world.recovers:
-            self._guard_looks(self.ranks)
+        self._guard_looks(self.ranks)
 
     def _finish_sweep(self, sweep):
         if sweep is self._sweep:
@@ -212,15 +218,16 @@ class Host:
         self.killed = True
         for rank in self.live_ranks:
             rank.dying = True
-        world.after(0 if with_guard else 0.2 if world.recovers else 1, self._end_ranks, with_guard)
+        world.after(
+            0 if with_guard else 0.2 if self._lease.applies else 1, self._end_ranks, with_guard
+        )
         self._lose_store()
         if self is head.host:
             world.head_is_gone()
             return
         world.send(self, head.host, head.handle, events.HungUp(self.name))
-        if world.recovers:
-            refusal = events.HungUp(self.name, refused=True)
-            world.after(world.slowest, world.send, self, head.host, head.handle, refusal)
+        refusal = events.HungUp(self.name, refused=True)
+        world.after(world.slowest, world.send, self, head.host, head.handle, refusal)
         if not with_guard:
             world.send(self, head.host, head.handle, AgentKilled(self.name, clear=False))
 

@@ -13,7 +13,7 @@ from safelaunch_agent.model.rank_messages import (
     Returned,
     ScriptError,
 )
-from simulation import promises
+from simulation import fencing_promises, promises
 
 # What it does about a stop signal. One that "saves" also has a handler for the warning.
 MANNERS = ["dies", "dies", "saves", "ignores", "asks"]
@@ -42,7 +42,7 @@ class Rank:
         random = self.world.random
         if self.manner == "asks":
             self.later(self.world.moment(), self.ask_for_stop)
-        outlasts_cut = self.world.recovers and self.attempt == 0 and not self.checking
+        outlasts_cut = self.attempt == 0 and not self.checking and self.world.has_long_attempt
         longest = random.choice([2, 6, 24] if outlasts_cut else [2, 2, 6])
         self.later(0.5 + random.random() * longest, self.finish)
 
@@ -138,6 +138,8 @@ class Rank:
         if number != signal.SIGKILL:
             promises.rank_is_signalled(self)
             self.was_signalled = True
+        else:
+            fencing_promises.rank_is_killed(self)
         if self.manner == "asks" and only_if_caught:
             return
         if number == signal.SIGKILL or self.manner in ("dies", "asks"):

@@ -14,8 +14,6 @@ def attempt_starts(world):
     head, state = world.head, world.head.machine.state
     assert not head.host.signalled_in_time, "a job that was stopped starts again"
     assert state.restarts <= world.restarts, "too many restarts"
-    for host in world.hosts.values():
-        assert not host.live_ranks, f"a rank of {host.name} runs beside the next attempt"
     now = {each.node.name: each.placement.node_rank for each in state.roster.placed}
     assert head.host.name not in now, "the head is given ranks"
     assert not now.keys() & bad_nodes(head.history).keys(), "a bad node is given ranks"

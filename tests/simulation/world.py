@@ -11,11 +11,13 @@ import random
 import signal
 from dataclasses import replace
 
+import msgspec
+
 from safelaunch_agent.model import events
 from safelaunch_agent.model.job_spec import Check
 from safelaunch_agent.model.messages import NodeInfo
 from safelaunch_agent.model.timeouts import Timeouts
-from simulation import faults, hang_promises, promises, recovery_promises
+from simulation import faults, fencing_promises, hang_promises, promises, recovery_promises
 from simulation.head import Head
 from simulation.host import Host
 
@@ -57,10 +59,11 @@ class World:
             hang, only_warns = pick([HANG_TIMEOUT, math.inf]), self.random.random() < 0.25
             self.timeouts = replace(TIMEOUTS, hang=hang, only_warns=only_warns)
         self.recovers = seed % 4 == 3 and self.size <= 8  # then node0 is a head with no ranks
-        if self.recovers and seed % 8 == 7:  # a rank's grace then outlasts the head's patience
+        if seed % 8 >= 6:  # a rank's grace then outlasts the head's patience
             self.timeouts = replace(self.timeouts, shutdown=6)
         self.spares = pick([0, 1, 1, 2]) if self.recovers else 0
         self.restarts += 3 * self.recovers
+        self.has_long_attempt = self.recovers or seed % 4 == 2  # it may outlast a lease
         self.bad_rank = None  # it fails wherever it runs
         self.fails_from_outside = lambda rank: False
         self.newest_checkpoint = 0
@@ -69,6 +72,7 @@ class World:
         self.suspended_at, self._suspended_for = None, 0.0
         self.signals = {}  # when each of those for the ranks first came to an agent
         self.faults = []  # each with its host, as they have struck
+        self.longest_outage = 0.0  # of a pause or a partition
         self.cuts = set()  # (from, to)
         self.for_good = set()  # those of them that never heal
         self.hosts = {}
@@ -135,6 +139,7 @@ class World:
     def add_host(self, delay):
         name = f"node{len(self.hosts)}"
         info = NodeInfo(name, "job", name, self.least, self.size, self.ranks, sort_key=name)
+        info = msgspec.structs.replace(info, store_port=2 * self.recovers)
         self.hosts[name] = host = Host(self, info, self.now + delay)
         self.after(delay, self.every_tick, host)
         return host
@@ -184,6 +189,7 @@ class World:
             promises.after_each_step(self)
         promises.at_the_end(self)
         hang_promises.at_the_end(self)
+        fencing_promises.at_the_end(self)
         if self.recovers:
             recovery_promises.at_the_end(self)
         return self

@@ -35,6 +35,7 @@ from safelaunch_agent.output.report_file import ReportFile
 from safelaunch_agent.process import descriptors, environment
 from safelaunch_agent.process.file_timer import FileTimer
 from safelaunch_agent.process.guard import Guard
+from safelaunch_agent.process.guard_messages import StillHere
 from safelaunch_agent.process.private_folder import candidates, private_folder
 from safelaunch_agent.process.rank_process import new_ranks
 from safelaunch_agent.process.sweep import sweep
@@ -222,7 +223,8 @@ class Agent:
         if (restarts := meets_again(spec, node.restarts, verdict.root_cause)) is None:
             return None
         self._console.say(f"{HOST} looks for the other nodes again, after {verdict.root_cause}")
-        rendezvous = replace(spec.rendezvous, lost_head=self._joined.endpoint)
+        end = time.monotonic() + node.time_until_leases_end(clock.now())
+        rendezvous = replace(spec.rendezvous, lost_head=self._joined.endpoint, past_ranks_end=end)
         return replace(spec, rendezvous=rendezvous, past_restarts=restarts)
 
     async def _write_files(self, verdict: Verdict) -> None:
@@ -307,6 +309,8 @@ class Agent:
                     if self._sweeping:
                         self._sweeping.cancel()
                     self._sweeping = spawn(self._sweep(instruction))
+                case instructions.RenewLease(reading, confirmed, length):
+                    self._guard.renew_lease(StillHere(reading, confirmed, length))
                 case instructions.Exit(verdict):
                     self._verdict.set_result(verdict)
                 case _ if isinstance(instruction, instructions.RankInstruction):

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from safelaunch_agent.daemon import job_views
+from safelaunch_agent.daemon import death_probe, job_views
 from safelaunch_agent.daemon.allocation_watch import AllocationWatch
 from safelaunch_agent.daemon.announcer import Announcer
 from safelaunch_agent.daemon.ctl_head import CtlOnHead
@@ -113,6 +113,7 @@ class Head:
             agents=rendezvous.agents,
             tells_layout=bool(spec.per_task and spec.nodes_may_change),
             writes_report=report.is_wanted,
+            replaces_head=rendezvous.outlives_head,
             recovery=RecoveryTerms(
                 recovery.nodes, recovery.batch_host, recovery.no_requeue, recovery.past
             )
@@ -205,10 +206,11 @@ class Head:
                 if (occasion := (state.attempt, state.stop_signal)) != self._last_asked_on:
                     self._last_asked_on = occasion
                     self._allocation.look_for_preemption(self._grant_grace)
-        elif self._recovery and (
-            member := self._coordinator.state.roster.members.get(message.node_id)
-        ):
-            self._recovery.probe(member.node)
+        elif member := self._coordinator.state.roster.members.get(message.node_id):
+            if member.node.held_port and not self._coordinator.state.verdict:
+                spawn(death_probe.probe(member.node, self.post))
+            if self._recovery:
+                self._recovery.note_hang_up()
 
     def _obey(self, event: Signalled | Fault) -> None:
         if isinstance(event, Fault):

@@ -2,6 +2,7 @@
 
 import contextlib
 import socket
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -24,6 +25,8 @@ from safelaunch_agent.process import descriptors
 from safelaunch_agent.process.guard_messages import HeadAddress
 from safelaunch_agent.system.linux import HOST
 from safelaunch_agent.system.tasks import spawn
+
+HELD_BACKLOG = 1  # once it is full, a probe gets no answer, which is no refusal either
 
 
 @dataclass(frozen=True)
@@ -61,7 +64,7 @@ class Joining:
     ) -> Joined:
         """`store_port` is 0 unless any node may have to host the store."""
         spec, rendezvous = self._spec, self._spec.rendezvous
-        sort_key = rendezvous.local_addr or HOST
+        sort_key, adapter = rendezvous.local_addr or HOST, None
         if rendezvous.backend:
             adapter = BackendAdapter(rendezvous, self._say)
             self._cleanup.callback(adapter.close)
@@ -88,13 +91,14 @@ class Joining:
             head_address=address if address and not ip.is_loopback(address) else None,
             past_restarts=spec.past_restarts,
             slurm_name=spec.per_task.own_node if spec.per_task else "",
+            past_ranks_last=max(rendezvous.past_ranks_end - time.monotonic(), 0.0),
         )
-        if spec.recovery and address:
+        if address:
             own = ip.address_towards(address)
             own = None if own is None or ip.is_loopback(own) else own
-            info = replace(
-                info, slurm_name=spec.recovery.own_node, address=own, store_port=store_port
-            )
+            info = replace(info, address=own, held_port=store_port or self._hold_port(own))
+        if spec.recovery and address:
+            info = replace(info, slurm_name=spec.recovery.own_node, store_port=store_port)
             descriptors.raise_limit(spec, rendezvous.min_nodes)
 
         if isinstance(found, HeadThere):
@@ -112,11 +116,19 @@ class Joining:
             self._cleanup.callback(found.listener.close)
         head = become_head(info, found.listener, await channel_keys.for_head(spec, self._say))
         self._cleanup.callback(head.close)
+        if adapter:
+            spawn(adapter.follow(head.post))
         to_head = self._connect(None, None, self._post)
         if rendezvous.static and rendezvous.max_nodes > 1:
             self._cleanup.callback(spawn(self._yield_to_rival(search, info, head)).cancel)
         endpoint = (rendezvous.host, ip.port_of(found.listener)) if found.listener else None
         return Joined(info, to_head, info.id, endpoint, head)
+
+    def _hold_port(self, own_address: str | None) -> int:
+        """For `death_probe`. Nothing is ever accepted there."""
+        listener = self._cleanup.enter_context(ip.listen(0, None if own_address else "127.0.0.1"))
+        listener.listen(HELD_BACKLOG)
+        return ip.port_of(listener)
 
     async def _explain(self, mismatch: Mismatch) -> None:
         """So that the head's log says why a node never came."""

@@ -8,16 +8,13 @@ import subprocess
 from collections.abc import Callable
 
 from safelaunch_agent.daemon.node_watch import NodeWatch
-from safelaunch_agent.model.events import CheckpointsSeen, CoordinatorEvent, HungUp, StepEnded
+from safelaunch_agent.model.events import CheckpointsSeen, CoordinatorEvent, StepEnded
 from safelaunch_agent.model.job_spec import JobSpec
-from safelaunch_agent.model.messages import NodeInfo
 from safelaunch_agent.model.wording import exit_code
-from safelaunch_agent.net import named_port
 from safelaunch_agent.probes import checkpoints
 from safelaunch_agent.system import helpers, linux
 from safelaunch_agent.system.tasks import in_thread, spawn, wait_at_most, within
 
-FIRST_PROBE, PROBES = 0.05, 7  # each waits twice as long as the last
 TIME_TO_FLUSH = 2.0
 
 
@@ -49,9 +46,7 @@ class RecoveryHead:
     def look_for_checkpoints(self) -> None:
         spawn(self._look())
 
-    def probe(self, node: NodeInfo) -> None:
-        """After a hang-up. A port that is closed proves the agent's death, and spares the wait."""
-        spawn(self._probe(node))
+    def note_hang_up(self) -> None:
         self._nodes.look_soon()  # for the administrator's reason
 
     async def end_step(self, all_left_in_order: bool) -> None:
@@ -74,11 +69,3 @@ class RecoveryHead:
                 search = in_thread(self._checkpoints.newest)
                 newest = await within(2 * checkpoints.TIME_TO_LOOK, search)
             self._post(CheckpointsSeen(newest))
-
-    async def _probe(self, node: NodeInfo) -> None:
-        for count in range(PROBES):  # its store may outlive the agent for a moment
-            await asyncio.sleep(FIRST_PROBE * 2**count)
-            error = await named_port.try_connecting(node.address or "127.0.0.1", node.store_port)
-            if isinstance(error, ConnectionRefusedError):
-                self._post(HungUp(node.id, refused=True))
-                return

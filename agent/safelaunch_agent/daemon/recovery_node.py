@@ -13,7 +13,6 @@ from safelaunch_agent.model.job_spec import JobSpec
 from safelaunch_agent.net import ip
 from safelaunch_agent.output.console import Console
 from safelaunch_agent.process.guard import Guard
-from safelaunch_agent.process.guard_messages import StillHere
 from safelaunch_agent.process.store import Store
 from safelaunch_agent.system.linux import HOST
 from safelaunch_agent.system.tasks import in_thread, spawn
@@ -30,7 +29,6 @@ class RecoveryNode:
     ) -> None:
         self._spec = spec
         self.batch_host = BatchHostWatch(spec, console.say, stop)
-        self._guard = guard
         self._say = console.say
         self._post = post
         self._listener = ip.listen(0)
@@ -44,8 +42,6 @@ class RecoveryNode:
                 self._store.open()
             case instructions.CloseStore() | instructions.KillStore():
                 self._store.close()
-            case instructions.RenewLease(clock, confirmed) if self._guard.loaded.is_set():
-                self._guard.send(StillHere(self._spec.timeouts.heartbeat, clock, confirmed))
             case instructions.CheckSpare() if self._checking is None or self._checking.done():
                 self._checking = spawn(self._check())
 

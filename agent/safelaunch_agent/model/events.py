@@ -42,6 +42,10 @@ class HungUp(Struct, frozen=True):
     refused: bool = False  # and its host says that the agent's port is closed
 
 
+class BackendAnswered(Struct, frozen=True):
+    """So a node that asks the rendezvous backend is told of this head."""
+
+
 class NodesUnfit(Struct, frozen=True):
     """SLURM has them down or draining."""
 
@@ -161,6 +165,7 @@ CoordinatorEvent = (
     | NodeStatus
     | AgentKilled
     | HungUp
+    | BackendAnswered
     | Preempted
     | ReportWritten
     | Fault

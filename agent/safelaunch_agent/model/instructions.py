@@ -64,10 +64,11 @@ class CheckSpare(Struct, frozen=True):
 
 
 class RenewLease(Struct, frozen=True):
-    """For the guard's `Lease`."""
+    """For the `GuardsLease`."""
 
     clock: float
     confirmed: float
+    length: float | None  # None while no lease applies
 
 
 class SendStatus(Struct, frozen=True):
@@ -142,9 +143,16 @@ RankInstruction = (
     SignalRank | NotifyRank | Release | OrderRank | Inspect | MeasureWork | TakeStacks | ShowHolders
 )
 StoreInstruction = OpenStore | CloseStore | KillStore
-RecoveryInstruction = CheckSpare | RenewLease | StoreInstruction
+RecoveryInstruction = CheckSpare | StoreInstruction
 NodeInstruction = (
-    Say | Exit | SendStatus | StartRanks | Sweep | RankInstruction | RecoveryInstruction
+    Say
+    | Exit
+    | SendStatus
+    | StartRanks
+    | Sweep
+    | RenewLease
+    | RankInstruction
+    | RecoveryInstruction
 )
 CoordinatorInstruction = (
     Say

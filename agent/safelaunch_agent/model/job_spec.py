@@ -47,7 +47,13 @@ class Rendezvous:
     agents: int | None = None  # how many were started, if no other can ever join
     head_has_ranks: bool = True
     lost_head: tuple[str, int] | None = None  # if the nodes meet again without it
+    past_ranks_end: float = 0.0  # of those under that head, by the monotonic clock
     host_is_slurms: bool = False  # so SLURM may know its address, if DNS does not
+
+    @property
+    def outlives_head(self) -> bool:
+        """Only etcd does not depend on any one node."""
+        return self.backend is not None and self.backend.name.startswith("etcd")
 
 
 @dataclass(frozen=True)

@@ -84,9 +84,10 @@ class NodeInfo(Struct, frozen=True):
     version: int = PROTOCOL_VERSION
     past_restarts: int = 0  # under a head that was lost
     slurm_name: Name = ""  # under --recover and --per-task
-    # Under --recover, where any node may have to host the store:
     address: Name | None = None  # its own end of the way to the head, unless that is loopback
-    store_port: int = 0
+    held_port: int = 0  # open for as long as the agent lives; 0 on the head
+    store_port: int = 0  # under --recover, where any node may have to host the store
+    past_ranks_last: float = 0.0  # seconds for which ranks may still run under a head that was lost
 
     @property
     def name(self) -> str:
@@ -190,6 +191,7 @@ class NodeStatus(Struct, frozen=True, tag=True, omit_defaults=True):
     ends: tuple[RankEnd, ...] = ()  # once the node is clear
     gpus: tuple[Gpu, ...] = ()  # likewise, after a failure
     left_in_shm: tuple[LeftFile, ...] = ()  # likewise
+    leased: bool = False  # it has heard that a lease applies
     hosts_store: bool = False  # under --recover, until it has closed
     unfit: Incident | None = None  # what has been found on a spare
 
@@ -224,7 +226,8 @@ class Directive(Struct, frozen=True, tag=True, omit_defaults=True):
     stack_request: StackRequest | None = None
     verdict: Verdict | None = None
     pace_for: int = 0  # the `nodes` of the job's `Pace`
-    last_heard: float | None = None  # under --recover: the `clock` of this node's latest status
+    leased: bool = False  # see `protocol/fencing.py`
+    last_heard: float | None = None  # the `clock` of this node's latest status
 
 
 Upward = NodeStatus | AgentKilled | TurnedAway | CtlRequest | NodeAnswer

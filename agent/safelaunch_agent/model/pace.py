@@ -42,6 +42,11 @@ class Pace:
         """Of ranks that stand still for less, and wait for nobody, the head would say nothing."""
         return min(self.timeouts.hang / 4, self.timeouts.hang_warning / 2, 30.0)
 
+    @property
+    def lease(self) -> float:
+        """It counts from a status's sending, and that and its answer may each be a beat away."""
+        return self.timeouts.heartbeat + TIME_TO_RECONNECT + 2 * self.interval
+
     def silence_limit(self, impatient: bool) -> float:
         limit = self.timeouts.heartbeat
         return min(limit, IMPATIENT_SILENCE + 2 * self.slack) if impatient else limit

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 IMPATIENT_SILENCE = 5.0
 # Beyond --heartbeat-timeout, so that a cut just short of it still leaves time to connect again.
 TIME_TO_RECONNECT = 3.0
-# Under --recover, the head waits this much longer than a node that is cut off, which kills its
-# ranks meanwhile. It is also all that the head waits for a node whose agent is known to be dead.
+# The head waits this much longer than a node's lease lasts, and the node kills its ranks meanwhile.
 TIME_TO_KILL = 1.0
 
 

@@ -5,6 +5,7 @@ import dataclasses
 import subprocess
 from collections.abc import Callable
 
+from safelaunch_agent.model.events import BackendAnswered
 from safelaunch_agent.model.incidents import EXIT_FAILURE
 from safelaunch_agent.model.job_spec import Rendezvous
 from safelaunch_agent.model.launch_error import LaunchError
@@ -13,7 +14,7 @@ from safelaunch_agent.net.backend_process import BackendAnswer, BackendConfig
 from safelaunch_agent.system import helpers
 from safelaunch_agent.system.helpers import Helper
 from safelaunch_agent.system.linux import HOST
-from safelaunch_agent.system.tasks import in_thread, spawn
+from safelaunch_agent.system.tasks import in_thread
 
 
 class BackendAdapter:
@@ -39,8 +40,6 @@ class BackendAdapter:
             text = f"the rendezvous backend failed ({answer.error}); check the --rdzv options"
             raise LaunchError(text, EXIT_FAILURE)
         is_head = (answer.host, answer.port) == self._address
-        if is_head:
-            spawn(self._warn_of_failure())
         found = dataclasses.replace(
             self._rendezvous,
             host=answer.host,
@@ -51,9 +50,11 @@ class BackendAdapter:
         self._listener.close()
         return found, answer.rank
 
-    async def _warn_of_failure(self) -> None:
+    async def follow(self, post: Callable[[BackendAnswered], None]) -> None:
+        """On the head, for the rest of the job."""
         with contextlib.suppress(EOFError):
-            why = (await in_thread(self._helper.link.receive)).error
+            while not (why := (await in_thread(self._helper.link.receive)).error):
+                post(BackendAnswered())
             self._say(f"warning: no more nodes can join, as the rendezvous backend failed: {why}")
 
     def close(self) -> None:

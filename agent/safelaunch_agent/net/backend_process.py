@@ -30,7 +30,7 @@ class BackendConfig(msgspec.Struct):
 
 
 class BackendAnswer(msgspec.Struct):
-    """A second one comes only if the backend fails later."""
+    """More follow: on the head an empty one for each poll, and an error if the backend fails."""
 
     host: str = ""
     port: int = 0
@@ -57,11 +57,15 @@ def main() -> None:
                 head = None  # the word of a node that has not yet missed it
                 time.sleep(WAITING_POLL)
                 continue
+            if known == own_address:  # a node that has lost the head keeps the meetings coming
+                link.send(BackendAnswer())
             if not known:
                 host, _, port = head.rpartition(":")
                 link.send(BackendAnswer(host, int(port), info.rank))
                 closers += [handler.shutdown] if head == own_address else []
             while not handler.num_nodes_waiting():
+                if head == own_address:
+                    link.send(BackendAnswer())
                 time.sleep(WAITING_POLL)
     except Exception as error:
         link.send(BackendAnswer(error=f"{type(error).__name__}: {error}".partition("\n")[0]))

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import os
+import select
 from collections import deque
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -50,6 +51,7 @@ class Guard:
         self.alive = True
         self.loaded = asyncio.Event()  # or dead
         self._death_explained = False
+        self._renewal: messages.StillHere | None = None  # the latest
         self.console_fd = os.dup(1)
         self.lifeline, held_end = os.pipe()  # it reads as ended once agent and guard are dead
 
@@ -97,6 +99,13 @@ class Guard:
     def send(self, request: messages.GuardRequest, descriptors: list[int] | None = None) -> None:
         self._helper.link.send(request, descriptors or ())  # if it is dead, `_read` finds out
 
+    def renew_lease(self, renewal: messages.StillHere) -> None:
+        """A guard that imports or is stuck reads none, and must not block the agent with them."""
+        self._renewal, link = renewal, select.poll()
+        link.register(self._helper.link.socket, select.POLLOUT)
+        if self.loaded.is_set() and link.poll(0):
+            self.send(renewal)
+
     def descendants(self) -> list[process_tree.Process]:
         if self.alive:
             return process_tree.below(self.pid)
@@ -123,6 +132,8 @@ class Guard:
                 self.loaded.set()
                 if error:
                     self._refuse(error)
+                elif self._renewal:  # before the first rank
+                    self.send(self._renewal)
             case messages.NotForked(reason):
                 self._warn(f"warning: the ranks on {HOST} start without --preload, since {reason}")
             case messages.Spawned():
@@ -131,6 +142,9 @@ class Guard:
                 self._exit_handlers.pop(pid)(returncode)
             case messages.Childless():
                 self.childless.set()
+            case messages.LeaseEnded():
+                what = "the agent stood still for too long, so its ranks were killed"
+                self._post(Fault(Incident(Cause.NODE_LOST, HOST, what)))
             case messages.GotSignal(number):
                 self._post(Signalled(number, Source.GUARD))
 

@@ -41,11 +41,11 @@ class HeadAddress(Struct, tag=True):
 
 
 class StillHere(Struct, tag=True):
-    """Under `--recover`, for the guard's `Lease`."""
+    """For the `GuardsLease`."""
 
-    heartbeat_timeout: float
     clock: float
     confirmed: float
+    length: float | None
 
 
 class CleanExit(Struct, tag=True):
@@ -78,9 +78,13 @@ class Childless(Struct, tag=True):
     pass
 
 
+class LeaseEnded(Struct, tag=True):
+    """And the ranks have been killed for it."""
+
+
 class GotSignal(Struct, tag=True):
     number: int
 
 
 GuardRequest = Spawn | ForkStore | HeadAddress | StillHere | CleanExit
-GuardNotice = Loaded | NotForked | Spawned | Exited | Childless | GotSignal
+GuardNotice = Loaded | NotForked | Spawned | Exited | Childless | GotSignal | LeaseEnded

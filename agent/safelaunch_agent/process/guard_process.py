@@ -13,10 +13,14 @@ import shutil
 import signal
 import subprocess
 import time
+from typing import TYPE_CHECKING
 
-from safelaunch_agent.model.lease import Lease
+from safelaunch_agent.model.lease import GuardsLease
 from safelaunch_agent.process import guard_messages as messages
 from safelaunch_agent.system import clock, helpers, linux
+
+if TYPE_CHECKING:
+    from psutil import Process
 
 SWEEP_POLL = 0.05
 LOOK_INTERVAL = 0.25
@@ -27,7 +31,8 @@ class GuardProcess:
         self._config, self._link = helpers.connect(messages.GuardConfig, messages.GuardRequest)
         self._ranks: dict[int, subprocess.Popen[bytes] | None] = {}
         self._head_address: messages.HeadAddress | None = None
-        self._lease: Lease | None = None
+        self._lease: GuardsLease | None = None
+        self._killed: set[int] = set()
         # Kept from the start, since the modules of `--preload` may change ours.
         self._variables = dict(os.environb)
         self._working_folder: str | None = None
@@ -47,10 +52,10 @@ class GuardProcess:
         os._exit(0)  # the agent waits for this, and finalising takes longer than all the rest
 
     def _take_turn(self) -> bool:
+        if self._lease and clock.now() >= self._lease.end:
+            self._enforce_lease()
         timeout = LOOK_INTERVAL if self._lease else None
         ready, _, _ = select.select([self._signals, self._link.socket.fileno()], [], [], timeout)
-        if self._lease and clock.now() >= self._lease.end:
-            self._kill_ranks()
         if self._signals in ready:
             for number in os.read(self._signals, 256):
                 if number != signal.SIGCHLD:  # a rank means the launcher by its parent
@@ -66,8 +71,8 @@ class GuardProcess:
         if isinstance(request, messages.HeadAddress):
             self._head_address = request
         elif isinstance(request, messages.StillHere):
-            self._lease = self._lease or Lease(request.heartbeat_timeout)
-            self._lease.renew(request.clock, request.confirmed, clock.now())
+            self._lease = self._lease or GuardsLease()
+            self._lease.renew(request.clock, request.confirmed, request.length, clock.now())
         elif not isinstance(request, messages.CleanExit):
             try:
                 self._link.send(messages.Spawned(self._start(request, descriptors)))
@@ -77,11 +82,28 @@ class GuardProcess:
                 os.close(descriptor)
         return not isinstance(request, messages.CleanExit)
 
+    def _enforce_lease(self) -> None:
+        """A frozen agent cannot, and nothing of the job must run beside the next attempt."""
+        if self._ranks.keys() - self._killed:
+            self._link.send(messages.LeaseEnded())
+        self._kill_ranks()
+        from safelaunch_agent.process import descendants
+
+        descendants.Sweeper(0, kill_now=True).step(self._doomed(), 0)
+
     def _kill_ranks(self) -> None:
-        """A frozen agent cannot, and they must not run beside the next attempt."""
+        """Before any import, which on a busy file system takes longer than the head waits."""
+        self._killed = set(self._ranks)
         for pid in self._ranks:  # not yet reaped, and each the leader of its group
             with contextlib.suppress(OSError):
                 os.killpg(pid, signal.SIGKILL)
+
+    def _doomed(self) -> "list[Process]":
+        from safelaunch_agent.probes import process_tree
+
+        found = process_tree.below(os.getpid())
+        keeps = self._config.keep_descendants
+        return [each for each in found if each.pid in self._ranks or not keeps]
 
     def _start(self, request: messages.Spawn | messages.ForkStore, descriptors: list[int]) -> int:
         assert isinstance(request, messages.Spawn)
@@ -113,25 +135,18 @@ class GuardProcess:
         return True
 
     def _clean_up_for_agent(self) -> None:
+        if is_leased := bool(self._lease and self._lease.applies):
+            self._kill_ranks()
         # Imported only now, which keeps the guard of a healthy job small and quick to start.
         from safelaunch_agent.net import agent_killed
-        from safelaunch_agent.probes import process_tree
         from safelaunch_agent.process import descendants
-
-        def doomed() -> list[process_tree.Process]:
-            found = process_tree.below(os.getpid())
-            return [
-                each
-                for each in found
-                if each.pid in self._ranks or not self._config.keep_descendants
-            ]
 
         to = self._head_address
         announcing = to and agent_killed.announce(to.head, to.node_id, to.secret)
         with announcing or contextlib.nullcontext(lambda: None) as say_still_at_work:
-            sweeper = descendants.Sweeper(time.monotonic(), kill_now=self._lease is not None)
+            sweeper = descendants.Sweeper(time.monotonic(), kill_now=is_leased)
             while self._reap() and (self._ranks or not self._config.keep_descendants):
-                if sweeper.step(doomed(), time.monotonic()):
+                if sweeper.step(self._doomed(), time.monotonic()):
                     break
                 say_still_at_work()
                 time.sleep(SWEEP_POLL)

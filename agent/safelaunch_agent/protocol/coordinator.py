@@ -4,6 +4,7 @@ from safelaunch_agent.diagnosis.failures import post_mortem
 from safelaunch_agent.diagnosis.hangs.stalls import Stall
 from safelaunch_agent.diagnosis.hangs.watch import HangWatch
 from safelaunch_agent.model.events import (
+    BackendAnswered,
     CoordinatorEvent,
     Fault,
     HungUp,
@@ -31,6 +32,7 @@ from safelaunch_agent.model.reminder import Reminder
 from safelaunch_agent.model.stacks import describe_stacks
 from safelaunch_agent.protocol.directives import Directives
 from safelaunch_agent.protocol.exit_clock import ExitClock
+from safelaunch_agent.protocol.fencing import Fencing
 from safelaunch_agent.protocol.gathering import Gathering
 from safelaunch_agent.protocol.job_state import PLANNED, JobState, JobTerms
 from safelaunch_agent.protocol.membership import Membership
@@ -50,7 +52,8 @@ class Coordinator:
         roster = Roster(job.head, head_has_ranks=not job.recovery)
         pace = Pace(job.timeouts).grown_to(job.head.min_nodes)
         self.state = JobState(job, roster, now, Reminder(now), pace)
-        self._membership = Membership(self.state)
+        self._fencing = Fencing(self.state)
+        self._membership = Membership(self.state, self._fencing)
         self._gathering = Gathering(self.state)
         self._directives = Directives(self.state)
         self._hang_watch = HangWatch(pace)
@@ -67,6 +70,9 @@ class Coordinator:
         state = self.state
         state.now = now
         if isinstance(event, NodeStatus) and self._membership.take_heartbeat(event):
+            return []
+        if isinstance(event, BackendAnswered):  # a heartbeat too, and no news
+            self._fencing.hear_backend()
             return []
         state.has_news |= not isinstance(event, Tick)
         match event:
@@ -91,6 +97,7 @@ class Coordinator:
                 self._store.check(now)
                 if state.has_news or not self._is_calm():
                     self._advance()
+                    self._fencing.review()
                     if not state.awaits_report:
                         self._directives.compose(self._exit_clock, self._hang_watch)
                 self._directives.broadcast()
@@ -147,7 +154,7 @@ class Coordinator:
             self._restart_or_finish()
         if state.phase is Phase.GATHERING:
             put_off = recovery and recovery.pause.left_to_next_allocation
-            outcome = state.root_cause() or put_off or self._gathering.is_complete()
+            outcome = state.root_cause() or self._fencing.veto or put_off or self._gathering.is_complete()
             if isinstance(outcome, Incident):
                 self._finish(recovery.after_gathering(outcome) if recovery else outcome)
             elif outcome and not (self.is_paused or (recovery and recovery.awaits_evidence)):
@@ -173,6 +180,7 @@ class Coordinator:
         state = self.state
         state.attempt, state.cut, self._stop = state.attempt + 1, None, None
         self._gathering.place_nodes()
+        self._fencing.begin_attempt()
         self._participants = state.roster.placed
         self._exit_clock = ExitClock(state.job.timeouts.exit, state.now)
         self._hang_watch = HangWatch(state.pace)
@@ -221,6 +229,8 @@ class Coordinator:
             step = self.recovery.after_attempt(cause, self._participants, step)
         elif cause and cause.cause not in (*PLANNED, Cause.SIGNAL):
             state.announce("failure", str(cause), cause)
+        if isinstance(step, restarts.Restart):
+            step = self._fencing.veto or step
         if not isinstance(step, restarts.Restart):
             self._finish(step or state.cut)
             return

@@ -63,6 +63,7 @@ class Directives:
             stack_request=hang_watch.stack_request,
             verdict=state.verdict,
             pace_for=state.pace.nodes,
+            leased=state.leased,
         )
 
     def broadcast(self) -> None:
@@ -73,10 +74,12 @@ class Directives:
         self._serial += directive != self._sent
         self._sent, self._sent_at = directive, state.now
         for node_id, member in state.roster.members.items():
-            heard = member.status.clock if state.job.recovery else None
+            heard = member.status.clock
             addressed = replace(
                 directive, serial=self._serial, placement=member.placement, last_heard=heard
             )
-            if directive.verdict and node_id == state.job.head.id:
-                addressed = replace(addressed, verdict=state.heads_verdict)
+            if node_id == state.job.head.id:  # only another head could give this node up
+                verdict = directive.verdict and state.heads_verdict
+                leased = directive.leased and state.job.replaces_head
+                addressed = replace(addressed, verdict=verdict, leased=leased)
             state.out.append(SendDirective(node_id, addressed))

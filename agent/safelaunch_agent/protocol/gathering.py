@@ -29,7 +29,7 @@ class Gathering:
         head, roster, timeouts = state.job.head, state.roster, state.job.timeouts
         if roster.size >= head.min_nodes and head.id in roster.members:
             if state.attempt >= 0 or self._last_call_is_over():
-                return True
+                return self._past_ranks_have_ended()
             if state.reminder.due(state.now):
                 have = f"{roster.size} of up to {self._most_nodes()} nodes are here"
                 limit = f"{timeouts.last_call:g} s (last_call_timeout)"
@@ -80,6 +80,13 @@ class Gathering:
             self._last_call_since = None
         elif self._last_call_is_over():
             state.note(spares[0].node, Cause.NODE_JOINED, "joined the job")
+
+    def _past_ranks_have_ended(self) -> bool:
+        state = self._state
+        left = state.past_ranks_end - state.now
+        if left > 0 and state.reminder.due(state.now):
+            state.out.append(Say(f"waiting for {left:.0f} s, as ranks may run under the lost head"))
+        return left <= 0
 
     def _most_nodes(self) -> int:
         """At its start `--recover` waits for its spares too, so that those are the last nodes."""

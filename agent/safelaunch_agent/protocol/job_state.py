@@ -1,5 +1,6 @@
 """What the parts of the coordinator know in common."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -46,6 +47,7 @@ class JobTerms:
     recovery: RecoveryTerms | None = None  # if so, the head has no ranks and no store
     tells_layout: bool = False
     writes_report: bool = False
+    replaces_head: bool = False  # nodes that lose this head may meet again under another
 
 
 @dataclass
@@ -68,9 +70,11 @@ class JobState:
     absent: set[str] = field(default_factory=set)  # nodes that --recover no longer waits for
     last_loss: Incident | None = None  # of a node, since the last attempt began
     cut: Incident | None = None  # the attempt's first; it counts only if nothing has failed
+    past_ranks_end: float = -math.inf  # of those under a head that was lost
     stop_signal: int | None = None
     preemption_grace: float = 0.0
-    kill_now: bool = False  # Ctrl-C has come twice
+    leased: bool = False  # `Fencing` decides that
+    kill_now: bool = False  # Ctrl-C has come twice, or another head may be about to start ranks
     signals: dict[int, int] = field(default_factory=dict)  # how many of each are for the ranks
     verdict: Verdict | None = None
     heads_verdict: Verdict | None = None  # the same unabridged, for --on-event
@@ -98,10 +102,14 @@ class JobState:
         return min((member.stage for member in self.roster.placed), default=Stage.CLEAR)
 
     @property
-    def is_short_for_good(self) -> bool:
-        """Too few nodes are left, even if all that were started are yet to come."""
+    def agents_left(self) -> float:
+        """With all that were started and are yet to come; `math.inf` if any other may join."""
         agents, gone = self.job.agents, len(self.departed) + len(self.leaving) + len(self.absent)
-        return agents is not None and agents - gone < self.job.head.min_nodes
+        return math.inf if agents is None else agents - gone
+
+    @property
+    def is_short_for_good(self) -> bool:
+        return self.agents_left < self.job.head.min_nodes
 
     @property
     def all_left_in_order(self) -> bool:

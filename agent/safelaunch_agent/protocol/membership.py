@@ -12,6 +12,7 @@ from safelaunch_agent.model.messages import AgentKilled, Directive, NodeInfo, No
 from safelaunch_agent.model.phases import Phase, Stage
 from safelaunch_agent.model.timeouts import TIME_TO_KILL
 from safelaunch_agent.protocol import signals
+from safelaunch_agent.protocol.fencing import Fencing
 from safelaunch_agent.protocol.job_state import JobState
 from safelaunch_agent.protocol.roster import Member
 
@@ -19,8 +20,9 @@ ONE_SIGNAL_WITHIN = 30.0  # SLURM's reaches all nodes in that time
 
 
 class Membership:
-    def __init__(self, state: JobState) -> None:
+    def __init__(self, state: JobState, fencing: Fencing) -> None:
         self._state = state
+        self._fencing = fencing
         self._signalled_at: dict[str, float] = {}
         self._next_look = state.now
 
@@ -110,12 +112,13 @@ class Membership:
     def _is_lost(self, member: Member, impatient: bool) -> bool:
         pace, silence = self._state.pace, self._state.now - member.heard
         impatient |= member.killed  # its guard speaks for it, until SLURM kills that too
-        if not self._state.job.recovery:
+        if impatient or not self._state.leased:
             return pace.is_lost(silence, impatient or member.hung_up)
-        # Another attempt will follow, so the node's ranks must be dead for certain.
-        if member.refused:
-            return silence > TIME_TO_KILL
-        return pace.is_lost(silence - TIME_TO_KILL, impatient)
+        # Another attempt may follow, so the node's ranks must be dead for certain.
+        if not member.refused:
+            return silence > pace.lease + TIME_TO_KILL
+        # A firewall may refuse too, though not at a store's port. A live agent is back in a moment.
+        return silence > TIME_TO_KILL if member.node.store_port else pace.is_lost(silence, True)
 
     def find_dispensable(self, cause: Incident) -> Member | None:
         """The node on which the incident lies, if the job can do without it."""
@@ -151,6 +154,7 @@ class Membership:
         state.roster.add(member)
         state.pace = state.pace.grown_to(len(state.roster.members))
         state.restarts = max(state.restarts, node.past_restarts)
+        state.past_ranks_end = max(state.past_ranks_end, state.now + node.past_ranks_last)
         return member
 
     def _on_stop_request(self, member: Member, number: int) -> None:
@@ -200,6 +204,8 @@ class Membership:
         if why and why.cause in (Cause.NODE_LOST, Cause.SIGNAL):
             kind = Cause.NODE_LEFT if why.cause is Cause.SIGNAL else why.cause
             state.last_loss = Incident(kind, member.node.host, why.what)
+            if kind is Cause.NODE_LOST:
+                self._fencing.note_loss(member, state.last_loss)
             if state.job.recovery and not state.verdict:
                 state.losses.append((member, state.last_loss))
         if member.status.stage is not Stage.LEAVING:  # else it has a verdict, and reads no more

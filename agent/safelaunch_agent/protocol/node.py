@@ -1,5 +1,6 @@
 """An agent's state machine: it follows the head's directive, and acts alone when it must."""
 
+import math
 import signal
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -32,13 +33,14 @@ from safelaunch_agent.model.instructions import (
     StartRanks,
     Sweep,
 )
+from safelaunch_agent.model.lease import AgentsLease
 from safelaunch_agent.model.messages import Directive, NodeInfo, NodeStatus
 from safelaunch_agent.model.node_snapshot import NodeSnapshot
 from safelaunch_agent.model.pace import Pace
 from safelaunch_agent.model.phases import Phase, Stage
 from safelaunch_agent.model.rank_messages import Beat
 from safelaunch_agent.model.reminder import Reminder
-from safelaunch_agent.model.timeouts import Timeouts
+from safelaunch_agent.model.timeouts import TIME_TO_KILL, Timeouts
 from safelaunch_agent.model.wording import NODE_LOST_ADVICE
 from safelaunch_agent.protocol import signals
 from safelaunch_agent.protocol.local_ranks import LocalRanks
@@ -72,6 +74,7 @@ class Node:
         self._out: list[NodeInstruction] = []
         self._directive = Directive(Phase.GATHERING)
         self._heard = now
+        self._lease = AgentsLease(now)
         self._reminder = Reminder(now)
         self._attempt = -1
         self._ranks: LocalRanks | None = None  # None once the attempt has been swept
@@ -96,6 +99,11 @@ class Node:
         """The head's."""
         return now - self._heard
 
+    def time_until_leases_end(self, now: float) -> float:
+        """Under a head that is dead, or that is cut off from etcd and so has its ranks killed."""
+        longest = self._pace.interval + self._pace.lease + 3 * TIME_TO_KILL
+        return max(longest - self.silence(now), 0.0) if longest < math.inf else 0.0
+
     @property
     def restarts(self) -> int:
         return self._directive.placement.restarts if self._directive.placement else 0
@@ -117,7 +125,10 @@ class Node:
         """Whether it calls for a decision now. A mere heartbeat can wait for the next tick."""
         match event:
             case Directive():
-                repeated = event == self._directive
+                repeated = replace(event, last_heard=self._directive.last_heard) == self._directive
+                self._lease.hear(event)  # also after a verdict of our own, as the ranks may save
+                if not repeated:
+                    self._renew_lease(now)
                 self._on_directive(event, now)
                 return not repeated
             case Signalled(number, source) if signals.stops_job(event, self._stop_signals):
@@ -149,8 +160,7 @@ class Node:
             case Tick():
                 self._watch_head(now)
                 self._store.check(now)
-                if self._recovers:
-                    self._out.append(RenewLease(now, self._heard))
+                self._renew_lease(now)
                 if self._is_spare and now >= self._next_check:
                     self._next_check = now + min(2 * self._timeouts.heartbeat, LONGEST_UNCHECKED)
                     self._out.append(CheckSpare())
@@ -162,6 +172,7 @@ class Node:
 
     def _on_directive(self, directive: Directive, now: float) -> None:
         if self._verdict:
+            self._heard = now
             return
         if directive.verdict:
             self._verdict = directive.verdict
@@ -171,9 +182,7 @@ class Node:
         if directive.phase is not self._directive.phase:
             self._reminder = Reminder(now)
         self._pace = self._pace.grown_to(directive.pace_for)
-        # The head's count starts when it last heard us, and ours must not start later.
-        since = directive.last_heard if self._recovers else None
-        self._directive, self._heard = directive, now if since is None else max(since, self._heard)
+        self._directive, self._heard = directive, now
         if self._store.is_open and directive.phase is Phase.CLOSING:
             self._store.close()
         for number in self._forwarder.catch_up(directive.signals, now):
@@ -207,7 +216,7 @@ class Node:
         if self._head is None or self._verdict:
             return
         impatient = self._stop_signal is not None
-        if self._pace.is_lost(now - self._heard, impatient):
+        if self._has_lost_touch(now, impatient):
             limit = self._pace.silence_limit(impatient)
             self._conclude_alone(f"the head was silent for {limit:g} s", now)
         elif self._recovers or (self._ranks and self._ranks.stage < Stage.REAPED):
@@ -273,7 +282,18 @@ class Node:
     def _is_given_up(self, now: float) -> bool:
         """Then the next attempt may start, and no rank of ours must save anything beside it."""
         sent_away = self._verdict is not None and not self.has_lost_head
-        return self._recovers and (sent_away or self._pace.is_lost(now - self._heard, False))
+        is_at_stake = self._lease.applies and self._head is not None
+        return is_at_stake and (sent_away or self._has_lost_touch(now, impatient=False))
+
+    def _has_lost_touch(self, now: float, impatient: bool) -> bool:
+        pace = self._pace
+        return pace.is_lost(self.silence(now), impatient) or self._lease.is_over(pace.lease, now)
+
+    def _renew_lease(self, now: float) -> None:
+        """Also while none applies, since the guard must know how our clock has run before."""
+        if self._head or self._info.max_nodes > 1:
+            length = self._pace.lease if self._lease.applies else None
+            self._out.append(RenewLease(now, self._lease.confirmed, length))
 
     @property
     def _interrupted_twice(self) -> bool:
@@ -318,6 +338,7 @@ class Node:
                 demands=ranks.demands,
                 hold=ranks.hold,
                 asleep_until=ranks.asleep_until,
+                leased=self._lease.applies,
             )
         if (ranks := self._ranks or self._swept) and (self._ranks or not self._verdict):
             prober = ranks.prober

@@ -23,6 +23,7 @@ class Member:
     hung_up: bool = False
     refused: bool = False  # and nothing listens at its agent's port
     killed: bool = False  # its guard is cleaning up in the agent's place
+    leased: bool = False  # it knows of this attempt's lease
     status_at: float = 0.0
     checked: bool = False  # it has passed the preflight
     relieved_after: int = -1  # the last attempt after which a spare has taken its ranks
@@ -44,6 +45,7 @@ class Member:
             is_current = self.placement.attempt == self.status.attempt
             self.current = self.status if is_current else None
             self.stage = self.status.stage if is_current else Stage.RUNNING
+            self.leased |= is_current and self.status.leased
 
     def snapshot(self) -> NodeSnapshot:
         first = self.placement.first_rank if self.placement else 0

@@ -46,12 +46,12 @@ def decide(attempt: EndedAttempt, restarts: int, max_restarts: int) -> Restart |
 def meets_again(spec: JobSpec, restarts: int, cause: Incident) -> int | None:
     """After a node has lost its head: the restarts used up, if it is to look for another.
 
-    Only etcd outlives any one node. As for any loss, it is free if the job is elastic.
+    As for any loss, it is free if the job is elastic.
     """
     if cause.cause is Cause.CUT_SHORT:  # every script has ended well
         return None
     rendezvous = spec.rendezvous
-    if not rendezvous.backend or not rendezvous.backend.name.startswith("etcd"):
+    if not rendezvous.outlives_head:
         return None
     if rendezvous.min_nodes < rendezvous.max_nodes:
         return restarts
