@@ -16,21 +16,25 @@ from safelaunch_agent.model.ctl_messages import Verb
 from safelaunch_agent.model.incidents import Cause, Verdict
 from safelaunch_agent.model.job_history import Sign
 from safelaunch_agent.model.job_spec import Check
-from safelaunch_agent.model.lease import GuardsLease
+from safelaunch_agent.model.lease import AgentsLease, GuardsLease
 from safelaunch_agent.model.messages import Directive, NodeStatus
 from safelaunch_agent.model.outlook import Hold, Outlook
 from safelaunch_agent.model.pace import Pace
 from safelaunch_agent.model.phases import Stage
-from safelaunch_agent.protocol import ctl_requests, node, roster, signals, transitions
+from safelaunch_agent.protocol import ctl_requests, node, recovering, roster, signals, transitions
 from safelaunch_agent.protocol.bad_nodes import BadNodes
 from safelaunch_agent.protocol.coordinator import Coordinator
 from safelaunch_agent.protocol.curing import Curing
+from safelaunch_agent.protocol.fencing import Fencing
+from safelaunch_agent.protocol.job_state import JobState
 from safelaunch_agent.protocol.membership import Membership
 from safelaunch_agent.protocol.pause import Pause
+from safelaunch_agent.protocol.recovering import Recovering
 from safelaunch_agent.protocol.roster import Member, Roster
 from safelaunch_agent.protocol.stopping import Stopping
 from safelaunch_agent.protocol.stuck_ranks import StuckRanks
 from safelaunch_agent.recovery import blame, cures, evidence, restarts
+from safelaunch_agent.recovery.progress import Progress
 from safelaunch_agent.recovery.time_limit import TimeLimit
 from simulation.world import World
 
@@ -393,6 +397,123 @@ def a_stopped_store_goes_unnoticed(patch):
 @bug("may still serve is killed", suffers("the_store_is_stopped"))
 def a_store_that_goes_on_stays_suspect(patch):
     _overlook_store(patch, stopped=False)
+
+
+# Leases
+
+
+@bug("beside the next attempt", only("a_lasting_cut"))
+def only_recover_has_leases(patch):
+    patch.setattr(Fencing, "_could_outlast_a_loss", lambda self: bool(self._state.job.recovery))
+    patch.setattr(Fencing, "note_loss", lambda *_: None)
+
+
+@bug("beside the next attempt", only("a_cut_and_a_spare"))
+def a_spare_replaces_a_node_that_had_no_lease(patch):
+    patch.setattr(Fencing, "note_loss", lambda *_: None)
+
+
+@bug("beside the next attempt", only("a_hang_up_and_a_cut"))
+def a_hang_up_proves_an_agents_death(patch):
+    def on_hang_up(original, self, event):
+        original(self, event)
+        original(self, replace(event, refused=True))
+
+    wrap(patch, Membership, "on_hang_up", on_hang_up)
+
+
+@bug("loses its time to save", only("a_lasting_cut"))
+def every_job_has_leases(patch):
+    patch.setattr(Fencing, "_could_outlast_a_loss", lambda self: True)
+
+
+@bug("loses its time to save", only("a_cut_during_a_stop", lambda world: world.restarts))
+def a_lease_outlasts_a_stop(patch):
+    def hear(original, self, directive):
+        original(self, replace(directive, leased=directive.leased or self.applies))
+
+    wrap(patch, AgentsLease, "hear", hear)
+
+
+@bug("a short outage costs an attempt", only("a_pause"))
+def a_lease_is_too_short(patch):
+    def renew(original, self, clock, confirmed, length, now):
+        original(self, clock, confirmed, length and length / 3, now)
+
+    wrap(patch, GuardsLease, "renew", renew)
+
+
+@bug("beside the new head's attempt", only("the_head_is_isolated"))
+def a_head_that_is_cut_off_goes_on(patch):
+    patch.setattr(Fencing, "_may_be_replaced", lambda self: False)
+
+
+@bug("beside the new head's attempt", only("the_head_dies_beside_a_frozen_agent"))
+def a_new_head_starts_at_once(patch):
+    patch.setattr(node.Node, "time_until_leases_end", lambda self, now: 0)
+
+
+# Preemption, a step's end and checkpoints
+
+
+@bug("killed within the preemption's grace", only("slurm_preempts"))
+def a_preemptions_grace_stays_with_the_head(patch):
+    tamper(patch, Directive, preemption_grace=0)
+
+
+@bug("after SLURM's KILL", only("slurm_preempts"))
+def a_preemptions_grace_counts_twice(patch):
+    wrap(patch, Membership, "on_preemption", lambda hear, self, grace: hear(self, 2 * grace))
+
+
+@bug("preempted starts again|preemption is reported as", only("slurm_preempts"))
+def a_preemption_only_lengthens_the_grace(patch):
+    def on_preemption(self, grace):
+        self._state.preemption_grace = grace
+
+    patch.setattr(Membership, "on_preemption", on_preemption)
+
+
+@bug("a preemption is reported as", only("slurm_preempts", lambda world: world.recovers))
+def the_first_node_to_be_signalled_is_missed_at_once(patch):
+    patch.setattr(JobState, "stop_may_come", False)
+
+
+def _overlook(patch, kind):
+    def hear(original, self, event):
+        return isinstance(event, kind) or original(self, event)
+
+    wrap(patch, Recovering, "hear", hear)
+
+
+@bug("waits for a step that has ended", only("no_agent_can_start"))
+def a_steps_end_goes_unnoticed(patch):
+    _overlook(patch, events.StepEnded)
+
+
+@bug("step's end and the requeue do not agree", only("no_agent_can_start"))
+def a_step_that_can_start_nowhere_is_requeued(patch):
+    patch.setattr(recovering, "STEP_ABORTED", range(256))
+
+
+@bug("step's end is blamed on a node", only("srun_gives_the_step_up"))
+def nodes_that_go_together_have_each_broken_down(patch):
+    patch.setattr(BadNodes, "find_common_cause", lambda self: None)
+
+
+@bug("a job that gets on is stopped", only("crashes_between_checkpoints"))
+def a_checkpoint_is_no_progress(patch):
+    wrap(patch, Progress, "note", lambda note, self, step, _, *rest: note(self, step, False, *rest))
+
+
+@bug("counts as progress", only("bad_code_with_checkpoints"))
+def a_save_on_the_way_out_is_progress(patch):
+    def begin_attempt(original, self):
+        saved = self._saved
+        original(self)
+        self._saved = saved
+
+    wrap(patch, Recovering, "begin_attempt", begin_attempt)
 
 
 # --recover

@@ -7,6 +7,9 @@ from safelaunch_agent.model import events
 from safelaunch_agent.model.ctl_messages import CtlRequest, Verb
 from safelaunch_agent.model.events import Signalled, Source
 from safelaunch_agent.model.outlook import Hold
+from simulation import slurm
+from simulation.checkpoints import CHECKPOINT_FAULTS
+from simulation.etcd import ETCD_FAULTS
 from simulation.outages import OUTAGES
 from simulation.rank_faults import RANK_FAULTS
 
@@ -27,6 +30,14 @@ def schedule(world):
             plan = [(0, OUTAGES), *plan[1:]]
     elif world.has_long_attempt and not world.trains:
         plan = [(time, random.choice([FAULTS, SILENCES])) for time, _ in plan]
+    if world.may_be_preempted and random.random() < 0.7:
+        plan = [(random.random() * random.choice([1, 4]), [slurm.slurm_preempts]), *plan[1:]]
+    elif world.has_etcd and random.random() < 0.5:
+        plan = [(random.random() * 6, ETCD_FAULTS), *plan[1:]]
+    elif world.recovers and not world.trains and random.random() < 0.2:
+        early = (0, [*CHECKPOINT_FAULTS, slurm.no_agent_can_start])
+        late = (random.random() * random.choice([1, 4]), [slurm.srun_gives_the_step_up])
+        plan = [random.choice([early, early, late]), *plan[1:]]
     names = []
     for time, kinds in plan:
         fault = random.choice(kinds)
@@ -164,10 +175,26 @@ def a_drain(world, host):
 def a_lasting_cut(world, host):
     if host is world.head.host:
         return
+    world.longest_outage = math.inf
     world.for_good |= {(host.name, "node0"), ("node0", host.name)}
     world.cuts |= world.for_good
     for rank in host.live_ranks:
         rank.is_stranded = True
+
+
+def a_cut_during_a_stop(world, host):
+    world.head.host.signal(Signalled(signal.SIGINT))
+    world.after(0.5, a_lasting_cut, world, host)
+
+
+def a_cut_and_a_spare(world, host):
+    a_lasting_cut(world, host)
+    world.after(world.random.random() * 4, a_node_joins, world, host)
+
+
+def a_hang_up_and_a_cut(world, host):
+    a_reconnect(world, host)
+    a_lasting_cut(world, host)
 
 
 LONGEST = 14
@@ -179,5 +206,8 @@ FAULTS = [
     *(a_stop_signal, a_preemption, a_user_signal, a_node_joins, a_bad_gpu),
     *(a_ctl_stop, a_ctl_restart, a_ctl_signal),
 ]
-SILENCES = [a_lasting_cut, a_partition, a_pause, a_reconnect, a_node_joins]
+SILENCES = [
+    *(a_lasting_cut, a_partition, a_pause),
+    *(a_cut_during_a_stop, a_cut_and_a_spare, a_hang_up_and_a_cut),
+]
 NODE_FAULTS = [a_drain, a_lasting_cut, the_agent_is_killed, the_agent_and_guard_are_killed]

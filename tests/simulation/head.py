@@ -13,7 +13,7 @@ from safelaunch_agent.protocol import ctl_requests
 from safelaunch_agent.protocol.coordinator import Coordinator
 from safelaunch_agent.protocol.job_state import JobTerms, RecoveryTerms
 from safelaunch_agent.recovery.time_limit import TimeLimit
-from simulation import fencing_promises, hang_promises, promises, recovery_promises
+from simulation import fencing_promises, hang_promises, promises, recovery_promises, slurm
 
 WARN_BEFORE = 4.0
 
@@ -82,6 +82,7 @@ class Head:
         self.world, self.host = world, host
         limits = {"max_restarts": world.restarts, "check": world.check}
         limits["writes_report"] = world.ranks == 2
+        limits["replaces_head"] = world.has_etcd
         if world.recovers:
             nodes = tuple(f"node{n + 1}" for n in range(world.size + world.spares))
             no_requeue = world.random.choice(["", "", "it is forbidden"])
@@ -126,6 +127,9 @@ class Head:
         for instruction in self.machine.handle(event, self.host.clock()):
             world.log(self, "does", instruction)
             self.perform(instruction)
+        if isinstance(event, NodeStatus):
+            world.slurm.hear_status(event)
+        world.slurm.head_knows |= isinstance(event, events.Preempted)
         if was_running and state.phase is not Phase.RUNNING:
             self.stopped_at[state.attempt] = world.now
             hang_promises.attempt_ends(world, state.attempt, state.incidents.values())
@@ -160,6 +164,7 @@ class Head:
             case do.OpenStore():
                 promises.attempt_starts(world)
                 fencing_promises.attempt_starts(world)
+                slurm.attempt_starts(world)
                 self.store = Store(self)
                 self.checks |= {state.attempt} if state.checking else set()
             case do.CloseStore():
@@ -170,13 +175,14 @@ class Head:
                 world.after(world.moment(), self.store.end)
             case do.LookForCheckpoints():
                 world.after(
-                    world.moment(), self.handle, events.CheckpointsSeen(world.newest_checkpoint)
+                    world.moment(), self.handle, events.CheckpointsSeen(world.checkpoints.newest)
                 )
             case do.AddToHistory(entry):
                 self.history.append(entry)
                 if isinstance(entry, AttemptBegan):
                     recovery_promises.attempt_starts(world)
                     fencing_promises.attempt_starts(world)
+                    slurm.attempt_starts(world)
                     self.checks |= {state.attempt} if state.checking else set()
             case do.WriteReport(verdict):
                 self.verdict, self.concluded_at = verdict, world.now

@@ -10,7 +10,7 @@ from safelaunch_agent.model.timeouts import IMPATIENT_SILENCE
 from safelaunch_agent.process.guard_process import LOOK_INTERVAL
 from safelaunch_agent.protocol import signals
 from safelaunch_agent.protocol.node import Node
-from simulation import fencing_promises, promises
+from simulation import fencing_promises, promises, slurm
 from simulation.head import Store
 from simulation.rank import Rank
 from simulation.training import Training, TrainingRank
@@ -51,6 +51,10 @@ class Host:
     @property
     def live_ranks(self):
         return [rank for rank in self.ranks if rank.alive]
+
+    @property
+    def runs_script(self):
+        return bool(self.live_ranks or self.has_descendants) and not self.ranks[0].checking
 
     def clock(self):
         return self.world.now - self._asleep
@@ -175,6 +179,9 @@ class Host:
             case do.Exit(verdict):
                 self.verdict = verdict
                 promises.node_concludes(self, verdict)
+                world.slurm.note_agents_end(0)
+                if world.etcd:
+                    world.etcd.node_concludes(self)
                 self._lose_store()
                 if self is not head.host:
                     world.after(
@@ -216,6 +223,7 @@ class Host:
         ):
             return
         self.killed = True
+        world.slurm.note_agents_end(slurm.KILLED)
         for rank in self.live_ranks:
             rank.dying = True
         world.after(

@@ -75,7 +75,8 @@ def flaky_storage(world, host):
 
     def fails(rank):
         is_due = rank.attempt < failures and rank.number == unlucky[rank.attempt]
-        world.newest_checkpoint += is_due
+        if is_due:
+            world.checkpoints.save()
         return is_due
 
     _let_ranks_fail(world, fails, 30 * failures)

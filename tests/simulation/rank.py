@@ -13,7 +13,7 @@ from safelaunch_agent.model.rank_messages import (
     Returned,
     ScriptError,
 )
-from simulation import fencing_promises, promises
+from simulation import fencing_promises, promises, slurm
 
 # What it does about a stop signal. One that "saves" also has a handler for the warning.
 MANNERS = ["dies", "dies", "saves", "ignores", "asks"]
@@ -31,6 +31,7 @@ class Rank:
         self.alive, self.started_at, self.ran_until = True, self.world.now, None
         self.returned = self.at_barrier = self.succeeded = self.dying = self.failed = False
         self.asks = self.told_to_stop = self.died_asking = self.was_signalled = False
+        self.signalled_at = None
         self.dismissed = False  # its script's status then stands, however it exits
         self.is_stranded = False  # it waits in a collective, on a node that is cut off
         self.notified = collections.Counter()
@@ -74,6 +75,8 @@ class Rank:
 
     def finish(self):
         is_doomed = self.running and (self.host.is_flaky or self.number == self.world.bad_rank)
+        if is_doomed and not self.checking:
+            self.world.checkpoints.before_crash(self)
         if self.fails_check or (is_doomed and not self.checking):
             self.crash(1)
         elif self.running and not self.checking and self.world.fails_from_outside(self):
@@ -129,6 +132,8 @@ class Rank:
     def release(self):
         if self.at_barrier:
             self.later(self.world.moment(), self.exit, 0)
+            if self.local_rank:  # it runs beneath a wrapper, which outlives its Python
+                self.show(events.SpeakerLeft(self.local_rank, barriers=1))
 
     def notify(self, number):
         self.notified[number] += 1
@@ -137,9 +142,10 @@ class Rank:
     def signal(self, number, only_if_caught):
         if number != signal.SIGKILL:
             promises.rank_is_signalled(self)
-            self.was_signalled = True
+            self.was_signalled, self.signalled_at = True, self.world.now
         else:
             fencing_promises.rank_is_killed(self)
+            slurm.rank_is_killed(self)
         if self.manner == "asks" and only_if_caught:
             return
         if number == signal.SIGKILL or self.manner in ("dies", "asks"):
@@ -148,7 +154,12 @@ class Rank:
             deliver(self.world.moment(), self.exit, -number)
         elif self.manner == "saves":
             self.dying = True
-            self.later(self.world.random.random() * 1.5, self.exit, 0)
+            self.later(self.world.random.random() * self.world.longest_save, self._save)
+
+    def _save(self):
+        if self.alive:
+            self.world.checkpoints.after_signal(self)
+            self.exit(0)
 
     @property
     def could_have_stopped(self):

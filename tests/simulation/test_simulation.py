@@ -1,7 +1,10 @@
 """The promises hold on 2,000 schedules, and the checks notice when they do not."""
 
+from typing import get_args
+
 import pytest
 
+from safelaunch_agent.model import events
 from simulation.bugs import BUGS
 from simulation.transcript import Transcript
 from simulation.world import World
@@ -30,6 +33,27 @@ def test_a_seed_replays_as_the_same_story(trains):
     seed = next(seed for seed in range(1, 100) if World(seed).trains == trains)
     stories = [str(World(seed, Transcript()).run().transcript) for _ in range(2)]
     assert stories[0] == stories[1] and "hears" in stories[0]
+
+
+NEVER_SENT = {
+    events.Refused: "a node with a wrong secret reaches no head, so it is part of no job",
+}
+
+
+class Unheard(set):
+    """In place of a transcript, it strikes out the kinds of event that are heard."""
+
+    def add(self, now, who, verb, what):
+        if verb == "hears":
+            self.discard(type(what))
+
+
+def test_every_kind_of_event_is_sent():
+    unheard = Unheard({*get_args(events.NodeEvent), *get_args(events.CoordinatorEvent)})
+    for seed in range(2000):
+        if unheard > NEVER_SENT.keys():
+            World(seed, unheard).run()
+    assert unheard == NEVER_SENT.keys()
 
 
 @pytest.mark.parametrize("bug", BUGS.values(), ids=BUGS)

@@ -1,7 +1,7 @@
 """Runs the production state machines in a made-up world, where one seed decides everything.
 
 Time, the network, the ranks and the store are simulated. The checks are in `promises.py`,
-`hang_promises.py` and `recovery_promises.py`.
+the other `*_promises.py`, `slurm.py`, `etcd.py` and `checkpoints.py`.
 """
 
 import heapq
@@ -17,7 +17,16 @@ from safelaunch_agent.model import events
 from safelaunch_agent.model.job_spec import Check
 from safelaunch_agent.model.messages import NodeInfo
 from safelaunch_agent.model.timeouts import Timeouts
-from simulation import faults, fencing_promises, hang_promises, promises, recovery_promises
+from simulation import (
+    checkpoints,
+    faults,
+    fencing_promises,
+    hang_promises,
+    promises,
+    recovery_promises,
+    slurm,
+)
+from simulation.etcd import Etcd
 from simulation.head import Head
 from simulation.host import Host
 
@@ -60,13 +69,18 @@ class World:
             self.timeouts = replace(TIMEOUTS, hang=hang, only_warns=only_warns)
         self.recovers = seed % 4 == 3 and self.size <= 8  # then node0 is a head with no ranks
         if seed % 8 >= 6:  # a rank's grace then outlasts the head's patience
-            self.timeouts = replace(self.timeouts, shutdown=6)
+            self.timeouts = replace(self.timeouts, shutdown=6 if self.recovers else 12)
+        self.may_be_preempted = seed % 7 == 5 and signal.SIGTERM in self.stop_signals
+        if self.may_be_preempted:
+            self.timeouts = replace(self.timeouts, after_term=slurm.AFTER_TERM)
+        self.has_etcd = seed % 16 == 6 and not self.may_be_preempted
+        self.slurm, self.longest_save = slurm.Slurm(self), 1.5
+        self.checkpoints = checkpoints.Checkpoints(self)
         self.spares = pick([0, 1, 1, 2]) if self.recovers else 0
         self.restarts += 3 * self.recovers
         self.has_long_attempt = self.recovers or seed % 4 == 2  # it may outlast a lease
         self.bad_rank = None  # it fails wherever it runs
         self.fails_from_outside = lambda rank: False
-        self.newest_checkpoint = 0
         self.trainings = {}  # by attempt
         self.culprit = None  # the rank that holds the job for good, and since when
         self.suspended_at, self._suspended_for = None, 0.0
@@ -86,6 +100,7 @@ class World:
         )
         self.head = Head(self, self.add_host(delay=0))
         self.every_tick(self.head)
+        self.etcd = Etcd(self) if self.has_etcd else None
         for _ in range(
             self.size + self.spares
             if self.recovers
@@ -190,6 +205,8 @@ class World:
         promises.at_the_end(self)
         hang_promises.at_the_end(self)
         fencing_promises.at_the_end(self)
+        slurm.at_the_end(self)
+        checkpoints.at_the_end(self)
         if self.recovers:
             recovery_promises.at_the_end(self)
         return self

@@ -150,7 +150,7 @@ class Coordinator:
             self._take(Trigger.ALL_CLEAR)
             if not recovery:  # else its host closes it, when it hears of this phase
                 self._store.close()
-        if state.phase is Phase.CLOSING and self._has_closed():
+        if state.phase is Phase.CLOSING and self._has_closed() and not state.stop_may_come:
             self._restart_or_finish()
         if state.phase is Phase.GATHERING:
             put_off = recovery and recovery.pause.left_to_next_allocation

@@ -27,6 +27,8 @@ class Gathering:
         """An incident once it is no use waiting."""
         state = self._state
         head, roster, timeouts = state.job.head, state.roster, state.job.timeouts
+        if state.stop_may_come:
+            return False
         if roster.size >= head.min_nodes and head.id in roster.members:
             if state.attempt >= 0 or self._last_call_is_over():
                 return self._past_ranks_have_ended()

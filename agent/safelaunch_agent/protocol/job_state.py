@@ -72,6 +72,7 @@ class JobState:
     cut: Incident | None = None  # the attempt's first; it counts only if nothing has failed
     past_ranks_end: float = -math.inf  # of those under a head that was lost
     stop_signal: int | None = None
+    stop_may_come_until: float = -math.inf  # one node has had a signal that may be for all
     preemption_grace: float = 0.0
     leased: bool = False  # `Fencing` decides that
     kill_now: bool = False  # Ctrl-C has come twice, or another head may be about to start ranks
@@ -94,6 +95,10 @@ class JobState:
         """Nothing has failed, so the ranks may save first."""
         first = next((each for each in self.incidents.values() if each.cause not in HINTS), None)
         return first is not None and first.cause in PLANNED and self.phase is not Phase.GATHERING
+
+    @property
+    def stop_may_come(self) -> bool:
+        return self.stop_signal is None and self.now < self.stop_may_come_until
 
     def statuses(self) -> list[NodeStatus]:
         return [member.current for member in self.roster.placed if member.current]

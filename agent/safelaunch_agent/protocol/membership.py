@@ -17,6 +17,7 @@ from safelaunch_agent.protocol.job_state import JobState
 from safelaunch_agent.protocol.roster import Member
 
 ONE_SIGNAL_WITHIN = 30.0  # SLURM's reaches all nodes in that time
+TIME_TO_TELL = 2.0  # a node's own signal from the job's: by the others', or by SLURM's answer
 
 
 class Membership:
@@ -181,7 +182,7 @@ class Membership:
         state, times = self._state, self._signalled_at
         if node.id in times:  # it has been counted
             return False
-        times[node.id] = state.now
+        times[node.id], state.stop_may_come_until = state.now, state.now + TIME_TO_TELL
         while state.now - times[oldest := next(iter(times))] > ONE_SIGNAL_WITHIN:
             del times[oldest]
         if 2 * len(times) <= state.roster.size:  # which spares half of a large job the count
