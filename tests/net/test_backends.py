@@ -88,6 +88,7 @@ def test_the_survivors_of_a_lost_head_meet_again_through_etcd(lab, etcd):
         restarts == "1" or signal.pause()
     """)
     options = "--nnodes=2", "--max-restarts=1", "--rdzv-backend=etcd", f"--rdzv-endpoint={etcd}"
+    options += ("--heartbeat-timeout=10",)  # the new head waits as long for the old one's ranks
     job = Nodes(lab.launch(*options, script) for _ in range(2))
     head, other = sorted(job, key=lambda run: run.expect(r"rank (\d) after 0"))
     head.process.kill()

@@ -130,7 +130,7 @@ def test_a_node_that_was_given_up_cannot_come_back_into_a_later_attempt():
     lose(job, frozen)
     frozen.running = True
     frozen.handle(Signalled(signal.SIGHUP))
-    assert frozen.verdict.exit_code == 1 and order(job) == ["node0"]
+    assert frozen.verdict.root_cause and len(frozen.placements) == 1 and order(job) == ["node0"]
 
 
 def test_a_stranger_is_refused_and_harms_nothing():

@@ -402,13 +402,13 @@ def a_store_that_goes_on_stays_suspect(patch):
 # Leases
 
 
-@bug("beside the next attempt", only("a_lasting_cut"))
+@bug("beside the next attempt", suffers("a_cut_and_a_spare"))
 def only_recover_has_leases(patch):
     patch.setattr(Fencing, "_could_outlast_a_loss", lambda self: bool(self._state.job.recovery))
     patch.setattr(Fencing, "note_loss", lambda *_: None)
 
 
-@bug("beside the next attempt", only("a_cut_and_a_spare"))
+@bug("beside the next attempt", suffers("a_cut_and_a_spare"))
 def a_spare_replaces_a_node_that_had_no_lease(patch):
     patch.setattr(Fencing, "note_loss", lambda *_: None)
 
@@ -466,7 +466,7 @@ def a_preemptions_grace_counts_twice(patch):
     wrap(patch, Membership, "on_preemption", lambda hear, self, grace: hear(self, 2 * grace))
 
 
-@bug("preempted starts again|preemption is reported as", only("slurm_preempts"))
+@bug("preempted starts again|preemption is reported as", suffers("slurm_preempts"))
 def a_preemption_only_lengthens_the_grace(patch):
     def on_preemption(self, grace):
         self._state.preemption_grace = grace

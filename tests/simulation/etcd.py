@@ -36,7 +36,7 @@ def the_head_is_isolated(world, host):
         world.for_good |= {(name, "node0"), ("node0", name)}
     world.cuts |= world.for_good
     for rank in world.all_ranks:
-        rank.is_stranded = len(world.hosts) > 1
+        rank.manner, rank.is_stranded = "ignores", len(world.hosts) > 1
 
 
 def the_head_dies_beside_a_frozen_agent(world, host):

@@ -29,7 +29,7 @@ def schedule(world):
         elif random.random() < 0.25:
             plan = [(0, OUTAGES), *plan[1:]]
     elif world.has_long_attempt and not world.trains:
-        plan = [(time, random.choice([FAULTS, SILENCES])) for time, _ in plan]
+        plan = [(1 + random.random() * 2, SILENCES), *plan[1:]]
     if world.may_be_preempted and random.random() < 0.7:
         plan = [(random.random() * random.choice([1, 4]), [slurm.slurm_preempts]), *plan[1:]]
     elif world.has_etcd and random.random() < 0.5:
@@ -182,12 +182,21 @@ def a_lasting_cut(world, host):
         rank.is_stranded = True
 
 
+def _make_deaf(host):
+    for rank in host.live_ranks:
+        rank.manner, rank.is_stranded = "ignores", True
+
+
 def a_cut_during_a_stop(world, host):
+    _make_deaf(host)
     world.head.host.signal(Signalled(signal.SIGINT))
     world.after(0.5, a_lasting_cut, world, host)
 
 
 def a_cut_and_a_spare(world, host):
+    host = list(world.hosts.values())[-1]
+    if host is not world.head.host:
+        _make_deaf(host)
     a_lasting_cut(world, host)
     world.after(world.random.random() * 4, a_node_joins, world, host)
 

@@ -1,4 +1,4 @@
-"""What SLURM does to a simulated job: it preempts it, and ends its step. And what must hold then."""
+"""SLURM preempts a simulated job or ends its step, and what must hold then."""
 
 import signal
 
@@ -54,10 +54,12 @@ def tasks(world):
 
 def slurm_preempts(world, host):
     world.slurm.preempted_at, world.longest_save = world.now, GRACE
-    spread = world.random.choice([0.2, 0.2, LATEST_TERM])
+    first, lag = world.random.choice(tasks(world)), world.random.choice([0, LATEST_TERM - 0.2])
     for each in tasks(world):
+        for rank in each.live_ranks:
+            rank.is_stranded = rank.manner == "ignores"  # it trains on until it is killed
         for _ in range(2):  # it sends two for one request
-            delay = max(each.born - world.now, 0) + world.random.random() * spread
+            delay = max(each.born - world.now, 0) + world.moment() + lag * (each is not first)
             world.after(delay, each.signal, events.Signalled(signal.SIGTERM))
 
 
