@@ -35,8 +35,8 @@ def the_head_is_isolated(world, host):
     for name in world.hosts.keys() - {"node0"}:
         world.for_good |= {(name, "node0"), ("node0", name)}
     world.cuts |= world.for_good
-    for rank in world.all_ranks:
-        rank.manner, rank.is_stranded = "ignores", len(world.hosts) > 1
+    for rank in world.head.host.live_ranks:
+        rank.outlast_leases()
 
 
 def the_head_dies_beside_a_frozen_agent(world, host):

@@ -182,21 +182,17 @@ def a_lasting_cut(world, host):
         rank.is_stranded = True
 
 
-def _make_deaf(host):
-    for rank in host.live_ranks:
-        rank.manner, rank.is_stranded = "ignores", True
-
-
 def a_cut_during_a_stop(world, host):
-    _make_deaf(host)
+    for rank in host.live_ranks:
+        rank.outlast_leases()
     world.head.host.signal(Signalled(signal.SIGINT))
     world.after(0.5, a_lasting_cut, world, host)
 
 
 def a_cut_and_a_spare(world, host):
     host = list(world.hosts.values())[-1]
-    if host is not world.head.host:
-        _make_deaf(host)
+    for rank in host.live_ranks:
+        rank.outlast_leases()
     a_lasting_cut(world, host)
     world.after(world.random.random() * 4, a_node_joins, world, host)
 

@@ -31,7 +31,7 @@ class Rank:
         self.alive, self.started_at, self.ran_until = True, self.world.now, None
         self.returned = self.at_barrier = self.succeeded = self.dying = self.failed = False
         self.asks = self.told_to_stop = self.died_asking = self.was_signalled = False
-        self.signalled_at = None
+        self.signalled_at, self.busy_until = None, 0.0
         self.dismissed = False  # its script's status then stands, however it exits
         self.is_stranded = False  # it waits in a collective, on a node that is cut off
         self.notified = collections.Counter()
@@ -84,6 +84,8 @@ class Rank:
             self.crash(1)
         elif self.running and (self.world.head.store.is_stopped or self.is_stranded):
             self.later(1, self.finish)
+        elif self.running and self.world.now < self.busy_until:
+            self.later(1, self.finish)
         elif self.running:
             self.succeeded, self.returned, self.ran_until = not self.checking, True, self.world.now
             self.say(Returned(0, heeds_warning=self.heeds_warning))
@@ -94,6 +96,11 @@ class Rank:
             elif self.hold is Hold.WAKEABLE and self.world.random.random() < 0.5:
                 self.wakes_at = self.world.now + 12 * self.world.timeouts.exit
                 self.later(self.wakes_at - self.world.now, self.arrive)
+
+    def outlast_leases(self):
+        """It trains on for long, whatever signal comes."""
+        if self.running:
+            self.manner, self.busy_until = "ignores", self.world.now + 30
 
     def arrive(self):
         if not (self.at_barrier or self.dying):

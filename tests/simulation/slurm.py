@@ -57,7 +57,8 @@ def slurm_preempts(world, host):
     first, lag = world.random.choice(tasks(world)), world.random.choice([0, LATEST_TERM - 0.2])
     for each in tasks(world):
         for rank in each.live_ranks:
-            rank.is_stranded = rank.manner == "ignores"  # it trains on until it is killed
+            if rank.manner == "ignores":
+                rank.outlast_leases()
         for _ in range(2):  # it sends two for one request
             delay = max(each.born - world.now, 0) + world.moment() + lag * (each is not first)
             world.after(delay, each.signal, events.Signalled(signal.SIGTERM))

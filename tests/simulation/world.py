@@ -68,8 +68,10 @@ class World:
             hang, only_warns = pick([HANG_TIMEOUT, math.inf]), self.random.random() < 0.25
             self.timeouts = replace(TIMEOUTS, hang=hang, only_warns=only_warns)
         self.recovers = seed % 4 == 3 and self.size <= 8  # then node0 is a head with no ranks
-        if seed % 8 >= 6:  # a rank's grace then outlasts the head's patience
-            self.timeouts = replace(self.timeouts, shutdown=6 if self.recovers else 12)
+        if self.recovers and seed % 8 == 7:  # a rank's grace then outlasts the head's patience
+            self.timeouts = replace(self.timeouts, shutdown=6)
+        if seed % 8 == 6 and not self.trains:  # and here a lease
+            self.timeouts = replace(self.timeouts, shutdown=12)
         self.may_be_preempted = seed % 7 == 5 and signal.SIGTERM in self.stop_signals
         if self.may_be_preempted:
             self.timeouts = replace(self.timeouts, after_term=slurm.AFTER_TERM)
