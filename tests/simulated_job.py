@@ -80,6 +80,7 @@ class SimulatedJob:
         check=Check.NONE,
         agents=None,
         writes_report=False,
+        is_open=False,
         **timeouts,
     ):
         self.now, self.timeouts = 0.0, Timeouts(**timeouts)
@@ -97,6 +98,7 @@ class SimulatedJob:
             check=check,
             agents=agents,
             writes_report=writes_report,
+            is_open=is_open,
         )
         self.machine = Coordinator(job, self.now)
         for _ in range(size if present is None else present):

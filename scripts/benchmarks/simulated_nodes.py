@@ -23,8 +23,9 @@ from benchmarks.simulated_ranks import RANKS, SimulatedRanks
 from safelaunch_agent.model import events
 from safelaunch_agent.model import instructions as do
 from safelaunch_agent.model.ctl_messages import CtlQuery
+from safelaunch_agent.model.greeting import Greeting
 from safelaunch_agent.model.incidents import Verdict
-from safelaunch_agent.model.messages import Directive, Greeting, NodeInfo, NodeStatus
+from safelaunch_agent.model.messages import Directive, NodeInfo, NodeStatus
 from safelaunch_agent.model.stacks import Stacks
 from safelaunch_agent.model.timeouts import Timeouts
 from safelaunch_agent.net import named_port

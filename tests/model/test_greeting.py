@@ -4,27 +4,46 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from safelaunch_agent.model.messages import Greeting
+from safelaunch_agent.model.greeting import Greeting, Secret, conceal
 from safelaunch_agent.model.version import PROTOCOL_VERSION
 
-GREETING = Greeting(PROTOCOL_VERSION, "job", "head", "node0", 1)
+GREETING = Greeting(PROTOCOL_VERSION, conceal("job", "head"), "head", 1)
+HEADS = {
+    "open": {},
+    "open, with munge's too": {"sealed_secret": "sealed"},
+    "munge's": {"secured": True, "sealed_secret": "sealed"},
+    "given": {"secured": True},
+}
 
 
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"job_id": "other"}, "node0:1 is already in use by the job with --rdzv-id 'other'"),
+        ({"job_id": conceal("other", "head")}, "in use by a job with another --rdzv-id than 'job'"),
         ({"version": 1}, "and the head 1; install the same on every node"),
         ({"secured": True}, "the head has a secret and this node has none"),
     ],
 )
 def test_each_mismatch_is_named(change, words):
-    assert GREETING.objection("job", False, "node0:1") is None
-    assert words in replace(GREETING, **change).objection("job", False, "node0:1")[0]
+    assert GREETING.objection("job", Secret.NONE, "node0:1") is None
+    assert words in replace(GREETING, **change).objection("job", Secret.NONE, "node0:1")[0]
+
+
+@pytest.mark.parametrize(
+    ("own", "heads"),
+    [
+        (Secret.NONE, ["open", "open, with munge's too", "munge's"]),
+        (Secret.MUNGES, ["open, with munge's too", "munge's"]),
+        (Secret.GIVEN, ["given"]),
+    ],
+)
+def test_the_heads_that_a_node_applies_to(own, heads):
+    greetings = {name: replace(GREETING, **fields) for name, fields in HEADS.items()}
+    assert [name for name, each in greetings.items() if not each.objection("job", own, "")] == heads
 
 
 def test_the_released_greeting_can_still_be_read():
     """Or a node of a newer install would take a released head for a stranger."""
     released = b'{"version":1,"job_id":"job","head_id":"h","host":"node0","control_port":1}'
     greeting = msgspec.json.decode(released, type=Greeting)
-    assert "the head 1" in greeting.objection("job", False, "node0:1")[0]
+    assert "the head 1" in greeting.objection("job", Secret.NONE, "node0:1")[0]

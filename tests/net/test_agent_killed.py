@@ -12,7 +12,8 @@ def test_a_head_that_refuses_the_guard_does_not_hold_up_its_clean_up(lab):
         head = channel.open_socket(zmq.ROUTER)
         port = head.bind_to_random_port("tcp://127.0.0.1")
         agent_killed.REPEAT_AFTER = 0
-        with agent_killed.announce(("127.0.0.1", port), "node", b"a secret") as say_still_at_work:
+        keys = zmq.curve_keypair()
+        with agent_killed.announce(("127.0.0.1", port), "node", keys) as say_still_at_work:
             for _ in range(2 * channel.SEND_QUEUE):
                 say_still_at_work()
             print("cleaned up")

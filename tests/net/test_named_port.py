@@ -2,7 +2,7 @@ import asyncio
 import contextlib
 import socket
 
-from safelaunch_agent.model.messages import Greeting
+from safelaunch_agent.model.greeting import Greeting
 from safelaunch_agent.net import ip, named_port
 
 
@@ -21,7 +21,7 @@ def test_a_node_is_greeted_only_once_the_control_port_has_room():
 
     async def knock():
         listener = ip.listen(0, "127.0.0.1")
-        greeting = Greeting(1, "job", "id", "host", 5)
+        greeting = Greeting(1, "job", "id", 5)
         greeter = named_port.Greeter(listener, greeting, lambda: crowded.pop(0))
         greeter.open()
         with contextlib.closing(greeter):

@@ -11,21 +11,22 @@ import msgspec
 import psutil
 import pytest
 import zmq
+from strangers import greeting_at
 
-from harness import Nodes, free_port, without_torch
+from harness import PATIENCE, Nodes, free_port, without_torch
 from safelaunch_agent.model.messages import NodeInfo, NodeStatus
 from safelaunch_agent.model.version import PROTOCOL_VERSION
 from safelaunch_agent.net import encryption
-from safelaunch_agent.net.named_port import GREETING_REQUEST
+from safelaunch_agent.net.named_port import TUNNEL_REQUEST
 
 SECRET = "correct-horse-battery"
 WAITER = "--no-python", "sh", "-c", "echo ready; until [ -e go ]; do sleep 0.1; done"
 
 
 class Job:
-    def __init__(self, lab, *options, secret=None):
+    def __init__(self, lab, *options, **head):
         self.lab, self.port, self.options = lab, free_port(), options
-        self.head = self.node("--rdzv-conf=is_host=1", "--event-log-handler=console", secret=secret)
+        self.head = self.node("--rdzv-conf=is_host=1", "--event-log-handler=console", **head)
         self.head.expect("node joined")
 
     def node(self, *options, secret=None, command=None):
@@ -57,7 +58,7 @@ main()
 @pytest.mark.parametrize(
     ("heads", "stranger", "it_hears", "head_hears"),
     [
-        (None, {"options": ["--rdzv-id=other"]}, "--rdzv-id 'none'", "--rdzv-id 'other'"),
+        (None, {"options": ["--rdzv-id=other"]}, "another --rdzv-id than", "--rdzv-id 'other'"),
         (
             None,
             {"command": [sys.executable, "-c", OLDER]},
@@ -96,7 +97,7 @@ def test_knowing_the_servers_key_is_not_enough(lab):
             client = sockets.enter_context(context.socket(zmq.DEALER))
             client.linger = 0
             keys = encryption.Keys(
-                encryption.Keys.from_secret(SECRET.encode()).server, zmq.curve_keypair()[1]
+                encryption.Keys.from_secret(SECRET.encode()).heads_public, zmq.curve_keypair()[1]
             )
             encryption.secure_client(client, keys)
             client.connect(f"tcp://127.0.0.1:{address.port}")
@@ -145,11 +146,7 @@ def test_a_local_cluster_makes_a_secret_by_itself(lab):
         "--nnodes=1:2", "--local-cluster", f"--master-port={port}", "--rdzv-id=x", *WAITER
     )
     run.expect("ready", count=2)
-    with socket.create_connection(("127.0.0.1", port)) as door:
-        door.sendall(GREETING_REQUEST)
-        greeting = door.makefile("rb")
-        length = int.from_bytes(greeting.read(8), sys.byteorder)
-        assert json.loads(greeting.read(length))["secured"]
+    assert greeting_at(port)["secured"]
     (lab.folder / "go").touch()
     assert run.finish() == 0
 
@@ -172,3 +169,32 @@ def test_garbage_scans_floods_and_idle_connections(lab, secret):
                 with contextlib.suppress(zmq.Again):
                     flood.send(chance.randbytes(size), zmq.DONTWAIT)
         job.finish_with(job.node(secret=secret))
+
+
+HEALTH_CHECK = "TORCHELASTIC_HEALTH_CHECK_PORT"
+# A connection that says nothing is closed in time, but a stranger can open others faster.
+PATIENT = """
+from safelaunch_agent.net import channel, health_check, named_port
+channel.HANDSHAKE_MS, health_check.REQUEST_TIMEOUT, named_port.TIMEOUT = 600_000, 600, 600
+from safelaunch.main import main
+main()
+"""
+
+
+@pytest.mark.parametrize("port", ["named", "tunnel", "control", "health check"])
+@without_torch
+def test_connections_without_end_leave_the_head_its_descriptors(lab, port):
+    limit, health_port = 512, free_port()
+    limited = "prlimit", f"--nofile={limit}", sys.executable, "-c", PATIENT
+    job = Job(lab, secret=SECRET, command=["env", f"{HEALTH_CHECK}={health_port}", *limited])
+    target = {"control": greeting_at(job.port)["control_port"], "health check": health_port}
+    with contextlib.ExitStack() as held:
+        for _ in range(limit + 50):
+            caller = socket.create_connection(("127.0.0.1", target.get(port, job.port)), PATIENCE)
+            held.enter_context(caller)
+            if port == "tunnel":
+                caller.sendall(TUNNEL_REQUEST)
+            if port in ("tunnel", "control"):
+                assert caller.recv(1)  # it has been accepted
+                greeting_at(job.port)  # and the head's loop has turned
+        job.finish_with(job.node(secret=SECRET))

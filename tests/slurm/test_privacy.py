@@ -49,6 +49,44 @@ def test_a_secret_that_another_user_has_sealed_for_us_is_refused(slurm, as_stran
 
 
 @as_root
+def test_a_node_that_has_munge_does_not_join_a_head_without_a_secret(slurm):
+    """It cannot tell a head in a container from a stranger who has taken the port."""
+    line = "safelaunch --nnodes 2 --rdzv-conf join_timeout=600 --no-python echo ran"
+    task = slurm.lab.script(f"[ $SLURM_PROCID = 1 ] || in={CASES / 'container'}; exec $in {line}")
+    run = slurm.sbatch(f"srun sh {task}", "-N2")
+    run.expect("error: .* has no secret, though munge could carry one.* SAFELAUNCH_SECRET")
+    run.expect("node02 was turned away: it has munge")
+    slurm.ask("scancel", run.job)
+    run.finish()
+    assert "ran" not in run.lines
+    (secret := slurm.lab.folder / "secret").write_text("hush")
+    run = slurm.sbatch(f"SAFELAUNCH_SECRET_FILE={secret} srun sh {task}", "-N2")
+    assert run.finish() == 0 and run.lines.count("ran") == 2
+
+
+@pytest.mark.parametrize("slurm", ["three nodes"], indirect=True)
+@pytest.mark.parametrize("head", ["in a smaller allocation", "outside SLURM"])
+def test_a_job_that_spans_allocations_needs_no_set_up(slurm, head):
+    """The second allocation could hold the whole job, so its node insists on munge's secret."""
+    line = "safelaunch --nnodes 2 --rdzv-backend c10d --rdzv-endpoint node01 --no-python echo ran"
+    if head == "outside SLURM":
+        first = slurm.on("node01", *slurm.as_user, *line.split())
+    else:
+        first = slurm.sbatch(line, "--nodelist=node01")
+    second = slurm.sbatch(line, "--nodelist=node02,node03")
+    assert (first.finish(), second.finish()) == (0, 0)
+    assert "ran" in first.lines and "ran" in second.lines
+
+
+@as_root
+def test_a_job_that_spans_allocations_takes_a_node_without_munge(slurm):
+    line = "safelaunch --nnodes 2 --rdzv-backend c10d --rdzv-endpoint node01 --no-python echo ran"
+    first = slurm.sbatch(line, "--nodelist=node01")
+    second = slurm.sbatch(f"{CASES / 'container'} {line}", "--nodelist=node02")
+    assert (first.finish(), second.finish()) == (0, 0)
+
+
+@as_root
 def test_without_munge_the_job_runs_and_the_dry_run_says_that_it_is_open(slurm):
     inside, show = f"srun {CASES / 'container'} safelaunch --nnodes 2", "--dry-run --no-python true"
     lines = (

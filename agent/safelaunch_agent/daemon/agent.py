@@ -27,7 +27,7 @@ from safelaunch_agent.model.launch_error import LaunchError
 from safelaunch_agent.model.messages import NodeInfo, Placement
 from safelaunch_agent.model.outcome import OwnRank
 from safelaunch_agent.net import channel, health_check
-from safelaunch_agent.net.encryption import Keys
+from safelaunch_agent.net.encryption import HeadKeys
 from safelaunch_agent.net.launcher_link import LauncherLink
 from safelaunch_agent.output.console import Console
 from safelaunch_agent.output.logs import Logs
@@ -205,9 +205,7 @@ class Agent:
             await self._head.wait_until_finished()
         return verdict
 
-    def _become_head(
-        self, info: NodeInfo, listener: socket.socket | None, keys: Keys | None
-    ) -> Head:
+    def _become_head(self, info: NodeInfo, listener: socket.socket | None, keys: HeadKeys) -> Head:
         parts = self._guard, self._console, self._report, self._allocation, self._announcer
         return Head(self._spec, info, listener, keys, *parts, self._post)
 

@@ -47,6 +47,8 @@ class CtlOnHead:
                 round_.answers[message.node_id] = message
                 if len(round_.answers) == len(round_.awaited):
                     round_.complete.set()
+        elif not self._coordinator.state.trusts(message.node_id):
+            self._send(message.node_id, JobAnswer(message.id, error=ctl_requests.NOT_FROM_A_SPARE))
         elif message.verb in (Verb.STATUS, Verb.STACKS):
             spawn(self._gather(message))
         elif refusal := ctl_requests.refusal(message, phase, self._coordinator.is_paused):
@@ -71,4 +73,5 @@ class CtlOnHead:
         self._rounds.pop(request.id, None)
         left = self._allocation.seconds_left if self._allocation else math.inf
         answer = await job_views.for_ctl(self._coordinator, request.id, round_.answers, left)
-        self._send(request.node_id, answer)
+        if self._coordinator.state.trusts(request.node_id):  # the job may have started without it
+            self._send(request.node_id, answer)

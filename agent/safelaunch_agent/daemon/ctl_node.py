@@ -66,7 +66,8 @@ class CtlOnNode:
 
     def _on_request(self, route: zmq.Frame, request: CtlRequest) -> None:
         if request.verb is Verb.IDENTIFY:
-            self._channel.send(JobAnswer(request.id, identity=self._identity), route.bytes)
+            identity = replace(self._identity, has_place=self._probes() is not None)
+            self._channel.send(JobAnswer(request.id, identity=identity), route.bytes)
         elif self._to_head:
             self._routes[request.id] = route.bytes
             if len(self._routes) > MOST_OPEN_REQUESTS:

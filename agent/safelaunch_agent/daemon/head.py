@@ -27,12 +27,12 @@ from safelaunch_agent.model.events import (
     StoreSeen,
     Tick,
 )
+from safelaunch_agent.model.greeting import Greeting, conceal
 from safelaunch_agent.model.history import AttemptRecord
 from safelaunch_agent.model.incidents import Verdict
 from safelaunch_agent.model.job_spec import JobSpec
 from safelaunch_agent.model.messages import (
     AgentKilled,
-    Greeting,
     NodeInfo,
     NodeStatus,
     TurnedAway,
@@ -40,8 +40,8 @@ from safelaunch_agent.model.messages import (
 )
 from safelaunch_agent.model.version import PROTOCOL_VERSION
 from safelaunch_agent.model.wording import host_and_port
-from safelaunch_agent.net import ip
-from safelaunch_agent.net.encryption import Keys
+from safelaunch_agent.net import ip, newcomers
+from safelaunch_agent.net.encryption import HeadKeys
 from safelaunch_agent.net.head_socket import HeadSocket
 from safelaunch_agent.net.named_port import Greeter
 from safelaunch_agent.output import metrics
@@ -66,7 +66,7 @@ class Head:
         spec: JobSpec,
         info: NodeInfo,
         listener: socket.socket | None,
-        keys: Keys | None,
+        keys: HeadKeys,
         guard: Guard,
         console: Console,
         report: ReportFile,
@@ -114,6 +114,7 @@ class Head:
             tells_layout=bool(spec.per_task and spec.nodes_may_change),
             writes_report=report.is_wanted,
             replaces_head=rendezvous.outlives_head,
+            is_open=keys.is_open,
             recovery=RecoveryTerms(
                 recovery.nodes, recovery.batch_host, recovery.no_requeue, recovery.past
             )
@@ -123,7 +124,9 @@ class Head:
         self._coordinator = coordinator = Coordinator(job, clock.now())
         self._socket = HeadSocket(
             keys,
+            info.id,
             coordinator.state.roster.members,
+            coordinator.state.trusts,
             self._receive,
             console.say,
             lambda node: console.event("node joined", node=node.host),
@@ -138,11 +141,17 @@ class Head:
             self._metrics = spawn(updates)
         self._greeter: Greeter | None = None
         if listener and (rendezvous.max_nodes > 1 or recovery):
-            port = self._socket.listen(only_on)
+            room = newcomers.room_for(info.min_nodes, rendezvous.agents or info.max_nodes)
+            port = self._socket.listen(only_on, room)
             tcp_traffic.served_ports.add(port)
-            sealed = keys.sealed_secret if keys else None
             greeting = Greeting(
-                PROTOCOL_VERSION, info.job_id, info.id, info.host, port, bool(keys), sealed
+                PROTOCOL_VERSION,
+                conceal(info.job_id, info.id),
+                info.id,
+                port,
+                secured=not keys.is_open,
+                sealed_secret=keys.sealed_secret,
+                public_key=keys.public_key,
             )
             self._greeter = Greeter(listener, greeting, self._socket.is_crowded)
             self._greeter.open()

@@ -12,13 +12,14 @@ from safelaunch_agent.daemon import channel_keys
 from safelaunch_agent.daemon.head import Head
 from safelaunch_agent.model.ctl_messages import CtlQuery, JobAnswer
 from safelaunch_agent.model.events import Fault, NodeEvent
+from safelaunch_agent.model.greeting import Secret
 from safelaunch_agent.model.job_spec import JobSpec
 from safelaunch_agent.model.launch_error import LaunchError
 from safelaunch_agent.model.messages import Directive, NodeInfo, NodeStatus, TurnedAway
 from safelaunch_agent.model.phases import Stage
 from safelaunch_agent.net import ip
 from safelaunch_agent.net.backend import BackendAdapter
-from safelaunch_agent.net.encryption import Keys
+from safelaunch_agent.net.encryption import HeadKeys, Keys
 from safelaunch_agent.net.head_search import HeadSearch, HeadThere, Mismatch
 from safelaunch_agent.net.node_socket import NodeSocket
 from safelaunch_agent.process import descriptors
@@ -59,7 +60,7 @@ class Joining:
 
     async def join(
         self,
-        become_head: Callable[[NodeInfo, socket.socket | None, Keys | None], Head],
+        become_head: Callable[[NodeInfo, socket.socket | None, HeadKeys], Head],
         store_port: int,
     ) -> Joined:
         """`store_port` is 0 unless any node may have to host the store."""
@@ -71,7 +72,8 @@ class Joining:
             rendezvous, backend_rank = await adapter.resolve()
             sort_key = str(backend_rank)
 
-        search = HeadSearch(rendezvous, spec.timeouts.join, self._say, secured=bool(spec.secret))
+        secret = await channel_keys.expected_secret(spec)
+        search = HeadSearch(rendezvous, spec.timeouts.join, self._say, secret)
         try:
             found = await search.find_head()
         except Mismatch as mismatch:
@@ -102,14 +104,14 @@ class Joining:
             descriptors.raise_limit(spec, rendezvous.min_nodes)
 
         if isinstance(found, HeadThere):
-            secret = await channel_keys.secret_for(found.greeting, spec.secret)
+            keys = await channel_keys.for_node(found.greeting, spec.secret, secret)
             return Joined(
                 info,
-                self._connect(found, secret, self._post),
+                self._connect(found, keys, self._post),
                 found.greeting.head_id,
                 (rendezvous.host, found.port),
-                head_name=found.greeting.host,
-                head_address=HeadAddress(found.control, info.id, secret),
+                head_name=rendezvous.host,
+                head_address=HeadAddress(found.control, info.id, (keys.heads_public, keys.own)),
             )
         descriptors.raise_limit(spec, rendezvous.min_nodes)
         if found.listener:
@@ -120,7 +122,7 @@ class Joining:
             spawn(adapter.follow(head.post))
         to_head = self._connect(None, None, self._post)
         if rendezvous.static and rendezvous.max_nodes > 1:
-            self._cleanup.callback(spawn(self._yield_to_rival(search, info, head)).cancel)
+            self._cleanup.callback(spawn(self._yield_to_rival(search, secret, info, head)).cancel)
         endpoint = (rendezvous.host, ip.port_of(found.listener)) if found.listener else None
         return Joined(info, to_head, info.id, endpoint, head)
 
@@ -132,22 +134,19 @@ class Joining:
 
     async def _explain(self, mismatch: Mismatch) -> None:
         """So that the head's log says why a node never came."""
-        greeting, secret = mismatch.head.greeting, b""
-        with contextlib.suppress(LaunchError):
-            given = None if greeting.sealed_secret else self._spec.secret
-            secret = await channel_keys.secret_for(greeting, given) or b""
-        to_head = self._connect(mismatch.head, secret if greeting.secured else None, lambda _: None)
-        to_head.send(TurnedAway(HOST, mismatch.why))
+        keys = await channel_keys.for_explaining(mismatch.head.greeting, self._spec.secret)
+        self._connect(mismatch.head, keys, lambda _: None).send(TurnedAway(HOST, mismatch.why))
 
     def _connect(
-        self, head: HeadThere | None, secret: bytes | None, post: Callable[[NodeEvent], None]
+        self, head: HeadThere | None, keys: Keys | None, post: Callable[[NodeEvent], None]
     ) -> NodeSocket:
-        keys = None if secret is None else Keys.from_secret(secret)
         to_head = NodeSocket(head.control if head else None, keys, post, self._hear_ctl)
         self._cleanup.callback(to_head.close)
         return to_head
 
-    async def _yield_to_rival(self, search: HeadSearch, info: NodeInfo, head: Head) -> None:
+    async def _yield_to_rival(
+        self, search: HeadSearch, secret: Secret, info: NodeInfo, head: Head
+    ) -> None:
         """If the named head is another node rank 0, apply to it, so that both hear why not."""
         if rival := await search.find_rival(info.id):
 
@@ -157,6 +156,6 @@ class Joining:
                     head.post(Fault(event.verdict.root_cause))
 
             with contextlib.suppress(LaunchError):  # it is another user's
-                secret = await channel_keys.secret_for(rival.greeting, self._spec.secret)
-                to_rival = self._connect(rival, secret, pass_refusal_on)
+                keys = await channel_keys.for_node(rival.greeting, self._spec.secret, secret)
+                to_rival = self._connect(rival, keys, pass_refusal_on)
                 to_rival.send(NodeStatus(info))

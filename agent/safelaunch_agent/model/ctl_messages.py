@@ -68,6 +68,7 @@ class Identity(Struct, frozen=True):
     slurm_jobs: tuple[str, ...]  # an array's task has two names
     pid: int
     command: str
+    has_place: bool = False  # it runs ranks, or has run some
 
 
 class JobAnswer(Struct, frozen=True, tag=True):

@@ -24,45 +24,6 @@ MOST_RANKS_PER_NODE = 4096
 Name = Annotated[str, Meta(max_length=300)]
 
 
-class Greeting(Struct, frozen=True):
-    """What the named port answers: whose job it is, and where its head listens."""
-
-    version: int
-    job_id: str
-    head_id: str
-    host: str
-    control_port: int
-    secured: bool = False
-    sealed_secret: str | None = None  # by munge, if the user has given none
-    address: str | None = None  # the head's own end of the connection, which NAT may hide
-
-    def objection(self, job_id: str, secured: bool, where: str) -> tuple[str, str] | None:
-        """Why a node cannot join this head: for the node's log, and for the head's."""
-        if self.job_id != job_id:
-            return (
-                f"{where} is already in use by the job with --rdzv-id {self.job_id!r}, "
-                f"and ours is {job_id!r}; give each job a port of its own",
-                f"it belongs to the job with --rdzv-id {job_id[:200]!r}",
-            )
-        if self.version != PROTOCOL_VERSION:
-            versions = f"protocol {PROTOCOL_VERSION}, and the head {self.version}"
-            return (
-                f"this safelaunch speaks {versions}; install the same on every node",
-                f"its safelaunch speaks {versions}",
-            )
-        if (was_given_one := self.secured and not self.sealed_secret) != secured:
-            who = (
-                "the head has a secret and this node has none"
-                if was_given_one
-                else "this node has a secret and the head has none"
-            )
-            return (
-                f"{who}; give all nodes the same SAFELAUNCH_SECRET or --secret-file",
-                "it has a secret, and the head has none",
-            )
-        return None
-
-
 class TurnedAway(Struct, frozen=True, tag=True):
     """From a node that the greeting has ruled out. Every version sends and reads this alike."""
 
@@ -71,7 +32,7 @@ class TurnedAway(Struct, frozen=True, tag=True):
 
 
 class NodeInfo(Struct, frozen=True):
-    id: Name  # new for each agent process
+    id: Name  # random, and told to the head alone, so it proves who speaks
     job_id: str
     host: Name
     min_nodes: int
@@ -179,7 +140,7 @@ class NodeStatus(Struct, frozen=True, tag=True, omit_defaults=True):
     asleep_until: int = 0  # by `clock`: when the sleeps in its finished ranks have run out
     cut: Incident | None = None  # it stops nobody, but the job can no longer succeed
     incidents: tuple[Incident, ...] = ()
-    stop_signal: int | None = None
+    stop_signal: Annotated[int, Meta(ge=1, le=64)] | None = None
     stopped_by_ctl: bool = False
     kill_now: bool = False
     signals: dict[int, int] = {}  # how many of each it has passed to its ranks
@@ -228,6 +189,7 @@ class Directive(Struct, frozen=True, tag=True, omit_defaults=True):
     pace_for: int = 0  # the `nodes` of the job's `Pace`
     leased: bool = False  # see `protocol/fencing.py`
     last_heard: float | None = None  # the `clock` of this node's latest status
+    head: str = ""  # its name, which the greeting does not tell
 
 
 Upward = NodeStatus | AgentKilled | TurnedAway | CtlRequest | NodeAnswer

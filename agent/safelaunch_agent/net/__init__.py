@@ -1,4 +1,4 @@
-"""Finds the head, and carries messages between nodes, encrypted if there is a secret.
+"""Finds the head, and carries messages between nodes, encrypted.
 
 It imports `slurm`, `system` and `model`.
 """

@@ -15,7 +15,7 @@ REPEAT_AFTER = 0.5
 
 @contextlib.contextmanager
 def announce(
-    head: tuple[str, int], node_id: str, secret: bytes | None
+    head: tuple[str, int], node_id: str, keys: tuple[bytes, bytes]
 ) -> Iterator[Callable[[], None]]:
     """Surrounds the clean-up: the other nodes stop at once, but the store waits for its end.
 
@@ -34,7 +34,7 @@ def announce(
             say(clear=False)
 
     with channel.open_socket(zmq.DEALER) as socket:
-        encryption.secure_client(socket, encryption.Keys.from_secret(secret) if secret else None)
+        encryption.secure_client(socket, encryption.Keys(*keys))
         socket.linger = channel.FAREWELL_MS[zmq.DEALER]
         socket.connect(channel.tcp_address(*head))
         say_still_at_work()

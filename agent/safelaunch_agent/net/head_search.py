@@ -7,10 +7,10 @@ import socket
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from safelaunch_agent.model.greeting import Greeting, Secret
 from safelaunch_agent.model.incidents import EXIT_FAILURE
 from safelaunch_agent.model.job_spec import Rendezvous
 from safelaunch_agent.model.launch_error import LaunchError
-from safelaunch_agent.model.messages import Greeting
 from safelaunch_agent.model.reminder import Reminder
 from safelaunch_agent.model.wording import host_and_port
 from safelaunch_agent.net import ip, named_port, tunnel
@@ -59,9 +59,9 @@ class HeadSearch:
         rendezvous: Rendezvous,
         timeout: float,
         say: Callable[[str], None],
-        secured: bool,
+        secret: Secret,
     ) -> None:
-        self._secured = secured
+        self._secret = secret
         self._rendezvous = rendezvous
         self._timeout = timeout
         self._say = say
@@ -171,17 +171,23 @@ class HeadSearch:
             for address in addresses
             for port in self._rendezvous.ports
         ]
+        rendezvous, mismatch = self._rendezvous, None
         try:
             for question in asyncio.as_completed(questions):
                 answer = await question
                 if isinstance(answer, HeadThere):
                     return answer
-                # Among several ports, one that belongs to a stranger is just not the one.
-                if answer and len(self._rendezvous.ports) == 1:
+                if answer and len(rendezvous.ports) == 1:
                     raise answer
+                # Among several ports, one that belongs to another job is just not the one. One that
+                # claims to be ours may be a stranger's, so the others are heard first.
+                if isinstance(answer, Mismatch) and answer.head.greeting.is_of(rendezvous.job_id):
+                    mismatch = answer
         finally:
             for pending in questions:
                 pending.cancel()
+        if mismatch:
+            raise mismatch
         return None
 
     async def _ask(self, address: str, port: int) -> HeadThere | LaunchError | None:
@@ -196,11 +202,8 @@ class HeadSearch:
                 self._answers[address] = _reason(error)
             return None
         job_id = self._rendezvous.job_id
-        if objection := greeting.objection(job_id, self._secured, self._where):
-            mismatch = Mismatch(HeadThere(address, port, greeting), *objection)
-            if greeting.job_id == job_id:  # then no other port will do
-                raise mismatch
-            return mismatch
+        if objection := greeting.objection(job_id, self._secret, self._where):
+            return Mismatch(HeadThere(address, port, greeting), *objection)
         return HeadThere(address, port, greeting)
 
     async def _find_way_to(self, head: HeadThere) -> HeadThere:

@@ -1,17 +1,28 @@
-"""The head's control socket: who is on which connection, and who is turned away."""
+"""The head's control socket: who is on which connection, and who is turned away.
+
+A node proves who it is by its id, which nobody else learns. So it may come back on any connection,
+and its guard may speak for it.
+"""
 
 import contextlib
 from collections.abc import Callable, Container
 
 import zmq
 
-from safelaunch_agent.model.ctl_messages import CtlRequest, NodeAnswer
 from safelaunch_agent.model.events import HungUp
-from safelaunch_agent.model.messages import Downward, NodeInfo, NodeStatus, TurnedAway, Upward
+from safelaunch_agent.model.messages import (
+    AgentKilled,
+    Downward,
+    NodeInfo,
+    NodeStatus,
+    TurnedAway,
+    Upward,
+)
 from safelaunch_agent.model.wording import printable
 from safelaunch_agent.net import encryption, ip
 from safelaunch_agent.net.channel import Channel, Reader, tcp_address
-from safelaunch_agent.net.node_socket import IN_PROCESS
+from safelaunch_agent.net.newcomers import Newcomers
+from safelaunch_agent.net.node_socket import IN_PROCESS, OWN_ROUTE
 from safelaunch_agent.system import clock
 
 MOST_PER_SECOND = 500  # from one connection; the rest are dropped unread
@@ -22,8 +33,10 @@ BAD_HANDSHAKE = zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED
 class HeadSocket:
     def __init__(
         self,
-        keys: encryption.Keys | None,
+        keys: encryption.HeadKeys,
+        own_id: str,
         members: Container[str],
+        trusts: Callable[[str], bool],
         deliver: Callable[[Upward | HungUp], None],
         say: Callable[[str], None],
         on_join: Callable[[NodeInfo], None],
@@ -32,26 +45,32 @@ class HeadSocket:
         self._say = say
         self._on_join = on_join
         self._deliver = deliver
+        self._own_id = own_id
         self._members = members
+        self._trusts = trusts
         self._channel: Channel[Upward] = Channel(zmq.ROUTER, Upward, self._receive, MOST_PER_SECOND)
         self._channel.socket.bind(IN_PROCESS)
         self._channel.watch(
-            zmq.EVENT_LISTENING | zmq.EVENT_DISCONNECTED | BAD_HANDSHAKE, self._on_event
+            zmq.EVENT_LISTENING | zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED | BAD_HANDSHAKE,
+            self._on_event,
         )
         self._authenticator: Reader | None = None
         self._routes: dict[str, bytes] = {}
         self._connections: dict[object, str] = {}
         self._next_notice = 0.0
         self._listener_fd: int | None = None
+        self._newcomers: Newcomers  # once it listens
 
-    def listen(self, only_on: str | None) -> int:
+    def listen(self, only_on: str | None, room: int) -> int:
+        """`room` is for connections of others than the job's nodes."""
         control = self._channel.socket
         if only_on:
             control.ipv6 = ":" in only_on
-        if self._keys:
-            self._authenticator = encryption.secure_server(control, self._keys)
+        self._authenticator = encryption.secure_server(control, self._keys)
         control.bind(tcp_address(only_on or "*", 0))
-        return int(control.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
+        port = int(control.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
+        self._newcomers = Newcomers(port, room, self._is_of_job)
+        return port
 
     def is_crowded(self) -> bool:
         """With nodes that wait to be let in."""
@@ -67,20 +86,18 @@ class HeadSocket:
             self._authenticator.close()
 
     def _receive(self, frame: zmq.Frame, message: Upward) -> None:
-        if isinstance(message, NodeStatus):
-            if self._routes.get(message.node.id) == frame.bytes:
-                self._deliver(message)
-            else:
-                self._connect(frame, message)
-        elif isinstance(message, TurnedAway):
+        if isinstance(message, TurnedAway):
             self._complain(printable(f"{message.host} was turned away: {message.why}"))
-        elif isinstance(message, CtlRequest | NodeAnswer):
-            if (
-                message.node_id in self._members
-                and self._routes.get(message.node_id) == frame.bytes
-            ):
-                self._deliver(message)
-        else:
+            return
+        node_id = message.node.id if isinstance(message, NodeStatus) else message.node_id
+        if node_id == self._own_id and frame.bytes != OWN_ROUTE:
+            return
+        if isinstance(message, AgentKilled):
+            self._deliver(message)
+        elif self._routes.get(node_id) != frame.bytes:
+            if isinstance(message, NodeStatus):
+                self._connect(frame, message)
+        elif isinstance(message, NodeStatus) or node_id in self._members:
             self._deliver(message)
 
     def _connect(self, frame: zmq.Frame, status: NodeStatus) -> None:
@@ -95,16 +112,26 @@ class HeadSocket:
         with contextlib.suppress(zmq.ZMQError):  # the head's own node has no descriptor
             self._connections[frame.get(zmq.SRCFD)] = node.id
 
-    def _on_event(self, event: int, descriptor: int) -> None:
+    def _is_of_job(self, descriptor: int) -> bool:
+        node_id = self._connections.get(descriptor)
+        return node_id is not None and node_id in self._members and self._trusts(node_id)
+
+    def _on_event(self, event: int, value: int) -> None:
+        """`value` is a descriptor, or why a handshake has failed."""
         if event == zmq.EVENT_LISTENING:
-            self._listener_fd = descriptor
-        elif event & BAD_HANDSHAKE:
-            if self._keys:
-                self._complain(
-                    "a connection was turned away, most likely for a wrong or missing secret"
-                )
-        elif node_id := self._connections.pop(descriptor, None):
-            self._deliver(HungUp(node_id))
+            self._listener_fd = value
+        elif event == zmq.EVENT_ACCEPTED:
+            self._newcomers.add(value)
+        elif event == zmq.EVENT_DISCONNECTED:
+            self._newcomers.remove(value)
+            if node_id := self._connections.pop(value, None):
+                self._deliver(HungUp(node_id))
+        elif value == zmq.PROTOCOL_ERROR_ZMTP_MECHANISM_MISMATCH:
+            self._complain("a connection was turned away, most likely from an older safelaunch")
+        elif not self._keys.is_open:
+            self._complain(
+                "a connection was turned away, most likely for a wrong or missing secret"
+            )
 
     def _complain(self, text: str) -> None:
         if (now := clock.now()) >= self._next_notice:

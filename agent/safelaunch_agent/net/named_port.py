@@ -13,7 +13,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from safelaunch_agent.model.messages import Greeting
+from safelaunch_agent.model.greeting import Greeting
 from safelaunch_agent.net import ip, tunnel
 from safelaunch_agent.system import linux
 from safelaunch_agent.system.tasks import within

@@ -1,6 +1,7 @@
 """A node's connection to the head."""
 
 import asyncio
+import secrets
 from collections.abc import Callable
 
 import zmq
@@ -13,6 +14,7 @@ from safelaunch_agent.net.channel import Channel, tcp_address
 from safelaunch_agent.system.tasks import spawn
 
 IN_PROCESS = "inproc://head"
+OWN_ROUTE = secrets.token_hex(16).encode()  # of the head's own node, whose id is no secret
 HANDSHAKE_FAILED = (
     zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
     | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
@@ -38,13 +40,17 @@ class NodeSocket:
         self._ask = ask
         self._channel: Channel[Downward] = Channel(zmq.DEALER, Downward, self._receive)
         self._probe: asyncio.Task[None] | None = None
-        self._failed_handshakes: int | None = 0 if keys else None  # None once they prove nothing
+        # None once they prove nothing.
+        self._failed_handshakes = 0 if keys and keys.are_secret else None
         socket = self._channel.socket
+        if keys:
+            encryption.secure_client(socket, keys)
         if head:
             socket.tcp_maxrt, socket.connect_timeout = UNACKNOWLEDGED_MS, CONNECT_MS
-            encryption.secure_client(socket, keys)
             trouble = zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED | HANDSHAKE_FAILED
             self._channel.watch(trouble, self._on_trouble)
+        else:
+            socket.routing_id = OWN_ROUTE
         socket.connect(tcp_address(*head) if head else IN_PROCESS)
 
     def send(self, message: Upward) -> None:

@@ -13,6 +13,7 @@ from safelaunch_agent.net import ip
 TIMEOUT = 5.0
 OPENED = b"\xff"  # a store that has the port answers with a length of 0
 CHUNK = 65536
+NO_LUCK = OSError, RuntimeError  # the latter if no thread can be started
 
 
 def open_to(head: tuple[str, int], request: bytes) -> tuple[str, int]:
@@ -26,12 +27,13 @@ def accept(caller: socket.socket, control: tuple[str, int]) -> None:
     """On the head. Takes `caller` over."""
 
     def connect() -> None:
-        with contextlib.suppress(OSError), caller, socket.create_connection(control) as inner:
+        with contextlib.suppress(*NO_LUCK), caller, socket.create_connection(control) as inner:
             caller.setblocking(True)
             caller.sendall(OPENED)
             _join(caller, inner)
 
-    threading.Thread(target=connect, daemon=True).start()
+    with contextlib.suppress(RuntimeError):
+        threading.Thread(target=connect, daemon=True).start()
 
 
 def _serve(listener: socket.socket, head: tuple[str, int], request: bytes) -> None:
@@ -45,12 +47,13 @@ def _serve(listener: socket.socket, head: tuple[str, int], request: bytes) -> No
         except ConnectionRefusedError:  # refuse too, by which the node knows that the head is gone
             with contextlib.suppress(OSError):
                 listener.shutdown(socket.SHUT_RDWR)
-        except OSError:
+        except NO_LUCK:
             pass  # ZeroMQ tries again
 
     with listener, contextlib.suppress(OSError):
         while True:
-            threading.Thread(target=pass_on, args=(listener.accept()[0],), daemon=True).start()
+            with contextlib.suppress(RuntimeError):
+                threading.Thread(target=pass_on, args=(listener.accept()[0],), daemon=True).start()
 
 
 def _join(one: socket.socket, other: socket.socket) -> None:
@@ -66,4 +69,4 @@ def _copy(source: socket.socket, target: socket.socket) -> None:
         while data := source.recv(CHUNK):
             target.sendall(data)
     with contextlib.suppress(OSError):
-        target.shutdown(socket.SHUT_WR)
+        target.shutdown(socket.SHUT_RDWR)  # both ways, or a peer that never closes would hold us

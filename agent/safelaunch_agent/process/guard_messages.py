@@ -37,7 +37,7 @@ class HeadAddress(Struct, tag=True):
 
     head: tuple[str, int]
     node_id: str
-    secret: bytes | None
+    keys: tuple[bytes, bytes]  # the head's public one, and the node's own
 
 
 class StillHere(Struct, tag=True):

@@ -142,7 +142,7 @@ class GuardProcess:
         from safelaunch_agent.process import descendants
 
         to = self._head_address
-        announcing = to and agent_killed.announce(to.head, to.node_id, to.secret)
+        announcing = to and agent_killed.announce(to.head, to.node_id, to.keys)
         with announcing or contextlib.nullcontext(lambda: None) as say_still_at_work:
             sweeper = descendants.Sweeper(time.monotonic(), kill_now=is_leased)
             while self._reap() and (self._ranks or not self._config.keep_descendants):

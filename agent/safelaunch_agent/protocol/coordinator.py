@@ -36,6 +36,7 @@ from safelaunch_agent.protocol.fencing import Fencing
 from safelaunch_agent.protocol.gathering import Gathering
 from safelaunch_agent.protocol.job_state import PLANNED, JobState, JobTerms
 from safelaunch_agent.protocol.membership import Membership
+from safelaunch_agent.protocol.outsiders import Outsiders
 from safelaunch_agent.protocol.recovering import Recovering
 from safelaunch_agent.protocol.roster import Member, Roster
 from safelaunch_agent.protocol.store_watch import StoreWatch
@@ -54,6 +55,7 @@ class Coordinator:
         self.state = JobState(job, roster, now, Reminder(now), pace)
         self._fencing = Fencing(self.state)
         self._membership = Membership(self.state, self._fencing)
+        self._outsiders = Outsiders(self.state, self._membership)
         self._gathering = Gathering(self.state)
         self._directives = Directives(self.state)
         self._hang_watch = HangWatch(pace)
@@ -69,6 +71,9 @@ class Coordinator:
     def handle(self, event: CoordinatorEvent, now: float) -> list[CoordinatorInstruction]:
         state = self.state
         state.now = now
+        if isinstance(event, NodeStatus) and not state.trusts(event.node.id):
+            self._outsiders.hear(event)
+            return self._take_orders()
         if isinstance(event, NodeStatus) and self._membership.take_heartbeat(event):
             return []
         if isinstance(event, BackendAnswered):  # a heartbeat too, and no news
@@ -104,8 +109,12 @@ class Coordinator:
                 state.has_news = False
             case _ if self.recovery:
                 self.recovery.hear(event)
+        return self._take_orders()
+
+    def _take_orders(self) -> list[CoordinatorInstruction]:
+        state = self.state
         out, state.out = state.out, []
-        return out
+        return list(map(self._outsiders.censor, out)) if state.job.is_open else out
 
     def snapshots(self) -> list[NodeSnapshot]:
         return [member.snapshot() for member in self._participants]
@@ -181,6 +190,7 @@ class Coordinator:
         state.attempt, state.cut, self._stop = state.attempt + 1, None, None
         self._gathering.place_nodes()
         self._fencing.begin_attempt()
+        self._outsiders.let_in_placed_nodes()
         self._participants = state.roster.placed
         self._exit_clock = ExitClock(state.job.timeouts.exit, state.now)
         self._hang_watch = HangWatch(state.pace)

@@ -6,6 +6,12 @@ from safelaunch_agent.model.ctl_messages import CtlRequest, Verb
 from safelaunch_agent.model.events import Fault, Signalled, Source
 from safelaunch_agent.model.incidents import Cause, Incident
 from safelaunch_agent.model.phases import Phase
+from safelaunch_agent.model.wording import GIVE_SECRET
+
+NOT_FROM_A_SPARE = (
+    "the job has no secret, so its head takes no request from a spare; "
+    f"ask on a node that has ranks, or {GIVE_SECRET}"
+)
 
 
 def refusal(request: CtlRequest, phase: Phase, is_paused: bool) -> str:

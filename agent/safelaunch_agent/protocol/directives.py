@@ -64,6 +64,7 @@ class Directives:
             verdict=state.verdict,
             pace_for=state.pace.nodes,
             leased=state.leased,
+            head=state.job.head.host,
         )
 
     def broadcast(self) -> None:

@@ -56,7 +56,7 @@ class Gathering:
     def place_nodes(self) -> None:
         state, job = self._state, self._state.job
         self._last_call_since = state.last_loss = None
-        addresses = (member.node.head_address for member in state.roster.members.values())
+        addresses = (member.node.head_address for member in state.roster.choose())
         reached_at = next(filter(None, addresses), None)
         state.checking = job.check is not Check.NONE and not state.roster.all_checked()
         host = state.roster.choose()[0].node  # of the store

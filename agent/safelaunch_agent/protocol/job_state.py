@@ -48,6 +48,7 @@ class JobTerms:
     tells_layout: bool = False
     writes_report: bool = False
     replaces_head: bool = False  # nodes that lose this head may meet again under another
+    is_open: bool = False  # no secret keeps strangers out
 
 
 @dataclass
@@ -65,6 +66,7 @@ class JobState:
     # This attempt's, by node id, rank and cause, in the order in which they became known.
     incidents: dict[tuple[str, int | None, Cause], Incident] = field(default_factory=dict)
     departed: dict[str, Verdict] = field(default_factory=dict)  # by node id: why it is out
+    insiders: set[str] = field(default_factory=set)  # nodes that have had a place, by id
     leaving: set[str] = field(default_factory=set)  # members that have had a stop signal
     losses: list[tuple[Member, Incident]] = field(default_factory=list)  # for --recover to take
     absent: set[str] = field(default_factory=set)  # nodes that --recover no longer waits for
@@ -86,6 +88,10 @@ class JobState:
 
     def note(self, node: NodeInfo, cause: Cause, what: str) -> Incident:
         return self.incidents.setdefault((node.id, None, cause), Incident(cause, node.host, what))
+
+    def trusts(self, node_id: str) -> bool:
+        """Before the first attempt there is nothing to hide, and anybody could take a place."""
+        return not self.job.is_open or self.attempt < 0 or node_id in self.insiders
 
     def root_cause(self) -> Incident | None:
         return root_cause(list(self.incidents.values()))

@@ -58,7 +58,7 @@ class Membership:
             for incident in status.incidents:
                 state.incidents[status.node.id, incident.rank, incident.cause] = incident
             state.cut = state.cut or status.cut
-        if status.signals:
+        if status.signals and (member.placement or not state.job.is_open):
             state.signals = signals.merge([state.signals, status.signals])
         if status.stop_signal is not None:
             self._on_stop_request(member, status.stop_signal)
@@ -162,6 +162,7 @@ class Membership:
         state, node = self._state, member.node
         request = stop_request(node.host, number, member.status.stopped_by_ctl)
         is_spare = not member.placement and state.phase is not Phase.GATHERING
+        is_spare |= not state.trusts(node.id)
         state.leaving.add(node.id)
         if state.job.recovery:  # which finds other nodes, unless the signal is for the whole job
             can_go = state.stop_signal is None and not self._most_are_signalled(node)

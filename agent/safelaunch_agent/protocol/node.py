@@ -41,7 +41,7 @@ from safelaunch_agent.model.phases import Phase, Stage
 from safelaunch_agent.model.rank_messages import Beat
 from safelaunch_agent.model.reminder import Reminder
 from safelaunch_agent.model.timeouts import TIME_TO_KILL, Timeouts
-from safelaunch_agent.model.wording import NODE_LOST_ADVICE
+from safelaunch_agent.model.wording import GIVE_SECRET, NODE_LOST_ADVICE
 from safelaunch_agent.protocol import signals
 from safelaunch_agent.protocol.local_ranks import LocalRanks
 from safelaunch_agent.protocol.statuses import Statuses, shorten
@@ -49,8 +49,7 @@ from safelaunch_agent.protocol.store_watch import StoreWatch
 
 LONGEST_UNCHECKED = 60.0  # for a spare
 WRONG_SECRET = (
-    "the head breaks off every handshake, most likely because the secrets differ; "
-    "give all nodes the same SAFELAUNCH_SECRET or --secret-file"
+    f"the head breaks off every handshake, most likely because the secrets differ; {GIVE_SECRET}"
 )
 
 
@@ -64,7 +63,7 @@ class Node:
         now: float,
         recovers: bool = False,
     ) -> None:
-        """`head` names the head in notices, and is None on the head itself."""
+        """`head` names the head until that says its own name, and is None on the head itself."""
         self._recovers = recovers and head is not None
         self._info = info
         self._head = head
@@ -182,6 +181,7 @@ class Node:
         if directive.phase is not self._directive.phase:
             self._reminder = Reminder(now)
         self._pace = self._pace.grown_to(directive.pace_for)
+        self._head = self._head and (directive.head or self._head)
         self._directive, self._heard = directive, now
         if self._store.is_open and directive.phase is Phase.CLOSING:
             self._store.close()

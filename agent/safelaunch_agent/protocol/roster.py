@@ -101,6 +101,8 @@ class Roster:
                 f"uses another --rdzv-backend than the head, {head.host}; "
                 "give every node the same one"
             )
+        if node.node_rank is not None and not 0 <= node.node_rank < head.max_nodes:
+            return f"--node-rank {node.node_rank} is out of range; give 0 to {head.max_nodes - 1}"
         if node.node_rank is not None and node.node_rank in self._by_node_rank:
             return (
                 f"--node-rank {node.node_rank} was given twice, here and on "

@@ -24,6 +24,10 @@ def grace_after_term() -> float:
     return max(kill_wait - TIME_TO_REPORT, kill_wait / 2, 1.0)
 
 
+def is_on_this_machine() -> bool:
+    return _file() is not None
+
+
 def munge_socket() -> str | None:
     """None for munge's default."""
     found = re.search(r"(?:^|socket=)(/[^,]+)", _setting("AuthInfo"))

@@ -21,6 +21,14 @@ class MungeError(Exception):
     pass
 
 
+def works() -> bool:
+    try:
+        _own_uid()
+    except MungeError:
+        return False
+    return True
+
+
 def seal(secret: bytes) -> str:
     return _run("munge", f"--restrict-uid={_own_uid()}", given=LABEL + secret).decode().strip()
 

@@ -89,7 +89,9 @@ def local_jobs(name: str | None = None) -> list[LocalJob]:
             if os.stat(os.path.dirname(path)).st_uid == os.geteuid():
                 answer = _request(path, Verb.IDENTIFY, 0, IDENTIFY_TIMEOUT)
                 if answer and answer.identity:
-                    jobs.setdefault(answer.identity.job, LocalJob(path, answer.identity))
+                    known = jobs.get(answer.identity.job)
+                    if not (known and known.identity.has_place):  # the head may refuse a spare
+                        jobs[answer.identity.job] = LocalJob(path, answer.identity)
     return [each for each in jobs.values() if name is None or each.is_called(name)]
 
 

@@ -45,7 +45,7 @@ class HeadLink:
                     yield from (
                         each for each in os.read(self._signals, 256) if each != signal.SIGCHLD
                     )
-                elif key.fileobj is self._listener:
+                elif key.fileobj is self._listener and self._listener.fileno() >= 0:
                     self._accept()
                 elif isinstance(key.fileobj, socket.socket) and key.fileobj.fileno() >= 0:
                     self._read(key.fileobj)
@@ -80,6 +80,8 @@ class HeadLink:
         elif hmac.compare_digest(known + data, self.token.encode()):
             del self._strangers[connection]
             self._head = connection
+            for other in (self._listener, *self._strangers):  # so the token is good only once
+                self._drop(other)
         else:
             self._strangers[connection] = known + data
 

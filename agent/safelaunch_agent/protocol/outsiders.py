@@ -1,0 +1,80 @@
+"""In a job without a secret, keeps those who have no place in it from knowing or moving anything.
+
+The head cannot tell a spare from a stranger, so it treats both alike: they may wait for a place,
+and leave, and they learn the job's exit code. Messages are built anew from the few fields that this
+takes, so a field that is added later stays private.
+"""
+
+from msgspec.structs import replace
+
+from safelaunch_agent.model.incidents import EXIT_BAD_INPUT, Cause, Incident, Verdict
+from safelaunch_agent.model.instructions import CoordinatorInstruction, SendDirective
+from safelaunch_agent.model.messages import Directive, NodeStatus
+from safelaunch_agent.model.phases import Phase, Stage
+from safelaunch_agent.model.wording import GIVE_SECRET, printable
+from safelaunch_agent.protocol import signals
+from safelaunch_agent.protocol.job_state import JobState
+from safelaunch_agent.protocol.membership import Membership
+
+ALL_HAVE_COME = "cannot join, as all the agents that srun started for this job have come"
+NOT_TOLD = "the job has no secret, so a spare is told no more"
+
+
+class Outsiders:
+    def __init__(self, state: JobState, membership: Membership) -> None:
+        self._state = state
+        self._membership = membership
+
+    def let_in_placed_nodes(self) -> None:
+        state, placed = self._state, self._state.roster.placed
+        state.insiders.update(member.node.id for member in placed)
+        if state.attempt == 0:  # signals that came while the job gathered count from here
+            state.signals = signals.merge([state.signals, *(m.status.signals for m in placed)])
+
+    def hear(self, status: NodeStatus) -> None:
+        state, node = self._state, status.node
+        if member := state.roster.members.get(node.id):
+            node = member.node  # as it was admitted; another node rank could win it a place
+        elif node.id not in state.departed and self._all_have_come():
+            refusal = Incident(Cause.BAD_INPUT, node.host, ALL_HAVE_COME, EXIT_BAD_INPUT)
+            directive = Directive(Phase.FINISHED, verdict=Verdict(refusal))
+            state.out.append(SendDirective(node.id, directive))
+            return
+        status = NodeStatus(
+            replace(node, host=printable(node.host), past_restarts=0),
+            status.serial,
+            stage=Stage.LEAVING if status.stage is Stage.LEAVING else Stage.CLEAR,
+            stop_signal=status.stop_signal,
+            stopped_by_ctl=status.stopped_by_ctl,
+        )
+        if not self._membership.take_heartbeat(status):
+            state.has_news = True
+            self._membership.on_status(status)
+        member = state.roster.members.get(node.id)
+        if member and state.verdict and not state.awaits_report:
+            self._membership.expel(member, state.verdict)  # or it could hold the head for ever
+
+    def censor(self, order: CoordinatorInstruction) -> CoordinatorInstruction:
+        if not isinstance(order, SendDirective) or self._state.trusts(order.node_id):
+            return order
+        whole = order.directive
+        verdict = whole.verdict
+        if verdict and verdict == self._state.verdict:  # any other is about the outsider itself
+            verdict = _outline(verdict)
+        directive = Directive(
+            whole.phase, whole.serial, verdict=verdict, pace_for=whole.pace_for, head=whole.head
+        )
+        return SendDirective(order.node_id, directive)
+
+    def _all_have_come(self) -> bool:
+        state, agents = self._state, self._state.job.agents
+        return agents is not None and len(state.roster.members) + len(state.departed) >= agents
+
+
+def _outline(verdict: Verdict) -> Verdict:
+    if (cause := verdict.root_cause) is None:
+        return Verdict()
+    what, advice = f"{cause.cause.value}; {NOT_TOLD}", f"read the head's log, or {GIVE_SECRET}"
+    return Verdict(
+        Incident(cause.cause, cause.host, what, verdict.exit_code, cause.rank, advice=advice)
+    )
