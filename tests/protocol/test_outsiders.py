@@ -10,9 +10,10 @@ from msgspec.structs import replace
 from safelaunch_agent.model import instructions as do
 from safelaunch_agent.model.events import Signalled
 from safelaunch_agent.model.incidents import Cause, Incident
-from safelaunch_agent.model.messages import AgentKilled, NodeStatus
+from safelaunch_agent.model.messages import AgentKilled, NodeInfo, NodeStatus
 from safelaunch_agent.model.phases import Stage
 from safelaunch_agent.model.rank_messages import Returned, ScriptError
+from safelaunch_agent.protocol.roster import Roster
 from simulated_job import SimulatedJob
 
 
@@ -139,7 +140,7 @@ def test_an_elastic_job_of_sruns_is_closed_once_all_its_agents_have_come():
     assert stranger.verdict.exit_code == 2 and not stranger.placements
 
 
-def test_a_full_job_with_node_ranks_takes_no_other():
-    job = OpenJob()
-    job.machine.state.roster._head = replace(job.nodes[0].info, node_rank=0)
-    assert "out of range" in str(job.join(node_rank=-1).verdict.root_cause)
+def test_a_node_rank_that_the_job_does_not_have_is_refused():
+    head = NodeInfo("node0", "job", "node0", 2, 2, 1, node_rank=0)
+    for node_rank in (-1, 2):
+        assert "out of range" in Roster(head).conflict(replace(head, node_rank=node_rank))

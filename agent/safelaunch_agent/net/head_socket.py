@@ -19,9 +19,8 @@ from safelaunch_agent.model.messages import (
     Upward,
 )
 from safelaunch_agent.model.wording import printable
-from safelaunch_agent.net import encryption, ip
+from safelaunch_agent.net import encryption, ip, newcomers
 from safelaunch_agent.net.channel import Channel, Reader, tcp_address
-from safelaunch_agent.net.newcomers import Newcomers
 from safelaunch_agent.net.node_socket import IN_PROCESS, OWN_ROUTE
 from safelaunch_agent.system import clock
 
@@ -50,16 +49,13 @@ class HeadSocket:
         self._trusts = trusts
         self._channel: Channel[Upward] = Channel(zmq.ROUTER, Upward, self._receive, MOST_PER_SECOND)
         self._channel.socket.bind(IN_PROCESS)
-        self._channel.watch(
-            zmq.EVENT_LISTENING | zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED | BAD_HANDSHAKE,
-            self._on_event,
-        )
+        self._channel.watch(zmq.EVENT_LISTENING | newcomers.EVENTS | BAD_HANDSHAKE, self._on_event)
         self._authenticator: Reader | None = None
         self._routes: dict[str, bytes] = {}
         self._connections: dict[object, str] = {}
         self._next_notice = 0.0
         self._listener_fd: int | None = None
-        self._newcomers: Newcomers  # once it listens
+        self._newcomers: newcomers.Newcomers  # once it listens
 
     def listen(self, only_on: str | None, room: int) -> int:
         """`room` is for connections of others than the job's nodes."""
@@ -69,7 +65,7 @@ class HeadSocket:
         self._authenticator = encryption.secure_server(control, self._keys)
         control.bind(tcp_address(only_on or "*", 0))
         port = int(control.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
-        self._newcomers = Newcomers(port, room, self._is_of_job)
+        self._newcomers = newcomers.Newcomers(port, room, self._is_of_job)
         return port
 
     def is_crowded(self) -> bool:
@@ -120,11 +116,9 @@ class HeadSocket:
         """`value` is a descriptor, or why a handshake has failed."""
         if event == zmq.EVENT_LISTENING:
             self._listener_fd = value
-        elif event == zmq.EVENT_ACCEPTED:
-            self._newcomers.add(value)
-        elif event == zmq.EVENT_DISCONNECTED:
-            self._newcomers.remove(value)
-            if node_id := self._connections.pop(value, None):
+        elif event & newcomers.EVENTS:
+            self._newcomers.hear(event, value)
+            if event == zmq.EVENT_DISCONNECTED and (node_id := self._connections.pop(value, None)):
                 self._deliver(HungUp(node_id))
         elif value == zmq.PROTOCOL_ERROR_ZMTP_MECHANISM_MISMATCH:
             self._complain("a connection was turned away, most likely from an older safelaunch")

@@ -4,8 +4,11 @@ import contextlib
 import socket
 from collections.abc import Callable
 
+import zmq
+
 from safelaunch_agent.system import linux
 
+EVENTS = zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED
 SPARE_ROOM = 1024  # so that a node has time to say who it is, also in a flood
 
 
@@ -23,15 +26,15 @@ class Newcomers:
         self._may_stay = may_stay
         self._descriptors: dict[int, None] = {}  # oldest first
 
-    def add(self, descriptor: int) -> None:
-        self._descriptors[descriptor] = None
+    def hear(self, event: int, descriptor: int) -> None:
+        """One of `EVENTS`."""
+        self._descriptors.pop(descriptor, None)
+        if event == zmq.EVENT_ACCEPTED:
+            self._descriptors[descriptor] = None
         if len(self._descriptors) > self._room:
-            self.remove(oldest := next(iter(self._descriptors)))
+            del self._descriptors[oldest := next(iter(self._descriptors))]
             if not self._may_stay(oldest):
                 self._cut(oldest)
-
-    def remove(self, descriptor: int) -> None:
-        self._descriptors.pop(descriptor, None)
 
     def _cut(self, descriptor: int) -> None:
         """ZeroMQ closes it. It may have done so already, and the number may be in other use."""

@@ -59,7 +59,7 @@ class Outsiders:
             return order
         whole = order.directive
         verdict = whole.verdict
-        if verdict and verdict == self._state.verdict:  # any other is about the outsider itself
+        if verdict and self._state.verdict:  # until the job has one, it is the outsider's own
             verdict = _outline(verdict)
         directive = Directive(
             whole.phase, whole.serial, verdict=verdict, pace_for=whole.pace_for, head=whole.head
@@ -72,9 +72,7 @@ class Outsiders:
 
 
 def _outline(verdict: Verdict) -> Verdict:
-    if (cause := verdict.root_cause) is None:
-        return Verdict()
-    what, advice = f"{cause.cause.value}; {NOT_TOLD}", f"read the head's log, or {GIVE_SECRET}"
-    return Verdict(
-        Incident(cause.cause, cause.host, what, verdict.exit_code, cause.rank, advice=advice)
-    )
+    if cause := verdict.root_cause:
+        what, advice = f"{cause.cause.value}; {NOT_TOLD}", f"read the head's log, or {GIVE_SECRET}"
+        cause = Incident(cause.cause, cause.host, what, cause.exit_code, cause.rank, advice=advice)
+    return Verdict(cause, verdict.after_warning, verdict.wants_requeue)

@@ -16,7 +16,7 @@ SHOW = ("scontrol", "--local", "--all", "show")
 # The user's defaults could change the form of an answer, or the cluster that gives it.
 USERS_DEFAULTS = ("SCONTROL_", "SCANCEL_", "SLURM_CLUSTERS", "SLURM_JSON", "SLURM_YAML")
 
-run_elsewhere: Callable[[Sequence[str], float], str] | None = None  # see `proxy`
+run_elsewhere: Callable[[Sequence[str], float], str] | None = None  # see `net.slurm_proxy`
 
 
 def can_ask() -> bool:

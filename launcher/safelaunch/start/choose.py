@@ -10,7 +10,7 @@ from safelaunch.start.handover import Handover
 from safelaunch.start.request import Request
 from safelaunch_agent.daemon.agent import run_agent
 from safelaunch_agent.model.job_spec import JobSpec, Launcher
-from safelaunch_agent.slurm import proxy
+from safelaunch_agent.net import slurm_proxy
 from safelaunch_agent.slurm.step import launch_node_address
 
 
@@ -61,6 +61,6 @@ def _link_to_launcher(spec: JobSpec, handover: Handover) -> JobSpec:
         return replace(spec, shares_console=True)
     address = launch_node_address()
     if handover.proxy_port and not shutil.which("scontrol"):
-        proxy.use((address, handover.proxy_port), handover.token)
+        slurm_proxy.use((address, handover.proxy_port), handover.secret)
     launcher = Launcher(address, handover.port, handover.token, handover.log_file)
     return replace(spec, launcher=launcher, shares_console=True)

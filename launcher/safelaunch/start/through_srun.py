@@ -13,9 +13,9 @@ from safelaunch.start.request import Request
 from safelaunch.start.srun_plan import Srun
 from safelaunch_agent.model.job_spec import FORWARDED_SIGNALS, Rendezvous
 from safelaunch_agent.model.wording import exit_code, signal_name
-from safelaunch_agent.net import ip
+from safelaunch_agent.net import ip, slurm_proxy
 from safelaunch_agent.output.console import say_now
-from safelaunch_agent.slurm import commands, proxy
+from safelaunch_agent.slurm import commands
 from safelaunch_agent.slurm.allocation import Allocation
 from safelaunch_agent.system import linux
 
@@ -58,5 +58,5 @@ def _start(planned: Srun, link: HeadLink, job: str) -> "subprocess.Popen[bytes]"
         preexec_fn=lambda: linux.signal_at_parents_death(signal.SIGTERM, parent),
     )
     if for_proxy:
-        proxy.serve(for_proxy, link.token, job)
+        slurm_proxy.serve(for_proxy, handed.secret, job)
     return process
