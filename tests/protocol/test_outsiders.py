@@ -13,6 +13,7 @@ from safelaunch_agent.model.incidents import Cause, Incident
 from safelaunch_agent.model.messages import AgentKilled, NodeInfo, NodeStatus
 from safelaunch_agent.model.phases import Stage
 from safelaunch_agent.model.rank_messages import Returned, ScriptError
+from safelaunch_agent.protocol.outsiders import MOST_SPARES
 from safelaunch_agent.protocol.roster import Roster
 from simulated_job import SimulatedJob
 
@@ -138,6 +139,14 @@ def test_an_elastic_job_of_sruns_is_closed_once_all_its_agents_have_come():
     job.lose(job.nodes[1])
     stranger = job.join()
     assert stranger.verdict.exit_code == 2 and not stranger.placements
+
+
+def test_strangers_cannot_swell_the_job_without_end():
+    job = OpenJob()
+    for number in range(MOST_SPARES + 1):
+        orders = job.machine.handle(NodeStatus(job._info(f"stranger{number}")), job.now)
+    assert job.machine.state.roster.size == 2 + MOST_SPARES
+    assert "1024 spares" in str(orders[0].directive.verdict.root_cause)
 
 
 def test_a_node_rank_that_the_job_does_not_have_is_refused():

@@ -28,6 +28,7 @@ from safelaunch_agent.protocol.curing import Curing
 from safelaunch_agent.protocol.fencing import Fencing
 from safelaunch_agent.protocol.job_state import JobState
 from safelaunch_agent.protocol.membership import Membership
+from safelaunch_agent.protocol.outsiders import Outsiders
 from safelaunch_agent.protocol.pause import Pause
 from safelaunch_agent.protocol.recovering import Recovering
 from safelaunch_agent.protocol.roster import Member, Roster
@@ -601,3 +602,8 @@ def a_bad_node_stays(patch):
 @bug("goes unnamed", recovers("a_flaky_node"))
 def ranks_are_not_exchanged(patch):
     patch.setattr(Roster, "exchange", lambda self, member: member)
+
+
+@bug("a stranger is told", lambda world: world.is_open and "a_node_joins" in world.planned_faults)
+def a_spare_of_an_open_job_is_told_everything(monkeypatch):
+    monkeypatch.setattr(Outsiders, "censor", lambda self, order: order)

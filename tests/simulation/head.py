@@ -83,6 +83,7 @@ class Head:
         limits = {"max_restarts": world.restarts, "check": world.check}
         limits["writes_report"] = world.ranks == 2
         limits["replaces_head"] = world.has_etcd
+        limits["is_open"] = world.is_open
         if world.recovers:
             nodes = tuple(f"node{n + 1}" for n in range(world.size + world.spares))
             no_requeue = world.random.choice(["", "", "it is forbidden"])

@@ -141,8 +141,16 @@ def node_concludes(host, verdict):
     dropped = any(rank.fails_check for rank in host.ranks)
     if world.recovers:
         dropped = verdict.root_cause and verdict.root_cause.host == host.name
-    if not (left or late or cut_off or dropped):
-        assert verdict == world.head.verdict, f"{host.name} has another verdict than the head"
+    if left or late or cut_off or dropped:
+        return
+    heads = world.head.verdict
+    if world.head.machine.state.trusts(host.name):
+        assert verdict == heads, f"{host.name} has another verdict than the head"
+    else:
+        assert verdict.exit_code == heads.exit_code, (
+            f"{host.name} has another verdict than the head"
+        )
+        assert verdict != heads or not heads.root_cause, "a stranger is told the root cause"
 
 
 def after_each_step(world):

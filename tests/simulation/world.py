@@ -81,6 +81,7 @@ class World:
         self.spares = pick([0, 1, 1, 2]) if self.recovers else 0
         self.restarts += 3 * self.recovers
         self.has_long_attempt = self.recovers or seed % 4 == 2  # it may outlast a lease
+        self.is_open = seed % 3 == 0 and not self.recovers  # it has no secret
         self.bad_rank = None  # it fails wherever it runs
         self.fails_from_outside = lambda rank: False
         self.trainings = {}  # by attempt

@@ -16,7 +16,7 @@ from safelaunch_agent.protocol import signals
 from safelaunch_agent.protocol.job_state import JobState
 from safelaunch_agent.protocol.membership import Membership
 
-ALL_HAVE_COME = "cannot join, as all the agents that srun started for this job have come"
+MOST_SPARES = 1024  # or strangers could keep the head so busy that it gives a real node up
 NOT_TOLD = "the job has no secret, so a spare is told no more"
 
 
@@ -35,14 +35,15 @@ class Outsiders:
         state, node = self._state, status.node
         if member := state.roster.members.get(node.id):
             node = member.node  # as it was admitted; another node rank could win it a place
-        elif node.id not in state.departed and self._all_have_come():
-            refusal = Incident(Cause.BAD_INPUT, node.host, ALL_HAVE_COME, EXIT_BAD_INPUT)
+        elif node.id not in state.departed and (why := self._no_room()):
+            refusal = Incident(Cause.BAD_INPUT, node.host, f"cannot join, as {why}", EXIT_BAD_INPUT)
             directive = Directive(Phase.FINISHED, verdict=Verdict(refusal))
             state.out.append(SendDirective(node.id, directive))
             return
         status = NodeStatus(
             replace(node, host=printable(node.host), past_restarts=0),
             status.serial,
+            status.clock,
             stage=Stage.LEAVING if status.stage is Stage.LEAVING else Stage.CLEAR,
             stop_signal=status.stop_signal,
             stopped_by_ctl=status.stopped_by_ctl,
@@ -62,13 +63,22 @@ class Outsiders:
         if verdict and self._state.verdict:  # until the job has one, it is the outsider's own
             verdict = _outline(verdict)
         directive = Directive(
-            whole.phase, whole.serial, verdict=verdict, pace_for=whole.pace_for, head=whole.head
+            whole.phase,
+            whole.serial,
+            verdict=verdict,
+            pace_for=whole.pace_for,
+            last_heard=whole.last_heard,
+            head=whole.head,
         )
         return SendDirective(order.node_id, directive)
 
-    def _all_have_come(self) -> bool:
+    def _no_room(self) -> str:
         state, agents = self._state, self._state.job.agents
-        return agents is not None and len(state.roster.members) + len(state.departed) >= agents
+        if agents is not None:
+            have_come = state.roster.size + len(state.departed) >= agents
+            return "all the agents that srun started for this job have come" if have_come else ""
+        is_crowded = state.roster.size >= state.job.head.max_nodes + MOST_SPARES
+        return f"the job has {MOST_SPARES} spares; for more, {GIVE_SECRET}" if is_crowded else ""
 
 
 def _outline(verdict: Verdict) -> Verdict:
