@@ -45,19 +45,19 @@ def _is_on_older_slurm(item):
 def _beyond_ci(items):
     """Long tests, and two in three cases of each test whose jobs import torch.
 
-    SLURM's tests all run on its newest release. On the others, one case of those that are marked.
+    SLURM's others all run on its newest release. On the rest, one case of those that are marked.
     """
     cases, sampled = {}, set()
     for item in items:
         test = item.nodeid.partition("[")[0]
-        if "release" in item.fixturenames:
+        if item.get_closest_marker("long"):
+            yield item
+        elif "release" in item.fixturenames:
             sample = test, item.callspec.params["release"]
             if item.get_closest_marker("each_release") and sample not in sampled:
                 sampled.add(sample)
             elif _is_on_older_slurm(item):
                 yield item
-        elif item.get_closest_marker("long"):
-            yield item
         elif item.get_closest_marker("torch", fresh_torch).args != ("absent",):
             cases.setdefault(test, []).append(item)
     for test, own in cases.items():

@@ -15,7 +15,6 @@ WAIT = "--no-python sh -c 'echo rank $RANK in $TMPDIR; command -v squeue; exec s
 
 
 @fresh_torch
-@pytest.mark.long
 @as_root
 def test_a_job_trains_inside(slurm):
     shutil.copy(ROOT / "examples/train.py", slurm.lab.folder)

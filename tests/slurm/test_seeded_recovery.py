@@ -27,7 +27,6 @@ def undisturbed_weights(tmp_path_factory):
 
 @seeded
 @preloaded_torch
-@pytest.mark.long
 @pytest.mark.parametrize("slurm", ["fragile, private"], indirect=True)
 def test_a_lost_node_changes_no_weight(slurm, undisturbed_weights, seed):
     chance = random.Random(seed)

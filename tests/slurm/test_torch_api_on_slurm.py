@@ -1,6 +1,5 @@
 """`--wrap` and `elastic_launch` across nodes."""
 
-import pytest
 from recovering import HEADING, finish, on_four_nodes, places
 
 from harness import CASES
@@ -16,7 +15,6 @@ def test_the_tool_runs_on_each_node(slurm):
 
 
 @on_four_nodes
-@pytest.mark.long
 def test_recovery_beneath_a_tool(slurm):
     slurm.lab.env["TMPDIR"] = "/dev/shm"
     tool = f"torchrun --nnodes 2 --master-addr nowhere {CASES / 'recovering_job.py'} ''"
@@ -27,7 +25,6 @@ def test_recovery_beneath_a_tool(slurm):
     assert finish(slurm, run) == 0
 
 
-@pytest.mark.long
 def test_one_call_in_the_batch_script_gets_the_values_of_all_nodes(slurm):
     script = slurm.lab.script("""
         import socket, safelaunch
