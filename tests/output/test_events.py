@@ -1,6 +1,7 @@
 """--on-event, without SLURM."""
 
 import json
+import signal
 
 import pytest
 
@@ -33,9 +34,22 @@ def test_a_command_that_hangs_holds_no_restart_up_and_is_not_left_behind(lab):
     script = lab.script("raise SystemExit(7)")
     run = lab.launch("--max-restarts=2", "--on-event=cat >>events; sleep 600 | cat", script)
     assert run.finish() == 7
-    assert "restart 2 of 2" in run.notices[1] and "--on-event was killed" in run.notices[2]
+    assert "restart 2 of 2" in run.notices[1] and "--on-event was killed" in run.notices[3]
     assert [each["event"] for each in events(lab)] == ["failure", "end"]
-    assert run.notices[2].endswith("it never got 2 events")
+    assert run.notices[3].endswith("it never got 2 events")
+
+
+@pytest.mark.parametrize("script", ["raise SystemExit(7)", "signal.pause()"])
+def test_the_verdict_comes_before_the_wait_for_the_command_and_a_signal_ends_that(lab, script):
+    lab.allow_any_time("daemon.announcer.LAST_WAIT", "output.event_command.TIME_LIMIT")
+    run = lab.launch("--on-event=sleep 600", lab.script(f"import signal; print('up'); {script}"))
+    if is_stopped := "pause" in script:
+        run.expect("up")
+        run.signal(signal.SIGTERM)
+    run.expect("safelaunch: (root cause|stopped): ")
+    run.signal(signal.SIGINT)
+    assert run.finish() == (143 if is_stopped else 7)
+    assert "--on-event was killed, as the job was told to stop" in run.notices[-1]
 
 
 @preloaded_torch

@@ -4,12 +4,12 @@ import signal
 
 import pytest
 
-from safelaunch_agent.model.incidents import Verdict, stop_request
-from safelaunch_agent.model.instructions import Requeue, Say
+from safelaunch_agent.model.incidents import Cause, Incident, Verdict, stop_request
 from safelaunch_agent.model.job_spec import SlurmJob
 from safelaunch_agent.recovery.time_limit import TimeLimit
 
 HEEDED = Verdict(after_warning=True)
+LACKS_NODES = Verdict(Incident(Cause.NODE_LOST, "a", "gone"), wants_requeue=True)
 
 
 def limit(**fields):
@@ -39,26 +39,24 @@ def test_a_script_that_starts_late_gets_time_to_set_its_handler():
 
 
 @pytest.mark.parametrize(
-    ("fields", "verdict", "stopped", "since_signal", "expected"),
+    ("fields", "verdict", "stopped", "since_signal", "exit_code", "is_requeued", "last_words"),
     [
-        ({}, HEEDED, False, 60, Requeue("requeueing job 7 (1 of 2)", "the time limit was near")),
-        ({}, HEEDED, True, 60, None),
-        ({}, HEEDED, False, 3600, None),
-        ({}, Verdict(), False, 60, None),
-        ({"max_requeues": None}, HEEDED, False, 60, None),
-        (
-            {"requeues": 2},
-            HEEDED,
-            False,
-            60,
-            Say("warning: not requeued, since --max-requeues is 2"),
-        ),
+        ({}, HEEDED, False, 60, 96, True, "paused with work left"),
+        ({}, HEEDED, True, 60, 96, False, "is not requeued, since the job was told to stop"),
+        ({"requeues": 2}, HEEDED, False, 60, 96, False, "not requeued, since --max-requeues is 2"),
+        ({}, HEEDED, False, 3600, 0, False, "succeeded"),
+        ({}, Verdict(), False, 60, 0, False, "succeeded"),
+        ({"max_requeues": None}, HEEDED, False, 60, 0, False, "succeeded"),
+        ({}, LACKS_NODES, False, 60, 1, True, "a: gone"),
+        ({}, LACKS_NODES, True, 60, 1, False, "not requeued, since the job was told to stop"),
     ],
 )
-def test_requeueing(fields, verdict, stopped, since_signal, expected):
+def test_requeueing(fields, verdict, stopped, since_signal, exit_code, is_requeued, last_words):
     time_limit = limit(**fields)
     time_limit.note_signals({signal.SIGUSR1: 1}, 0)
-    assert time_limit.after_job(verdict, stopped, since_signal) == expected
+    final = time_limit.after_job(verdict, stopped, since_signal)
+    assert (final.exit_code, final.wants_requeue) == (exit_code, is_requeued)
+    assert final.describe().endswith(last_words)
 
 
 STOPPED = Verdict(stop_request("a", signal.SIGTERM, by_ctl=False))
@@ -77,4 +75,4 @@ STOPPED = Verdict(stop_request("a", signal.SIGTERM, by_ctl=False))
 def test_a_preempted_job_is_requeued(fields, release, verdict, is_requeued):
     time_limit = limit(**fields)
     time_limit.note_preemption(release)
-    assert isinstance(time_limit.after_job(verdict, True, 0), Requeue) is is_requeued
+    assert time_limit.after_job(verdict, True, 0).wants_requeue is is_requeued

@@ -348,9 +348,23 @@ def a_job_that_ignored_the_warning_is_requeued(patch):
     _after_job_with(patch, lambda verdict: replace(verdict, after_warning=not verdict.root_cause))
 
 
+@bug("a pause passes for the job's end", has_time_limit)
+def no_job_has_paused(patch):
+    _after_job_with(patch, lambda verdict: replace(verdict, after_warning=False))
+
+
+@bug("another verdict than the head", has_time_limit)
+def nodes_leave_before_the_requeue_is_settled(patch):
+    def finish(original, self, cause):
+        original(self, cause)
+        self.state.awaits_requeue = False
+
+    wrap(patch, Coordinator, "_finish", finish)
+
+
 @bug("a requeue is left out", has_time_limit)
 def no_job_is_requeued(patch):
-    _after_job_with(patch, lambda verdict: replace(verdict, after_warning=False))
+    wrap(patch, TimeLimit, "after_job", lambda f, *args: replace(f(*args), wants_requeue=False))
 
 
 @bug("a requeue that is not due", has_time_limit)

@@ -50,7 +50,7 @@ class Allocation:
         )
         self.limit = TimeLimit(self.job)
         self.ends_at = WARN_BEFORE - 1 + random.random() * 8
-        self.warned = self.requeued = False
+        self.warned = False
         self._world.after(0, self._look)
 
     def _look(self, _=None):
@@ -65,12 +65,16 @@ class Allocation:
                 host.handle(step.warning)
             world.after(step.next_look, self._look)
 
-    def conclude(self):
-        host = self._head.host
-        step = self.limit.after_job(host.verdict, host.has_seen_stop, self._world.now)
-        self._world.log(self, "does", step)
-        self.requeued = isinstance(step, do.Requeue)
-        promises.requeue_is_decided(self._world)
+    def settle(self, verdict):
+        """SLURM takes its time, and may refuse."""
+        world, host = self._world, self._head.host
+        verdict = self.limit.after_job(verdict, host.has_seen_stop, world.now)
+        world.log(self, "does", verdict)
+        promises.requeue_is_decided(world, verdict)
+        delay = world.random.choice([0.1, 2]) * verdict.wants_requeue
+        if verdict.wants_requeue and world.random.random() < 0.3:
+            verdict = verdict.not_requeued("SLURM refuses")
+        world.after(delay, self._head.handle, events.RequeueSettled(verdict))
 
 
 class Head:
@@ -88,14 +92,16 @@ class Head:
             nodes = tuple(f"node{n + 1}" for n in range(world.size + world.spares))
             no_requeue = world.random.choice(["", "", "it is forbidden"])
             limits |= {"agents": len(nodes), "recovery": RecoveryTerms(nodes, "node1", no_requeue)}
+        self.allocation = (
+            Allocation(self) if world.random.random() < 0.15 and not world.recovers else None
+        )
+        if self.allocation:
+            limits["may_requeue"] = self.allocation.job.max_requeues is not None
         self.history, self.places = [], {}
         job = JobTerms(host.info, world.timeouts, "run", "node0:1", 2, **limits)
         self.machine = Coordinator(job, host.clock())
         self.store = Store(self)
         self.store.is_open = False
-        self.allocation = (
-            Allocation(self) if world.random.random() < 0.15 and not world.recovers else None
-        )
         self.exited = self.tick_is_due = False
         self.verdict = self.concluded_at = None
         self.notices = []
@@ -185,6 +191,8 @@ class Head:
                     fencing_promises.attempt_starts(world)
                     slurm.attempt_starts(world)
                     self.checks |= {state.attempt} if state.checking else set()
+            case do.SettleRequeue(verdict):
+                self.allocation.settle(verdict)
             case do.WriteReport(verdict):
                 self.verdict, self.concluded_at = verdict, world.now
                 promises.head_concludes(world, verdict)
@@ -193,5 +201,3 @@ class Head:
             case do.Exit():
                 self.exited = True
                 world.head_is_gone()
-                if self.allocation and self.host.verdict:
-                    self.allocation.conclude()

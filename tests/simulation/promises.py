@@ -7,7 +7,7 @@ lost, may conclude alone. It may then call a job failed that succeeded, but neve
 
 import signal
 
-from safelaunch_agent.model.incidents import Cause
+from safelaunch_agent.model.incidents import EXIT_PAUSED, Cause
 from safelaunch_agent.model.job_spec import Check
 from safelaunch_agent.model.outlook import Hold
 
@@ -82,19 +82,19 @@ def time_limit_warns(world):
     assert left <= allocation.job.warn_before + 1, "the time limit warns too early"
 
 
-def requeue_is_decided(world):
+def requeue_is_decided(world, verdict):
     head, job = world.head, world.head.allocation.job
     ranks = world.ranks_of(head.machine.state.attempt)
     heeding = [rank for rank in ranks if rank.heeds_warning]
-    may = (
-        head.verdict.root_cause is None
-        and not head.host.signalled
-        and job.requeues < (job.max_requeues or 0)
-    )
-    if head.allocation.requeued:
-        assert may and heeding and signal.SIGUSR1 in world.signals, "a requeue that is not due"
-    elif may and world.only_fault("the_time_limit"):
-        assert not any(rank.notified for rank in heeding), "a requeue is left out"
+    has_paused = verdict.exit_code == EXIT_PAUSED
+    if has_paused:
+        _assert_work_is_done(world, "a pause")
+        assert heeding and signal.SIGUSR1 in world.signals, "a requeue that is not due"
+    elif verdict.root_cause is None and world.only_fault("the_time_limit"):
+        assert not any(rank.notified for rank in heeding), "a pause passes for the job's end"
+    may = has_paused and not head.host.signalled and job.requeues < job.max_requeues
+    assert may or not verdict.wants_requeue, "a requeue that is not due"
+    assert verdict.wants_requeue or not may, "a requeue is left out"
 
 
 def _assert_work_is_done(world, who):
@@ -165,6 +165,10 @@ def at_the_end(world):
     assert world.head.host.killed or not world.head.store.is_open, "the store is left open"
     for host in world.hosts.values():
         assert not host.running and not host.live_ranks, f"{host.name} is left running"
+    if world.head.verdict and world.head.verdict.exit_code == EXIT_PAUSED:
+        assert not any(
+            host.verdict and not host.verdict.exit_code for host in world.hosts.values()
+        ), "a pause exits with 0"
     _assert_requests_were_met(world)
 
 

@@ -42,6 +42,11 @@ USERS_SIGNAL = "SlurmctldParameters=preempt_send_user_signal"  # the name that a
 # A node that is DOWN stays so, and one that is silent is soon noticed.
 FRAGILE = {"MINISLURM_CONF": "ReturnToService=0\nSlurmdTimeout=10\nMessageTimeout=5"}
 GPUS = {"MINISLURM_GPUS": "2"}
+# The first two have a feature, a partition, more GPUs and more memory, and are preferred.
+UNLIKE_NODES = GPUS | {
+    "MINISLURM_NODES": "Features=fast;Features=fast" + ";Gres=gpu:1 RealMemory=8000 Weight=9" * 2,
+    "MINISLURM_CONF": "DefMemPerCPU=500\nPartitionName=small Nodes=node[01-02] PriorityTier=2",
+}
 VARIANTS = {
     "cgroup": Variant(),
     "root": Variant(as_root=True),
@@ -49,6 +54,7 @@ VARIANTS = {
     "linuxproc": Variant(switches=frozenset(), variables={"MINISLURM_PROCTRACK": "linuxproc"}),
     "debian-hosts": Variant(switches=SITE | {"debian-hosts"}),
     "three nodes": Variant(3),
+    "unlike nodes": Variant(4, variables=UNLIKE_NODES),
     "preemption": Variant(variables={"MINISLURM_CONF": PREEMPTION}),
     "user's signal": Variant(variables={"MINISLURM_CONF": PREEMPTION + USERS_SIGNAL}),
     "fragile": Variant(4, SITE - {"private"}, FRAGILE, is_damaged=True),
@@ -162,4 +168,4 @@ def slurm(lab, cluster_folder, release, tmp_path_factory, request):
     if variant.is_damaged:
         cluster.control("down")
     else:
-        cluster.ask("scancel", "--partition=main,cheap,again")
+        cluster.ask("scancel", "--partition=main,cheap,again,small")

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from safelaunch_agent.model.slurm_states import NodeState, QueueState
+from safelaunch_agent.model.slurm_states import NodeState, NodesWanted, QueueState
 from safelaunch_agent.slurm import answers, config
-from safelaunch_agent.slurm.answers import NoAnswer, SlurmError
+from safelaunch_agent.slurm.answers import NoAnswer, NoSuchNodes, SlurmError
 
 RECORDED = Path(__file__).with_name("answers")
 JOBS_FIELDS = [name for name, each in vars(answers.ShownJob).items() if isinstance(each, property)]
@@ -39,7 +39,8 @@ def readable(text):
 def test_a_running_job_whose_name_and_comment_look_like_fields(said):
     found = job(said("running"))
     assert (found.plain_id, found.state, found.requeues) == ("1", QueueState.RUNNING, 0)
-    assert (found.nodes, found.excluded_nodes) == (["node01", "node02"], ["node03"])
+    assert found.nodes == ["node01", "node02"]
+    assert found.nodes_wanted(allocated=2) == NodesWanted(2, excluded=("node03",))
     assert (found.batch_host, found.may_requeue) == ("node01", True)
     assert found.submitted <= found.started == found.time_limit_end - 3600
     assert (found.script_signal, found.shrunk, found.preemption_grace) == (0, None, None)
@@ -66,6 +67,7 @@ def test_a_batch_flag_that_slurms_own_requeues_have_raised(said):
 def test_a_job_whose_batch_host_was_set_down(said):
     found = job(said("batch-host-down"))
     assert found.batch_host == "node01" and "node01" not in found.nodes and found.shrunk
+    assert found.nodes_wanted(allocated=3).count == 3
     # 26.05 lets the script run on.
     ends = (QueueState.ENDING, signal.SIGKILL), (QueueState.RUNNING, 0)
     assert (found.state, found.script_signal) in ends
@@ -74,6 +76,37 @@ def test_a_job_whose_batch_host_was_set_down(said):
 def test_gpus(said):
     assert job(said("gpus")).fewest_gpus == 1
     assert [each.fewest_gpus for each in answers.jobs(said("heterogeneous"))] == [2, 1]
+
+
+def test_what_a_job_needs_of_its_nodes(said):
+    needs = job(said("demanding")).needs(allocated=2)
+    assert {"--time=01:00:00", "--constraint=fast", "--mem=2G", "--gres=gpu:2"} < set(needs.options)
+    assert (needs.tasks_per_node, needs.cpus_per_task, needs.gpus) == (2, 3, "")
+    assert job(said("demanding")).nodes_wanted(allocated=2).named == ("node02",)
+    assert answers.gpus_in(job(said("running")).needs(allocated=2).gpus) == "3"
+    assert type(answers.error_from("sbatch", said("no-such-nodes"))) is NoSuchNodes
+
+
+@pytest.mark.parametrize(
+    ("tres", "gpus"),
+    [("cpu=4,gres/gpu:a100=2", "a100:2"), ("gres:gpu:2080ti:1", "2080ti:1"), ("cpu:4", "")],
+)
+def test_gpus_in_each_notation(tres, gpus):
+    assert answers.gpus_in(tres) == gpus
+
+
+@pytest.mark.parametrize(
+    ("heading", "default", "partitions"),
+    [
+        ("#SBATCH -N2 -p a,main # or b\n", "", "a,main"),
+        ("#SBATCH -pmain,a\n#SBATCH --partition='main,b'\n", "", "main,b"),
+        ("#SBATCH -p a,main\n", "main,c", "main,c"),
+        ("#SBATCH -p a,b\n", "", "main"),  # the command line has overruled it
+        ("date\n#SBATCH -p a,main\n", "", "main"),
+    ],
+)
+def test_the_partitions_that_a_running_job_was_submitted_to(said, heading, default, partitions):
+    assert job(said("running")).partitions(f"#!/bin/sh\n{heading}", default) == partitions
 
 
 def test_nodes(said):

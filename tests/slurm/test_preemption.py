@@ -165,6 +165,50 @@ def test_a_job_without_a_step_has_the_grace_time_too(slurm):
     assert "saved" in run.lines and "received SIGTERM; the ranks ended by" in last_line(run)
 
 
+@pytest.mark.parametrize("slurm", ["preemption"], indirect=True)
+@pytest.mark.parametrize(
+    ("code", "is_stopped"),
+    [
+        ("", False),
+        ("os.environ['RANK'] == '0' and signal.signal(signal.SIGTERM, print)", False),
+        ("(stop_requested := safelaunch.stop_requested)()", True),
+    ],
+    ids=["no handler", "not on every rank", "stop_requested"],
+)
+def test_a_job_without_a_step_runs_on_unless_it_can_heed_the_signal(slurm, code, is_stopped):
+    script = slurm.lab.script(f"""
+        import os, signal, time, safelaunch
+        stop_requested = bool
+        {code}
+        print("ready")
+        while not (stop_requested() or os.path.exists("go")):
+            time.sleep(0.1)
+        print("ended")
+    """)
+    line = f"exec safelaunch --nproc-per-node 2 {script}"
+    listens = "until scontrol -a show step $SLURM_JOB_ID | grep -q preemption; do sleep 1; done"
+    run = slurm.sbatch(f"({listens}; echo listening) &\n{line}", "--partition=cheap")
+    run.expect("ready|listening", count=3)
+    preempt(slurm)
+    if not is_stopped:
+        run.expect("SLURM preempts the job; it runs on, since not every rank can heed SIGTERM")
+        (slurm.lab.folder / "go").touch()
+    run.finish()
+    assert run.lines.count("ended") == 2 and ("stopped:" in run.output) == is_stopped
+
+
+@pytest.mark.parametrize("slurm", ["user's signal"], indirect=True)
+@pytest.mark.each_release
+def test_a_job_that_pauses_at_a_preemptions_own_signal_is_requeued_once(slurm):
+    line = f"exec safelaunch --nnodes 2 --requeue {slurm.lab.script(SAVER.replace('TERM', 'USR1'))}"
+    run = slurm.sbatch(line, "-N2", "--exclusive", "--partition=again", "-t60", "--signal=USR1@60")
+    run.expect("ready", count=2)
+    preempt(slurm)
+    assert run.finish() == 0
+    assert "allocation 1" in run.lines and "allocation 2" not in run.lines
+    assert "JobState=COMPLETED" in slurm.ask("scontrol", "show", "job", run.job)
+
+
 @pytest.mark.parametrize("slurm", ["user's signal"], indirect=True)
 def test_a_job_without_a_step_gets_its_own_signal_when_preempted(slurm):
     script = slurm.lab.script("""

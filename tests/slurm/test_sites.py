@@ -146,7 +146,7 @@ def with_changed_answers(slurm, edit):
                 "noticed only by its silence",
                 "when the allocation ends",
                 "whether the job still runs",
-                "the job's own exclusions",
+                "whether the job can do without node02",
             ],
         ),
         ("s/ExitCode=/Status=/", []),

@@ -31,7 +31,6 @@ def set_limit(slurm, job, minutes):
 
 
 @fresh_torch
-@pytest.mark.long
 def test_the_example_goes_through_two_requeues_to_the_weights_of_an_unbroken_run(slurm):
     lab = slurm.lab
     shutil.copy(ROOT / "examples/resumable.py", lab.folder)
@@ -70,7 +69,7 @@ def test_only_the_warned_task_of_an_array_is_requeued_and_only_so_often(slurm):
     for restarts in (0, 1):
         run.expect(f"ready {restarts}", count=2)
         slurm.ask("scancel", "--signal=USR1", f"{run.job}_1")
-    assert run.finish() == 0
+    assert run.finish() == 96
     assert run.output.count("other task") == 1
     assert run.notices[-1].endswith("not requeued, since --max-requeues is 1")
 

@@ -6,6 +6,7 @@ import signal
 import socket
 import time
 import uuid
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -19,6 +20,7 @@ from safelaunch_agent.daemon.joining import Joined, Joining
 from safelaunch_agent.daemon.rank_socket import RankSocket
 from safelaunch_agent.daemon.rank_starter import RankStarter
 from safelaunch_agent.daemon.recovery_node import RecoveryNode
+from safelaunch_agent.daemon.stop_signals import StopSignals
 from safelaunch_agent.model import instructions
 from safelaunch_agent.model.events import NodeEvent, Signalled, Source, Swept, Tick
 from safelaunch_agent.model.incidents import Cause, Incident, Verdict, stop_request
@@ -37,7 +39,7 @@ from safelaunch_agent.process.file_timer import FileTimer
 from safelaunch_agent.process.guard import Guard
 from safelaunch_agent.process.guard_messages import StillHere
 from safelaunch_agent.process.private_folder import candidates, private_folder
-from safelaunch_agent.process.rank_process import new_ranks
+from safelaunch_agent.process.rank_process import RankProcess, new_ranks
 from safelaunch_agent.process.sweep import sweep
 from safelaunch_agent.protocol.node import Node
 from safelaunch_agent.protocol.signals import stops_job
@@ -46,7 +48,6 @@ from safelaunch_agent.system import clock, linux
 from safelaunch_agent.system.linux import HOST
 from safelaunch_agent.system.tasks import end_on_any_error, first_of, in_thread, spawn
 
-FLUSH_AFTER_SIGNAL = 2.0
 TERM_AFTER_REQUEUE = 5.0
 
 
@@ -74,7 +75,7 @@ class Agent:
         clock.now()  # the report's times count from here
         self._spec = spec
         self._node_id = self._job_id = uuid.uuid4().hex  # a job has the id of its head
-        self._first_stop: asyncio.Future[Signalled] = asyncio.Future()
+        self._stops = StopSignals()
         self._verdict: asyncio.Future[Verdict] = asyncio.Future()
         self._events: list[NodeEvent] = []  # they keep until there is a node to hear them
         self._flush_is_due = False
@@ -96,11 +97,13 @@ class Agent:
             raise
         self._logs = Logs(spec.logs, spec.role, console, folder)
         self._report = ReportFile(spec.report, spec.command, self._logs, console.say)
-        self._allocation = AllocationWatch(spec.slurm_job, console.say) if spec.slurm_job else None
-        self._announcer = Announcer(spec, console.say)
+        self._announcer = Announcer(spec, self._stops, console.say)
+        self._allocation: AllocationWatch | None = None
+        if spec.slurm_job:
+            self._allocation = AllocationWatch(spec, self._announcer, self._stops, console.say)
         self._recovery: RecoveryNode | None = None
         if spec.recovery and has_ranks:
-            self._recovery = RecoveryNode(spec, self._guard, console, self._post, self._first_stop)
+            self._recovery = RecoveryNode(spec, self._guard, console, self._post, self._stops.first)
         self._launcher = LauncherLink()
         self._rank_socket = RankSocket(folder, spec.timeouts.beat_interval, console, self._post)
         self._ctl = CtlOnNode(
@@ -134,12 +137,14 @@ class Agent:
                 return await self._leave_to_head(self._recovery, verdict)
             if again := self._next_meeting(verdict):
                 return again
-            await self._write_files(verdict)
-        if self._head:
-            await self._conclude_job(verdict)
-        self._launcher.close(verdict.exit_code)
-        await self._write_last_lines(verdict)
+            await first_of(self._write_files(verdict), self._stops.soon_after_late())
+        self._launcher.send(verdict.exit_code)
+        await (self._conclude_job(verdict) if self._head else self._write_last_lines(verdict))
+        self._launcher.close()
         return verdict.exit_code
+
+    def _ranks(self) -> Sequence[RankProcess]:
+        return self._attempt.ranks if self._attempt else ()
 
     def _catch_signals(self) -> None:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # an inherited "ignore" loses exit codes
@@ -156,9 +161,11 @@ class Agent:
             link = self._launcher.listen(
                 spec.launcher, lambda number: self._post(Signalled(number, Source.LAUNCHER))
             )
-            cleanup.callback(spawn(link).cancel)
+            spawn(link)  # to the very end, since a signal ends the last waits too
         if (job := spec.slurm_job) and job.stepless_node and signal.SIGTERM in spec.stop_signals:
-            step = preemption_step.listening(job.plain_id, job.stepless_node, self._post)
+            step = preemption_step.listening(
+                job.plain_id, job.stepless_node, self._ranks, self._post, say
+            )
             cleanup.enter_context(step)
         if spec.timer_file is not None:
             path = spec.timer_file or str(self._folder / "timer")
@@ -177,7 +184,7 @@ class Agent:
         if self._recovery:
             self._recovery.batch_host.watch()
         joined = await first_of(
-            joining.join(self._become_head, store_port), asyncio.shield(self._first_stop)
+            joining.join(self._become_head, store_port), asyncio.shield(self._stops.first)
         )
         if isinstance(joined, Signalled):
             return Verdict(stop_request(HOST, joined.number, joined.by_ctl))
@@ -207,7 +214,7 @@ class Agent:
 
     def _become_head(self, info: NodeInfo, listener: socket.socket | None, keys: HeadKeys) -> Head:
         parts = self._guard, self._console, self._report, self._allocation, self._announcer
-        return Head(self._spec, info, listener, keys, *parts, self._post)
+        return Head(self._spec, info, listener, keys, *parts, self._stops, self._post)
 
     async def _leave_to_head(self, recovery: RecoveryNode, verdict: Verdict) -> int:
         await recovery.batch_host.wait_until_settled()
@@ -216,7 +223,7 @@ class Agent:
 
     def _next_meeting(self, verdict: Verdict) -> JobSpec | None:
         spec, node = self._spec, self._node
-        if not (node and node.has_lost_head and verdict.root_cause) or self._first_stop.done():
+        if not (node and node.has_lost_head and verdict.root_cause) or self._stops.first.done():
             return None
         if (restarts := meets_again(spec, node.restarts, verdict.root_cause)) is None:
             return None
@@ -234,18 +241,17 @@ class Agent:
         if verdict.root_cause and spec.error_file:
             self._logs.write_error_file(spec.error_file, verdict.root_cause, time.time())
         if spec.outcome_file:
-            ranks = self._attempt.ranks if self._attempt else ()
-            own = [OwnRank(each.rank, each.local_rank, each.pid) for each in ranks]
+            own = [OwnRank(each.rank, each.local_rank, each.pid) for each in self._ranks()]
             self._report.write_outcome(spec.outcome_file, verdict, attempts, own)
 
     async def _conclude_job(self, verdict: Verdict) -> None:
-        allocation, announcer = self._allocation, self._announcer
-        if allocation and await allocation.requeue_if_due(verdict, self._first_stop, announcer):
-            # Or the batch script's next line would start, as if the training were complete.
-            await first_of(asyncio.shield(self._first_stop), asyncio.sleep(TERM_AFTER_REQUEUE))
-        else:
-            announcer.note_end(verdict)
-        await announcer.finish()
+        if not verdict.wants_requeue:
+            self._announcer.note_end(verdict)
+        await self._write_last_lines(verdict)
+        await self._announcer.finish()
+        await first_of(in_thread(self._console.wait_until_written), self._stops.soon_after_first())
+        if verdict.wants_requeue:  # or the batch script's next line would start
+            await asyncio.wait([self._stops.first], timeout=TERM_AFTER_REQUEUE)
 
     async def _write_last_lines(self, verdict: Verdict | None) -> None:
         """The verdict is the last line. Only a signal cuts the wait for a slow reader short."""
@@ -261,11 +267,7 @@ class Agent:
                 self._console.say(verdict.describe())
             self._console.wait_until_written()
 
-        async def lose_patience() -> None:
-            await self._first_stop
-            await asyncio.sleep(FLUSH_AFTER_SIGNAL)
-
-        await first_of(in_thread(write_all_that_is_left), lose_patience())
+        await first_of(in_thread(write_all_that_is_left), self._stops.soon_after_first())
 
     # Events in, instructions out
 
@@ -279,10 +281,8 @@ class Agent:
             await asyncio.sleep(interval - (time.monotonic() - interval / 50) % interval)
 
     def _post(self, event: NodeEvent) -> None:
-        # The waits before and after the node's life end on a signal too.
-        is_first = not self._first_stop.done()
-        if is_first and isinstance(event, Signalled) and stops_job(event, self._spec.stop_signals):
-            self._first_stop.set_result(event)
+        if isinstance(event, Signalled) and stops_job(event, self._spec.stop_signals):
+            self._stops.hear(event, self._head.has_verdict if self._head else self._verdict.done())
         self._events.append(event)
         if not self._flush_is_due:
             self._flush_is_due = True

@@ -6,26 +6,32 @@ import time
 from collections.abc import Callable, Mapping
 
 from safelaunch_agent.daemon.announcer import Announcer
-from safelaunch_agent.daemon.requeueing import requeue
-from safelaunch_agent.model.events import NodeEvent, Preempted, Signalled
-from safelaunch_agent.model.incidents import Verdict
-from safelaunch_agent.model.instructions import Requeue, Say
+from safelaunch_agent.daemon.requeueing import NotRequeued, Requeueing
+from safelaunch_agent.daemon.stop_signals import StopSignals
+from safelaunch_agent.model.events import NodeEvent, Preempted
+from safelaunch_agent.model.incidents import PAUSE, Verdict
 from safelaunch_agent.model.job_history import Requeued
-from safelaunch_agent.model.job_spec import SlurmJob
+from safelaunch_agent.model.job_spec import JobSpec
 from safelaunch_agent.model.slurm_states import JOB_POLL, QueueState
 from safelaunch_agent.model.wording import some_of
-from safelaunch_agent.recovery.time_limit import TimeLimit
+from safelaunch_agent.recovery.time_limit import LEFT_TO_SLURM, TimeLimit, drops_preempted_jobs
 from safelaunch_agent.slurm import commands
 from safelaunch_agent.slurm.answers import NoAnswer, SlurmError
-from safelaunch_agent.system.tasks import first_of, in_thread, spawn
+from safelaunch_agent.system.tasks import in_thread, spawn
 
 # For an answer that must not hold up the warning, or the verdict before SLURM's KILL.
 PATIENCE = 5.0
 
 
 class AllocationWatch:
-    def __init__(self, job: SlurmJob, say: Callable[[str], None]) -> None:
-        self._job = job
+    def __init__(
+        self, spec: JobSpec, announcer: Announcer, stops: StopSignals, say: Callable[[str], None]
+    ) -> None:
+        assert spec.slurm_job
+        self._spec = spec
+        self._job = job = spec.slurm_job
+        self._announcer = announcer
+        self._stops = stops
         self._say = say
         self._limit = TimeLimit(job)
         self._end = (
@@ -38,6 +44,10 @@ class AllocationWatch:
     @property
     def seconds_left(self) -> float:
         return self._end - time.monotonic()
+
+    @property
+    def may_requeue(self) -> bool:
+        return self._job.max_requeues is not None
 
     async def warn_in_time(
         self, post: Callable[[NodeEvent], None], is_stopping: Callable[[], bool]
@@ -63,13 +73,12 @@ class AllocationWatch:
                 if grace := job.preemption_grace:
                     if post:
                         post(Preempted(grace))
-                    if may_requeue and job.may_requeue:
+                    if self.may_requeue and job.may_requeue:
                         self._limit.note_preemption(await in_thread(commands.release))
             except SlurmError as error:
                 self._complain("whether the job is preempted", error)
 
-        may_requeue = self._job.max_requeues is not None
-        if commands.can_ask() and (post or may_requeue):
+        if commands.can_ask() and (post or self.may_requeue):
             self._preemption = spawn(look())
 
     def refresh_soon(self) -> None:
@@ -79,40 +88,46 @@ class AllocationWatch:
     def note_signals(self, counts: Mapping[int, int]) -> None:
         self._limit.note_signals(counts, time.monotonic())
 
-    async def requeue_if_due(
-        self, verdict: Verdict, stop: asyncio.Future[Signalled], announcer: Announcer
-    ) -> bool:
-        """If it returns True, SLURM's SIGTERM follows."""
-        if self._preemption and self._job.max_requeues is not None:
+    async def judge(self, verdict: Verdict) -> Verdict:
+        """Whether the job has only paused, and whether it wants a requeue."""
+        if self._preemption:
             await asyncio.wait([self._preemption], timeout=PATIENCE)
-        step = self._limit.after_job(verdict, stop.done(), time.monotonic())
-        if isinstance(step, Say):
-            self._say(step.text)
-        new_stop = asyncio.Future[Signalled]() if stop.done() else stop  # past a preemption's own
+        return self._limit.after_job(verdict, self._stops.first.done(), time.monotonic())
 
-        async def is_due() -> bool:
-            return await first_of(asyncio.shield(new_stop), self._is_still_ours()) is True
-
-        if not isinstance(step, Requeue) or not await is_due():
-            return False
+    async def requeue(self, verdict: Verdict) -> Verdict:
+        """If what it returns still wants a requeue, SLURM's SIGTERM follows."""
+        job, announcer, why = self._job, self._announcer, self._limit.why_requeued(verdict)
         bad = announcer.bad_nodes
-        self._say(step.notice + (f", without {some_of(bad)}" if bad else ""))
-        announcer.note_requeue(step.why, verdict)
-        await announcer.finish()  # before SLURM's SIGTERM can hit the command
-        return await requeue(self._job.id, Requeued(step.why), is_due, announcer, self._say)
+        requeueing = Requeueing(self._spec, bad, self._check_job, self._stops.late, self._say)
+        try:
+            await requeueing.prepare()
+            if verdict.root_cause != PAUSE:
+                self._say(verdict.describe())
+            notice = f"requeueing job {job.id} ({job.requeues + 1} of {job.max_requeues})"
+            self._say(notice + (f", without {some_of(bad)}" if bad else ""))
+            announcer.note_requeue(why, verdict)
+            await requeueing.unless_stopped(announcer.catch_up())
+            await requeueing.carry_out()
+        except NotRequeued as obstacle:
+            return verdict.not_requeued(str(obstacle))
+        self._stops.note_requeue()
+        announcer.record(Requeued(why))
+        return verdict
 
-    async def _is_still_ours(self) -> bool:
-        """Not if it has been cancelled, or survivors have requeued it."""
-        while True:
-            try:
-                job = await in_thread(commands.job, self._job.id)
-                return job.state is QueueState.RUNNING and job.requeues == self._job.requeues
-            except NoAnswer as error:  # to leave now would be to end the job for good
-                self._say(f"waiting for SLURM, to have the job requeued: {error}")
-                await asyncio.sleep(JOB_POLL)
-            except SlurmError as error:
-                self._complain("whether the job still runs", error)
-                return True  # a cancel or another's requeue would have brought us a SIGTERM
+    async def _check_job(self) -> None:
+        try:
+            job = await in_thread(commands.job, self._job.id)
+            if job.state is not QueueState.RUNNING or job.requeues != self._job.requeues:
+                raise NotRequeued("the job has been cancelled, or requeued by another")
+            if not job.may_requeue:
+                raise NotRequeued("SLURM does not allow it; submit the job with sbatch --requeue")
+            # With send_user_signal, no SIGTERM has told us of it.
+            if job.preemption_grace and not drops_preempted_jobs(await in_thread(commands.release)):
+                raise NotRequeued(LEFT_TO_SLURM)
+        except NoAnswer:
+            raise
+        except SlurmError as error:  # a cancel or another's requeue would have brought a SIGTERM
+            self._complain("whether the job still runs", error)
 
     async def _ask_for_end(self) -> None:
         self._asked_at = time.monotonic()

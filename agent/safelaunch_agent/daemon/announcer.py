@@ -9,6 +9,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from safelaunch_agent.daemon.stop_signals import StopSignals
 from safelaunch_agent.model import history_summary, job_history
 from safelaunch_agent.model.incidents import Verdict
 from safelaunch_agent.model.job_events import JobEvent
@@ -18,14 +19,16 @@ from safelaunch_agent.model.report import root_cause_of
 from safelaunch_agent.model.wording import counted
 from safelaunch_agent.output import history_folder
 from safelaunch_agent.output.event_command import EventCommand
-from safelaunch_agent.system.tasks import InOrder
+from safelaunch_agent.system.tasks import InOrder, first_of
 
 LAST_WAIT = 10.0
 IN_TURN = 3.0  # of that; then the last event no longer waits for those before it
+WRITE_BEFORE_REQUEUE = 2.0  # a disk that takes longer must not cost the job its requeue
 
 
 class Announcer:
-    def __init__(self, spec: JobSpec, say: Callable[[str], None]) -> None:
+    def __init__(self, spec: JobSpec, stops: StopSignals, say: Callable[[str], None]) -> None:
+        self._stops = stops
         self._say = say
         self._job = spec.slurm_job.id if spec.slurm_job else spec.rendezvous.run_id
         self._requeues = spec.slurm_job.requeues if spec.slurm_job else 0
@@ -67,26 +70,45 @@ class Announcer:
     def in_brief(self) -> str:
         return history_summary.in_brief(self._job, self.history) if self.history else ""
 
-    async def finish(self) -> None:
-        if not await self._writes.finish(LAST_WAIT):
-            self._say(f"warning: the history in {self._folder} is incomplete, as its disk hangs")
-        if self._on_event and not await self._commands.finish(IN_TURN):
-            await self._hurry(EventCommand(self._on_event))
+    async def catch_up(self) -> None:
+        """Before a requeue, whose SIGTERM would hit the command."""
+        await asyncio.gather(self._writes.finish(WRITE_BEFORE_REQUEUE), self._finish_commands())
 
-    async def _hurry(self, second_runner: EventCommand) -> None:
-        """The last event says how the job has ended, so it is the one that must not be lost."""
-        self._runners.append(second_runner)
+    async def finish(self) -> None:
+        await asyncio.gather(self._finish_writes(), self._finish_commands())
+
+    async def _finish_writes(self) -> None:
+        if not await first_of(self._writes.finish(LAST_WAIT), self._stops.soon_after_late()):
+            self._say(f"warning: the history in {self._folder} is incomplete, as its disk hangs")
+
+    async def _finish_commands(self) -> None:
+        if not self._on_event:
+            return
+        await first_of(self._commands.finish(IN_TURN), self._stops.late.wait())
+        # The last event says how the job has ended, so it is the one that must not be lost.
+        self._runners.append(second_runner := EventCommand(self._on_event))
         beside = InOrder()
         beside.add(partial(self._run, second_runner, self._unsent.pop))
-        waits = (each.finish(LAST_WAIT - IN_TURN) for each in (self._commands, beside))
-        if all(await asyncio.gather(*waits)):
-            return
-        runners, self._runners = self._runners, []
-        unsent = f"; it never got {counted(len(self._unsent), 'event')}" if self._unsent else ""
-        self._unsent.clear()
-        self._say(
-            f"warning: --on-event was killed, as the job has waited {LAST_WAIT:g} s for it{unsent}"
+
+        async def both_finish() -> bool:
+            waits = (each.finish(LAST_WAIT - IN_TURN) for each in (self._commands, beside))
+            return all(await asyncio.gather(*waits))
+
+        if not await first_of(both_finish(), self._stops.soon_after_late()):
+            self._kill_commands(self._on_event)
+
+    def _kill_commands(self, command: str) -> None:
+        """A later event still runs: after a requeue that SLURM has refused, `end` follows."""
+        why = (
+            "was told to stop"
+            if self._stops.late.is_set()
+            else f"has waited {LAST_WAIT:g} s for it"
         )
+        unsent = f"; it never got {counted(len(self._unsent), 'event')}" if self._unsent else ""
+        self._say(f"warning: --on-event was killed, as the job {why}{unsent}")
+        runners = self._runners
+        self._unsent.clear()
+        self._runners, self._unsent, self._commands = [EventCommand(command)], deque(), InOrder()
         for runner in runners:
             runner.kill()
 
@@ -95,7 +117,7 @@ class Announcer:
             event = take()
         except IndexError:  # it has gone out of turn, or been given up
             return
-        if (trouble := runner.run(event)) and self._runners:
+        if (trouble := runner.run(event)) and runner in self._runners:
             self._say(f"warning: --on-event {trouble}, for the event {event.event!r}")
 
     def _write(self, folder: Path, entry: AnyEntry) -> None:

@@ -9,10 +9,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from safelaunch_agent.daemon.announcer import Announcer
-from safelaunch_agent.daemon.requeueing import requeue
+from safelaunch_agent.daemon.requeueing import NotRequeued, Requeueing
+from safelaunch_agent.daemon.stop_signals import StopSignals
 from safelaunch_agent.model.events import Signalled
 from safelaunch_agent.model.incidents import Cause, Incident, Verdict
-from safelaunch_agent.model.job_history import NodesJudged, Requeued
+from safelaunch_agent.model.job_history import AnyEntry, NodesJudged, Requeued
 from safelaunch_agent.model.job_spec import JobSpec
 from safelaunch_agent.model.slurm_states import QueueState
 from safelaunch_agent.net import named_port
@@ -28,11 +29,16 @@ from safelaunch_agent.slurm.answers import NoAnswer, SlurmError
 from safelaunch_agent.system import clock
 from safelaunch_agent.system.linux import HOST
 from safelaunch_agent.system.reminding import reminding
-from safelaunch_agent.system.tasks import first_of, in_thread, spawn
+from safelaunch_agent.system.tasks import first_of, in_thread, spawn, within
 
 TURN = 2.0  # between one survivor's first look and the next one's
 LAST_LOOKS = 3
 LOOKS_AFTER_STOP = 3  # for each of those: a busy controller may fail one, or lag behind its signal
+FILE_PATIENCE = 2.0  # the batch host may have served the files, and SLURM's KILL may be near
+
+
+class _NoLongerDue(Exception):
+    """Or SLURM has not answered. Another look decides."""
 
 
 class BatchHostWatch:
@@ -88,7 +94,10 @@ class BatchHostWatch:
             while await named_port.try_connecting(rendezvous.host, rendezvous.ports[0]):
                 is_stopped, duty = self._stop.done(), await self._ask_slurm()
                 if duty is Duty.REQUEUE:
-                    await self._requeue(clock.now() - lost_at)
+                    try:
+                        await self._requeue(clock.now() - lost_at)
+                    except _NoLongerDue:
+                        duty = Duty.WAIT
                 looks_left -= is_stopped
                 if duty is not Duty.WAIT or not looks_left:
                     return
@@ -122,27 +131,52 @@ class BatchHostWatch:
 
     async def _requeue(self, waited: float) -> None:
         recovery, job = self._recovery, self._job
-        if recovery.log_file:  # srun, which has carried our output, is lost too
-            with contextlib.suppress(OSError):
-                os.dup2(os.open(recovery.log_file, os.O_WRONLY | os.O_APPEND | os.O_CLOEXEC), 2)
-        host, announcer = recovery.batch_host, Announcer(self._spec, self._say)
-        announcer.history = await in_thread(history_folder.read, Path(recovery.history_folder))
+        deaf = StopSignals()  # a SIGTERM is now SLURM's own, for the loss or for the requeue
+        host, announcer = recovery.batch_host, Announcer(self._spec, deaf, self._say)
+        _, history = await asyncio.gather(self._open_log(), self._read_history())
+        announcer.history = history or []
         bad = announcer.bad_nodes | {host: "the batch host was lost"}
         bad.pop(recovery.own_node, None)  # a head that is cut off takes the others for lost
-        announcer.record(NodesJudged(bad))
+        if history is not None:  # else the entry would clear the nodes that we do not know of
+            announcer.record(NodesJudged(bad))
         verdict = Verdict(Incident(Cause.NODE_LOST, host, bad[host]))
-        if recovery.no_requeue:
-            self._say(f"{verdict.describe()}\n  stopping, since {recovery.no_requeue}")
-            announcer.note_end(verdict)
-            await announcer.finish()
-            with contextlib.suppress(SlurmError):  # the next survivor tries too
-                await in_thread(commands.cancel, job.id)  # or it would hold its nodes to the end
+        requeueing = Requeueing(self._spec, bad, self._check, deaf.late, self._say)
+        try:
+            if recovery.no_requeue:
+                raise NotRequeued(recovery.no_requeue)
+            await requeueing.prepare()
+            self._say(f"requeueing job {job.id}, since its batch host, {host}, is lost")
+            await requeueing.carry_out()
+        except NotRequeued as obstacle:
+            await self._end_job(verdict.not_requeued(str(obstacle)), announcer)
             return
         why = str(verdict.root_cause)
-        self._say(f"requeueing job {job.id}, since its batch host, {host}, is lost")
-        if await requeue(job.id, Requeued(why, waited), self._is_due, announcer, self._say):
-            announcer.note_requeue(why, verdict)  # only now, as SLURM may be counting down to KILL
+        announcer.record(Requeued(why, waited))
+        announcer.note_requeue(why, verdict)  # only now, as SLURM may be counting down to KILL
         await announcer.finish()
 
-    async def _is_due(self) -> bool:
-        return await self._ask_slurm() is Duty.REQUEUE
+    async def _end_job(self, verdict: Verdict, announcer: Announcer) -> None:
+        self._say(verdict.describe())
+        announcer.note_end(verdict)
+        await announcer.finish()
+        with contextlib.suppress(SlurmError):  # the next survivor tries too
+            await in_thread(commands.cancel, self._job.id)  # or it would hold its nodes to the end
+
+    async def _open_log(self) -> None:
+        """srun, which has carried our output, is lost too."""
+        if path := self._recovery.log_file:
+            with contextlib.suppress(OSError):
+                opening = in_thread(os.open, path, os.O_WRONLY | os.O_APPEND | os.O_CLOEXEC)
+                os.dup2(await within(FILE_PATIENCE, opening), 2)
+
+    async def _read_history(self) -> list[AnyEntry] | None:
+        folder = Path(self._recovery.history_folder)
+        try:
+            return await within(FILE_PATIENCE, in_thread(history_folder.read, folder))
+        except OSError as error:  # which a timeout is too
+            self._say(f"warning: the history in {folder} cannot be read: {error}")
+            return None
+
+    async def _check(self) -> None:
+        if await self._ask_slurm() is not Duty.REQUEUE:
+            raise _NoLongerDue

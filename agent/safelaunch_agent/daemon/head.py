@@ -14,6 +14,7 @@ from safelaunch_agent.daemon.allocation_watch import AllocationWatch
 from safelaunch_agent.daemon.announcer import Announcer
 from safelaunch_agent.daemon.ctl_head import CtlOnHead
 from safelaunch_agent.daemon.recovery_head import RecoveryHead
+from safelaunch_agent.daemon.stop_signals import StopSignals
 from safelaunch_agent.model import instructions
 from safelaunch_agent.model.ctl_messages import CtlRequest, NodeAnswer
 from safelaunch_agent.model.events import (
@@ -22,7 +23,9 @@ from safelaunch_agent.model.events import (
     HungUp,
     NodeEvent,
     ReportWritten,
+    RequeueSettled,
     Signalled,
+    Source,
     StoreExited,
     StoreSeen,
     Tick,
@@ -58,6 +61,7 @@ from safelaunch_agent.system.tasks import first_of, spawn
 REST_PER_WORK = 4  # a tick goes through every node, so in a burst it must leave time to read
 LONGEST_REST = 0.25
 REPORT_PATIENCE = 20.0  # a file system that hangs must not hold the other nodes
+REPORT_BEFORE_REQUEUE = 5.0  # nor use up the time that the allocation has left
 
 
 class Head:
@@ -72,6 +76,7 @@ class Head:
         report: ReportFile,
         allocation: AllocationWatch | None,
         announcer: Announcer,
+        stops: StopSignals,
         tell_own_node: Callable[[NodeEvent], None],
     ) -> None:
         """`listener` is on the named port."""
@@ -79,6 +84,7 @@ class Head:
         self._report = report
         self._announcer = announcer
         self._allocation = allocation
+        self._stops = stops
         # Else --shutdown-timeout says how long the ranks have.
         self._grant_grace = self.post if spec.timeouts.after_term is not None else None
         self._last_asked_on: tuple[int, int | None] | None = None
@@ -87,6 +93,7 @@ class Head:
         self._next_tick: asyncio.TimerHandle | None = None
         self._rests_until = 0.0
         self._writing: asyncio.Task[None] | None = None
+        self._reported: Verdict | None = None
 
         rendezvous, recovery = spec.rendezvous, spec.recovery
         # Each round of statuses replaces objects for every node, and those hold no cycles.
@@ -115,6 +122,7 @@ class Head:
             writes_report=report.is_wanted,
             replaces_head=rendezvous.outlives_head,
             is_open=keys.is_open,
+            may_requeue=bool(allocation and allocation.may_requeue),
             recovery=RecoveryTerms(
                 recovery.nodes, recovery.batch_host, recovery.no_requeue, recovery.past
             )
@@ -161,6 +169,10 @@ class Head:
     def attempts(self) -> list[AttemptRecord]:
         return self._coordinator.state.history.attempts
 
+    @property
+    def has_verdict(self) -> bool:
+        return self._coordinator.state.verdict is not None
+
     def is_stopping(self) -> bool:
         """For good, on a signal."""
         return self._coordinator.state.stop_signal is not None
@@ -178,18 +190,21 @@ class Head:
         self._carry_out(orders)
 
     def post(self, event: CoordinatorEvent) -> None:
+        state, was_stopping = self._coordinator.state, self.is_stopping()
         self._carry_out(self._coordinator.handle(event, clock.now()))
-        if self._coordinator.state.has_news and not self._next_tick:
+        if state.awaits_requeue and state.stop_signal and not was_stopping:  # on another node
+            self._stops.hear(Signalled(state.stop_signal, Source.HEAD), has_verdict=True)
+        if state.has_news and not self._next_tick:
             rest = max(self._rests_until - time.monotonic(), 0)
             self._next_tick = asyncio.get_running_loop().call_later(rest, self.tick)
 
     async def wait_until_finished(self) -> None:
         await self._finished.wait()
         if self._writing:
-            await self._writing
+            await first_of(asyncio.shield(self._writing), self._stops.soon_after_late())
         if self._recovery:
             state = self._coordinator.state
-            await self._recovery.end_step(state.all_left_in_order)
+            await self._recovery.end_step(state.all_left_in_order, self._stops)
         if self._metrics:
             await first_of(self._metrics, asyncio.sleep(metrics.INTERVAL))
 
@@ -208,7 +223,7 @@ class Head:
 
     def _look_into(self, message: NodeStatus | AgentKilled | HungUp) -> None:
         if isinstance(message, NodeStatus):
-            if self._allocation and message.stop_signal == signal.SIGTERM:
+            if self._allocation and message.stop_signal == signal.SIGTERM and not self.has_verdict:
                 # Not for every node, since SLURM signals them all: for the first that leaves an
                 # attempt, and again when the whole job stops.
                 state = self._coordinator.state
@@ -242,8 +257,10 @@ class Head:
                     self._store.close()
                 case instructions.ReleasePorts():
                     self._release_ports()
+                case instructions.SettleRequeue(verdict):
+                    spawn(self._settle_requeue(verdict))
                 case instructions.WriteReport(verdict) if self._report.is_wanted:
-                    self._writing = spawn(self._write_report(verdict))
+                    spawn(self._report_in_time(verdict))
                 case instructions.Announce(event):
                     self._announcer.announce(event)
                 case instructions.AddToHistory(entry):
@@ -253,12 +270,32 @@ class Head:
                 case instructions.Exit():
                     self._finished.set()
 
-    async def _write_report(self, verdict: Verdict) -> None:
-        job_id = self._coordinator.state.job.head.id
-        writing = spawn(self._report.write(job_id, verdict, self.attempts, whole_job=True))
-        await asyncio.wait([writing], timeout=REPORT_PATIENCE)
+    async def _settle_requeue(self, verdict: Verdict) -> None:
+        assert self._allocation
+        verdict = await self._allocation.judge(verdict)
+        if verdict.wants_requeue:
+            if self._report.is_wanted:  # first, since a requeue may be the end of this process
+                await asyncio.wait([self._write_report(verdict)], timeout=REPORT_BEFORE_REQUEUE)
+            verdict = await self._allocation.requeue(verdict)
+        self.post(RequeueSettled(verdict))
+
+    async def _report_in_time(self, verdict: Verdict) -> None:
+        written = asyncio.wait([self._write_report(verdict)], timeout=REPORT_PATIENCE)
+        await first_of(written, self._stops.soon_after_late())
         self.post(ReportWritten())
-        await writing
+
+    def _write_report(self, verdict: Verdict) -> asyncio.Task[None]:
+        """Once for each verdict, and in order."""
+
+        async def write(earlier: asyncio.Task[None] | None) -> None:
+            if earlier:
+                await earlier
+            job_id = self._coordinator.state.job.head.id
+            await self._report.write(job_id, verdict, self.attempts, whole_job=True)
+
+        if not self._writing or verdict != self._reported:
+            self._reported, self._writing = verdict, spawn(write(self._writing))
+        return self._writing
 
     def _on_store_event(self, event: StoreSeen | StoreExited) -> None:
         if isinstance(event, StoreExited) and self._greeter and self._shares_port:

@@ -3,15 +3,19 @@
 SLURM begins the grace with a SIGTERM, or the job's own `--signal`, to its steps, and spares the
 batch script. So an idle step listens for it. To poll the controller instead would cost part of the
 grace, and requests from each task of a large array.
+
+Under torchrun such a job would hear nothing until the grace is over, and might finish within it.
+So the signal is passed on only if every rank can heed it.
 """
 
 import contextlib
 import signal
 import subprocess
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from safelaunch_agent.model.events import Signalled
 from safelaunch_agent.model.job_spec import FORWARDED_SIGNALS
+from safelaunch_agent.process.rank_process import RankProcess
 from safelaunch_agent.slurm import commands, srun
 from safelaunch_agent.slurm.answers import SlurmError
 from safelaunch_agent.system import helpers
@@ -27,7 +31,13 @@ TIME_TO_END = 3.0
 
 
 @contextlib.contextmanager
-def listening(plain_id: str, node: str, post: Callable[[Signalled], None]) -> Iterator[None]:
+def listening(
+    plain_id: str,
+    node: str,
+    ranks: Callable[[], Sequence[RankProcess]],
+    post: Callable[[Signalled], None],
+    say: Callable[[str], None],
+) -> Iterator[None]:
     program = "--job-name=safelaunch-preemption", "/bin/sh", "-c", LISTENER, "sh"
     numbers = (str(each.value) for each in SIGNALS)
     command, variables = srun.beside_job(plain_id, node, (*program, *numbers))
@@ -45,10 +55,17 @@ def listening(plain_id: str, node: str, post: Callable[[Signalled], None]) -> It
     async def listen() -> None:
         assert process.stdout
         while line := await in_thread(process.stdout.readline):
-            number = next((each for each in SIGNALS if line == b"%d\n" % each), None)
+            if number := next((each for each in SIGNALS if line == b"%d\n" % each), None):
+                await hear(number)
+
+    async def hear(number: signal.Signals) -> None:
+        running = [rank for rank in ranks() if not rank.exited]
+        if running and all(rank.can_heed(number) for rank in running):
             # Any other signal to the steps would not have reached this job under torchrun.
-            if number and (number == signal.SIGTERM or await in_thread(_is_preempted, plain_id)):
+            if number == signal.SIGTERM or await in_thread(_is_preempted, plain_id):
                 post(Signalled(number))
+        elif await in_thread(_is_preempted, plain_id):
+            say(f"SLURM preempts the job; it runs on, since not every rank can heed {number.name}")
 
     task = spawn(listen())
     try:

@@ -8,12 +8,13 @@ import subprocess
 from collections.abc import Callable
 
 from safelaunch_agent.daemon.node_watch import NodeWatch
+from safelaunch_agent.daemon.stop_signals import StopSignals
 from safelaunch_agent.model.events import CheckpointsSeen, CoordinatorEvent, StepEnded
 from safelaunch_agent.model.job_spec import JobSpec
 from safelaunch_agent.model.wording import exit_code
 from safelaunch_agent.probes import checkpoints
 from safelaunch_agent.system import helpers, linux
-from safelaunch_agent.system.tasks import in_thread, spawn, wait_at_most, within
+from safelaunch_agent.system.tasks import first_of, in_thread, spawn, wait_at_most, within
 
 TIME_TO_FLUSH = 2.0
 
@@ -49,11 +50,11 @@ class RecoveryHead:
     def note_hang_up(self) -> None:
         self._nodes.look_soon()  # for the administrator's reason
 
-    async def end_step(self, all_left_in_order: bool) -> None:
+    async def end_step(self, all_left_in_order: bool, stops: StopSignals) -> None:
         """srun carries the agents' last output, but would wait for ever for one that is lost."""
         self._polling.cancel()
         patience = self._timeouts.last_straggler if all_left_in_order else TIME_TO_FLUSH
-        if not await wait_at_most(self._step_ended, patience):
+        if not await first_of(wait_at_most(self._step_ended, patience), stops.soon_after_late()):
             self._srun.kill()  # its own helper then cancels the step
             await self._step_ended.wait()
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from msgspec import Struct
 
 from safelaunch_agent.model.gpus import Gpu
-from safelaunch_agent.model.incidents import Incident
+from safelaunch_agent.model.incidents import Incident, Verdict
 from safelaunch_agent.model.messages import AgentKilled, Directive, LeftFile, NodeStatus
 from safelaunch_agent.model.outlook import Outlook
 from safelaunch_agent.model.rank_messages import RankNews, ScriptError
@@ -29,6 +29,10 @@ class Preempted(Struct, frozen=True):
     """SLURM's SIGTERM has only begun a grace of this many seconds."""
 
     grace: float
+
+
+class RequeueSettled(Struct, frozen=True):
+    verdict: Verdict  # the final one
 
 
 class ReportWritten(Struct, frozen=True):
@@ -167,6 +171,7 @@ CoordinatorEvent = (
     | HungUp
     | BackendAnswered
     | Preempted
+    | RequeueSettled
     | ReportWritten
     | Fault
     | StoreEvent

@@ -14,6 +14,7 @@ EXIT_FAILURE = 1
 EXIT_BAD_INPUT = 2
 EXIT_DO_NOT_RESTART, EXIT_BAD_NODE = 93, 94  # a script's, and only under --recover
 EXIT_CUT_SHORT = 95
+EXIT_PAUSED = 96
 FRAMES_SHOWN = 6
 MOST_LINES = 25
 MOST_SUSPECTS_SENT = 256
@@ -22,6 +23,7 @@ MOST_SUSPECTS_SENT = 256
 class Cause(enum.Enum):
     BAD_INPUT = "bad input"
     SIGNAL = "signal"  # an agent was told to stop
+    PAUSED = "paused"  # the ranks ended well at a warning, to go on after a requeue
     JOIN_TIMEOUT = "join timeout"
     NODE_JOINED = "node joined"
     NODE_LEFT = "node left"
@@ -59,7 +61,7 @@ class Incident(Struct, frozen=True):
         ranks = self.suspects if self.rank is None else [self.rank]
         who = self.all_suspects or numbered("rank", ranks)
         where = f"{who} on {self.host}" if ranks else self.host
-        return f"{where}: {self.what}"
+        return f"{where}: {self.what}" if where else self.what
 
     def blaming(self, ranks: Collection[int]) -> "Incident":
         if len(ranks) == 1:
@@ -84,22 +86,34 @@ def stop_request(host: str, number: int, by_ctl: bool) -> Incident:
     return Incident(Cause.SIGNAL, host, f"{how} {signal_name(number)}", 128 + number)
 
 
+PAUSE = Incident(Cause.PAUSED, "", "the script has paused with work left", EXIT_PAUSED)
+
+
 class Verdict(Struct, frozen=True):
     """How the job ended. Without a root cause, it succeeded."""
 
     root_cause: Incident | None = None
     after_warning: bool = False  # the ranks ended well, because they had been warned
-    wants_requeue: bool = False  # --recover needs other nodes
+    wants_requeue: bool = False  # in the verdict that the nodes get, SLURM has granted it
 
     @property
     def outcome(self) -> str:
         if self.root_cause is None:
             return "succeeded"
-        return "stopped" if self.root_cause.cause is Cause.SIGNAL else "failed"
+        return "stopped" if self.root_cause.cause in (Cause.SIGNAL, Cause.PAUSED) else "failed"
 
     @property
     def exit_code(self) -> int:
         return self.root_cause.exit_code if self.root_cause else 0
+
+    def not_requeued(self, why: str) -> "Verdict":
+        cause, words = self.root_cause, f"not requeued, since {why}"
+        assert cause
+        if cause.cause is Cause.PAUSED:
+            cause = replace(cause, what=f"{cause.what}, and is {words}")
+        else:
+            cause = replace(cause, details=(*cause.details, words))
+        return replace(self, root_cause=cause, wants_requeue=False)
 
     def abridged(self) -> "Verdict":
         """With the same words. It goes to every node, so it must not also grow with the job."""
@@ -112,10 +126,12 @@ class Verdict(Struct, frozen=True):
     def is_worth_saying(self, head_says_it_here: bool) -> bool:
         """A success is silent, and one log needs a verdict once. A refusal is a node's own."""
         cause = self.root_cause
-        return cause is not None and (cause.cause is Cause.BAD_INPUT or not head_says_it_here)
+        if cause is None or self.wants_requeue:  # the head has said why it requeues the job
+            return False
+        return cause.cause is Cause.BAD_INPUT or not head_says_it_here
 
     def describe(self) -> str:
         if self.root_cause is None:
             return "the job succeeded"
-        labels = {Cause.BAD_INPUT: "error", Cause.SIGNAL: "stopped"}
+        labels = {Cause.BAD_INPUT: "error", Cause.SIGNAL: "stopped", Cause.PAUSED: "stopped"}
         return f"{labels.get(self.root_cause.cause, 'root cause')}: {self.root_cause.in_full()}"

@@ -34,9 +34,10 @@ class KillStore(Struct, frozen=True):
     """It serves nobody any more, so it need not outlive the ranks."""
 
 
-class Requeue(Struct, frozen=True):
-    notice: str
-    why: str  # for the history
+class SettleRequeue(Struct, frozen=True):
+    """Have the job requeued if that is due, and answer with `RequeueSettled`."""
+
+    verdict: Verdict
 
 
 class ReleasePorts(Struct, frozen=True):
@@ -159,6 +160,7 @@ CoordinatorInstruction = (
     | Exit
     | SendDirective
     | ReleasePorts
+    | SettleRequeue
     | WriteReport
     | Announce
     | AddToHistory

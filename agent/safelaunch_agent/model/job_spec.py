@@ -125,6 +125,7 @@ class Recovery:
     batch_host: str  # empty under salloc
     history_folder: str
     no_requeue: str  # why the job cannot be requeued; empty if it can
+    allocated: int  # how many nodes the job began with; `nodes` lacks any that failed before us
     log_file: bytes | None = None  # the head's stderr, if that is a file
     # Only on the head:
     step: StepCommand | None = None  # it starts the agents

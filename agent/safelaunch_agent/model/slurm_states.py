@@ -1,6 +1,7 @@
-"""SLURM's many states of a job and of a node, as the few that we act on."""
+"""SLURM's many states of a job and of a node, as the few that we act on; and a job's wish."""
 
 import enum
+from dataclasses import dataclass
 
 # Seconds between the head's looks. One at the job is a request to the controller, and one at its
 # nodes is two. Sites limit requests, and these are all that a running job makes: four a minute.
@@ -20,3 +21,12 @@ class NodeState(enum.Enum):
     DRAINING = "draining"
     FAILING = "failing"
     DOWN = "down"
+
+
+@dataclass(frozen=True)
+class NodesWanted:
+    """What a job asks SLURM for: `--nodes`, `--nodelist` and `--exclude`."""
+
+    count: int
+    named: tuple[str, ...] = ()
+    excluded: tuple[str, ...] = ()

@@ -28,7 +28,10 @@ class LauncherLink:
                 # step's output goes nowhere from then on. The last line should still be read.
                 os.dup2(os.open(launcher.log_file, os.O_WRONLY | os.O_APPEND | os.O_CLOEXEC), 2)
 
-    def close(self, exit_code: int) -> None:
+    def send(self, exit_code: int) -> None:
         if self._writer:
             self._writer.write(bytes([exit_code]))
+
+    def close(self) -> None:
+        if self._writer:
             self._writer.close()

@@ -114,14 +114,26 @@ class RankProcess:
                 self.state = STATES.get(type(report), self.state)
 
     def notify(self, number: int, only_if_caught: bool) -> None:
-        """To the script, which may run beneath a wrapper that the signal would kill."""
+        with contextlib.suppress(psutil.Error):
+            for script in self._scripts():
+                if not only_if_caught or procfs.catches(script.pid, number):
+                    script.send_signal(number)
+
+    def can_heed(self, number: int) -> bool:
+        """By a handler, or through `stop_requested()`. Otherwise the signal would only kill it."""
+        if self.pythons.asker and number in (signal.SIGTERM, signal.SIGUSR1):
+            return True
+        with contextlib.suppress(psutil.Error):
+            return any(procfs.catches(script.pid, number) for script in self._scripts())
+        return False
+
+    def _scripts(self) -> list[process_tree.Process]:
+        """The script may run beneath a wrapper, which a signal for it would kill."""
+        if not self.pid or self.exited:
+            return []
         scripts = list(filter(process_tree.is_alive, self._outermost))
         scripts = [each for each in scripts if each.pid == self.script_pid] or scripts
-        with contextlib.suppress(psutil.Error):
-            if self.pid and not self.exited:
-                for script in scripts or [process_tree.Process(self.pid)]:
-                    if not only_if_caught or procfs.catches(script.pid, number):
-                        script.send_signal(number)
+        return scripts or [process_tree.Process(self.pid)]
 
     def stop(self, number: int) -> None:
         """To the rank's process group, as in torchrun, less those whose death would do harm."""

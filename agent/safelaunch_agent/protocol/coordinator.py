@@ -10,6 +10,7 @@ from safelaunch_agent.model.events import (
     HungUp,
     Preempted,
     ReportWritten,
+    RequeueSettled,
     StoreExited,
     StoreSeen,
     Tick,
@@ -20,6 +21,7 @@ from safelaunch_agent.model.instructions import (
     Exit,
     ReleasePorts,
     Say,
+    SettleRequeue,
     WriteReport,
 )
 from safelaunch_agent.model.job_spec import Check
@@ -91,6 +93,8 @@ class Coordinator:
                 self._store.hear(event, now)
             case Preempted(grace):
                 self._membership.on_preemption(grace)
+            case RequeueSettled(verdict):
+                self._pronounce(verdict)
             case ReportWritten():
                 state.awaits_report = False
             case Fault(Incident(cause=Cause.RESTART_REQUESTED)) if self.recovery and self.is_paused:
@@ -103,7 +107,7 @@ class Coordinator:
                 if state.has_news or not self._is_calm():
                     self._advance()
                     self._fencing.review()
-                    if not state.awaits_report:
+                    if not (state.awaits_requeue or state.awaits_report):
                         self._directives.compose(self._exit_clock, self._hang_watch)
                 self._directives.broadcast()
                 state.has_news = False
@@ -260,11 +264,19 @@ class Coordinator:
         heeded = any(end.heeded_warning for each in state.statuses() for end in each.ends)
         wants_requeue = bool(self.recovery and self.recovery.curing.wants_requeue)
         verdict = Verdict(cause, heeded and cause is None, wants_requeue)
-        state.verdict, state.heads_verdict = verdict.abridged(), verdict
         # Before any node can leave: its next command may be a new job on the same port.
         state.out.append(ReleasePorts())
         self._take(Trigger.VERDICT)
-        state.awaits_report = state.job.writes_report
+        if state.job.may_requeue:
+            state.verdict, state.awaits_requeue = verdict.abridged(), True
+            state.out.append(SettleRequeue(verdict))
+        else:
+            self._pronounce(verdict)
+
+    def _pronounce(self, verdict: Verdict) -> None:
+        state = self.state
+        state.verdict, state.heads_verdict = verdict.abridged(), verdict
+        state.awaits_requeue, state.awaits_report = False, state.job.writes_report
         state.out.append(WriteReport(verdict))
 
     # Within a phase

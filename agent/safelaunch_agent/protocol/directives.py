@@ -39,13 +39,14 @@ class Directives:
                 each.furthest_call if each.stage < Stage.REAPED else each.furthest_call or 0
                 for each in statuses
             )
+        may_pause = state.job.may_requeue and warned
         finishing = any(each.finishing for each in statuses)
         # They are for finished ranks, and each change in them is a message to every node.
         wanted = (demand for each in statuses for demand in each.demands) if finishing else ()
         self._directive = Directive(
             state.phase,
             attempt=state.attempt,
-            script_follows=state.checking and state.job.check is Check.FIRST,
+            script_follows=may_pause or (state.checking and state.job.check is Check.FIRST),
             barrier=min((each.barrier for each in statuses), default=0) if everyone_started else 0,
             cleared=min(each.cleared for each in statuses) if everyone_started and finishing else 0,
             finishing=finishing,

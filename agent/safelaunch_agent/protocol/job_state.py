@@ -49,6 +49,7 @@ class JobTerms:
     writes_report: bool = False
     replaces_head: bool = False  # nodes that lose this head may meet again under another
     is_open: bool = False  # no secret keeps strangers out
+    may_requeue: bool = False
 
 
 @dataclass
@@ -81,7 +82,9 @@ class JobState:
     signals: dict[int, int] = field(default_factory=dict)  # how many of each are for the ranks
     verdict: Verdict | None = None
     heads_verdict: Verdict | None = None  # the same unabridged, for --on-event
-    awaits_report: bool = False  # no node has the verdict until then
+    # No node has the verdict meanwhile. If one left, srun might end the head before it is done.
+    awaits_requeue: bool = False
+    awaits_report: bool = False
     someone_is_still: bool = False  # some rank makes no progress
     has_news: bool = False  # a tick now would do more than keep time
     out: list[CoordinatorInstruction] = field(default_factory=list)

@@ -172,7 +172,7 @@ class Membership:
             if member.placement and state.phase is Phase.RUNNING:
                 state.note(node, Cause.NODE_LEFT, request.what)
             is_idle = member.stage >= Stage.CLEAR and not member.status.hosts_store
-            if is_idle and state.stop_signal is None:
+            if is_idle and state.stop_signal is None and not state.verdict:
                 self.expel(member, Verdict(request))
         else:
             state.stop_signal = state.stop_signal or number

@@ -8,9 +8,10 @@ import signal
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from safelaunch_agent.model.events import Signalled, Source
-from safelaunch_agent.model.incidents import Verdict
-from safelaunch_agent.model.instructions import Requeue, Say
+from safelaunch_agent.model.incidents import PAUSE, Verdict
 from safelaunch_agent.model.job_spec import SlurmJob
 from safelaunch_agent.model.slurm_states import JOB_POLL
 
@@ -18,6 +19,8 @@ HONOURS_PREEMPTION_FROM = (24, 5)
 CLOCKS_DIFFER = 3.0
 TIME_TO_START = 20.0  # before a script has its handler, the warning would kill it
 OUTSIDE_WARNING_LASTS = 900.0  # a script that goes on for longer has not ended because of it
+TOLD_TO_STOP = "the job was told to stop"
+LEFT_TO_SLURM = "SLURM preempts the job, and requeues it itself if the site's PreemptMode says so"
 
 
 @dataclass(frozen=True)
@@ -53,23 +56,34 @@ class TimeLimit:
             self._signals, self._signalled_at = counts, now
 
     def note_preemption(self, release: tuple[int, int]) -> None:
-        """An older SLURM takes a job that ends within its grace for finished, and drops it.
+        self._is_dropped = drops_preempted_jobs(release)
 
-        A newer one requeues it, and must be left to: after a requeue of ours the job stays marked
-        as preempted, and 24.11 then runs it once more when it has finished.
-        """
-        self._is_dropped = release < HONOURS_PREEMPTION_FROM
-
-    def after_job(self, verdict: Verdict, stopped: bool, now: float) -> Requeue | Say | None:
-        """Due if the job ended well after a SIGUSR1, needs other nodes, or was preempted."""
+    def after_job(self, verdict: Verdict, stopped: bool, now: float) -> Verdict:
+        """A requeue is wanted if the job has paused, needs other nodes, or was preempted."""
         job = self._job
+        if job.max_requeues is None:
+            return verdict
         recent = self._warned or now - self._signalled_at < OUTSIDE_WARNING_LASTS
-        due = not stopped and (verdict.wants_requeue or (verdict.after_warning and recent))
-        why = str(verdict.root_cause or "the time limit was near")
+        if verdict.after_warning and recent:
+            verdict = replace(verdict, root_cause=PAUSE, wants_requeue=True)
         if self._is_dropped and verdict.root_cause:
-            due, why = True, "SLURM has preempted it"
-        if job.max_requeues is None or not due:
-            return None
-        if job.requeues >= job.max_requeues:
-            return Say(f"warning: not requeued, since --max-requeues is {job.max_requeues}")
-        return Requeue(f"requeueing job {job.id} ({job.requeues + 1} of {job.max_requeues})", why)
+            verdict, stopped = replace(verdict, wants_requeue=True), False
+        if verdict.wants_requeue and stopped:
+            return verdict.not_requeued(TOLD_TO_STOP)
+        if verdict.wants_requeue and job.requeues >= job.max_requeues:
+            return verdict.not_requeued(f"--max-requeues is {job.max_requeues}")
+        return verdict
+
+    def why_requeued(self, verdict: Verdict) -> str:
+        if self._is_dropped:
+            return "SLURM has preempted it"
+        return "the time limit was near" if verdict.root_cause == PAUSE else str(verdict.root_cause)
+
+
+def drops_preempted_jobs(release: tuple[int, int]) -> bool:
+    """An older SLURM takes a job that ends within its grace for finished.
+
+    A newer one requeues it, and must be left to: after a requeue of ours the job stays marked as
+    preempted, and 24.11 then runs it once more when it has finished.
+    """
+    return release < HONOURS_PREEMPTION_FROM

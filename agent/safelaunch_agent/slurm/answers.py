@@ -1,6 +1,6 @@
 """Reads what SLURM's commands print. No other module looks at their text.
 
-It all comes from `scontrol show`, whose `Name=value` fields have kept their form from release to
+Nearly all is from `scontrol show`, whose `Name=value` fields have kept their form from release to
 release. squeue and sinfo were rejected: their fields have not, and both need the partitions,
 which sites hide.
 
@@ -10,10 +10,11 @@ A field is read only when it is needed, so one that has changed costs only what 
 import math
 import re
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TypeVar
 
 from safelaunch_agent.model import hostlist
-from safelaunch_agent.model.slurm_states import NodeState, QueueState
+from safelaunch_agent.model.slurm_states import NodeState, NodesWanted, QueueState
 from safelaunch_agent.model.wording import printable
 
 T = TypeVar("T")
@@ -24,6 +25,22 @@ NO_CONTACT = re.compile(
     r"|Zero Bytes|Communication|temporarily unavailable|standby mode|backoff|authentication",
     re.IGNORECASE,
 )
+NO_SUCH_NODES = re.compile(
+    r"(node|partition) configuration (is )?not available|Node count specification invalid"
+    r"|More processors requested|Memory specification can not be satisfied"
+)
+SBATCH_OPTIONS = {  # the fields that decide which nodes can serve a job, however many it asks for
+    "Account": "account",
+    "QOS": "qos",
+    "Reservation": "reservation",
+    "TimeLimit": "time",
+    "Features": "constraint",
+    "CPUs/Task": "cpus-per-task",
+    "MinCPUsNode": "mincpus",
+    "MinMemoryNode": "mem",
+    "MinMemoryCPU": "mem-per-cpu",
+    "MinTmpDiskNode": "tmp",
+}
 JOB_STATES = {
     # SIGNALING and RESIZING hide RUNNING for a moment, at a preemption and at a node's loss.
     QueueState.RUNNING: "RUNNING SIGNALING RESIZING CONFIGURING",
@@ -47,8 +64,13 @@ class NoAnswer(SlurmError):
     """The controller is busy or out of reach, for now."""
 
 
+class NoSuchNodes(SlurmError):
+    """None that are in service could ever run such a job."""
+
+
 def error_from(command: str, stderr: str) -> SlurmError:
-    kind = NoAnswer if NO_CONTACT.search(stderr) else SlurmError
+    kinds = (NO_CONTACT, NoAnswer), (NO_SUCH_NODES, NoSuchNodes)
+    kind = next((kind for words, kind in kinds if words.search(stderr)), SlurmError)
     return kind(printable(stderr.strip().rpartition("\n")[2]) or f"{command} failed")
 
 
@@ -82,6 +104,21 @@ def _moment(value: str) -> float | None:
 
 def _nodes(value: str) -> list[str]:
     return [] if value in NOTHING else hostlist.expand(value)
+
+
+def _gres(value: str) -> str:
+    """From `cpu=4,gres/gpu:a100=2`, or an older release's `gres:gpu:a100:2`, to `gpu:a100:2`."""
+    return ",".join(re.findall(r"gres[/:]([^,]+)", value.replace("=", ":")))
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a job asks of its nodes."""
+
+    options: tuple[str, ...]  # sbatch's
+    tasks_per_node: int
+    cpus_per_task: int
+    gpus: str  # of `--gpus`, in this release's own notation
 
 
 class ShownJob(_Record):
@@ -122,9 +159,35 @@ class ShownJob(_Record):
         """Without those that have failed. While it ends, only those that are not yet done."""
         return self._read("NodeList", _nodes)
 
-    @property
-    def excluded_nodes(self) -> list[str]:
-        return self._read("ExcNodeList", _nodes)
+    def nodes_wanted(self, allocated: int) -> NodesWanted:
+        """The `allocated` count must do on 22.05, and once a node's loss has changed ReqTRES."""
+        asked = "" if self.shrunk else self._read("ReqTRES", str, absent="")
+        count = re.search(r"\bnode=(\d+)", asked)
+        named, excluded = (self._read(each, _nodes) for each in ("ReqNodeList", "ExcNodeList"))
+        return NodesWanted(int(count[1]) if count else allocated, tuple(named), tuple(excluded))
+
+    def needs(self, allocated: int) -> Needs:
+        values = {option: self._read(name, str, "") for name, option in SBATCH_OPTIONS.items()}
+        values["gres"] = self._read("TresPerNode", _gres, absent="")
+        values["gpus-per-task"] = gpus_in(self._read("TresPerTask", str, absent=""))
+        unset = (*NOTHING, "0", "UNLIMITED")
+        return Needs(
+            tuple(f"--{option}={value}" for option, value in values.items() if value not in unset),
+            max(self._read("NumTasks", int) // allocated, 1),
+            self._read("CPUs/Task", int),
+            self._read("TresPerJob", str, absent=""),
+        )
+
+    def partitions(self, script: str, default: str) -> str:
+        """A running job shows only the one that it is in, so its list is sought at the source.
+
+        `default` is SBATCH_PARTITION. Older releases do not show sbatch's command line.
+        """
+        own = self._read("Partition", str)
+        command_line = re.findall(r"(?m)^ +SubmitLine=.*", self._text)
+        text = "\n".join([*command_line, f" -p {default}", *reversed(_sbatch_lines(script))])
+        lists = re.findall(r"""\s(?:-p *|--partition[= ]+)["']?([^\s"']+)""", text)
+        return lists[0] if lists and own in lists[0].split(",") else own
 
     @property
     def script_signal(self) -> int:
@@ -228,10 +291,18 @@ def steps(text: str) -> list[ShownStep]:
     return [] if is_empty else list(map(ShownStep, _split(text, "StepId")))
 
 
-def asks_for_no_kill(script: str) -> bool:
+def gpus_in(tres: str) -> str:
+    """As `--gpus` takes them: `2`, or `a100:2`."""
+    return ",".join(re.findall(r"(?:^|,)gpu:([^,]+)", _gres(tres)))
+
+
+def _sbatch_lines(script: str) -> list[str]:
     heading = re.match(r"(?:[ \t]*(?:#.*)?\r?\n)*", script)  # sbatch reads no further
-    option = r"(?m)^#SBATCH(?:[^#\n]*)\s(-k|--no-k(i(ll?)?)?)(\s|$)"
-    return bool(heading and re.search(option, heading[0]))
+    return re.findall(r"(?m)^#SBATCH[^#\n]*", heading[0]) if heading else []
+
+
+def asks_for_no_kill(script: str) -> bool:
+    return any(re.search(r"\s(-k|--no-k(i(ll?)?)?)(\s|$)", line) for line in _sbatch_lines(script))
 
 
 def setting(config: str, name: str) -> str | None:

@@ -1,20 +1,22 @@
 """Every question and request to SLURM's controller. Each call blocks."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
 from collections.abc import Callable, Collection, Sequence
 
 from safelaunch_agent.model import hostlist
+from safelaunch_agent.model.slurm_states import NodesWanted
 from safelaunch_agent.slurm import answers
-from safelaunch_agent.slurm.answers import NoAnswer, SlurmError
+from safelaunch_agent.slurm.answers import Needs, NoAnswer, NoSuchNodes, SlurmError
 
 COMMAND_TIMEOUT = 30.0
 # Without --local, each call first asks about federations; without --all, hidden partitions hide us.
 SHOW = ("scontrol", "--local", "--all", "show")
 # The user's defaults could change the form of an answer, or the cluster that gives it.
-USERS_DEFAULTS = ("SCONTROL_", "SCANCEL_", "SLURM_CLUSTERS", "SLURM_JSON", "SLURM_YAML")
+USERS_DEFAULTS = ("SCONTROL_", "SCANCEL_", "SBATCH_", "SLURM_CLUSTERS", "SLURM_JSON", "SLURM_YAML")
 
 run_elsewhere: Callable[[Sequence[str], float], str] | None = None  # see `net.slurm_proxy`
 
@@ -76,7 +78,43 @@ def has_no_kill(job_id: str) -> bool:
     """As far as it shows. SLURM does not tell, so sbatch's command line goes unseen."""
     if os.environ.get("SBATCH_NO_KILL", "off") != "off":
         return True
-    return answers.asks_for_no_kill(run("scontrol", "write", "batch_script", job_id, "-"))
+    return answers.asks_for_no_kill(_batch_script(job_id))
+
+
+def partitions(shown: answers.ShownJob) -> str:
+    return shown.partitions(_batch_script(shown.plain_id), os.environ.get("SBATCH_PARTITION", ""))
+
+
+def _batch_script(job_id: str) -> str:
+    return run("scontrol", "write", "batch_script", job_id, "-")
+
+
+def can_serve(partitions: str, needs: Needs, old: NodesWanted, new: NodesWanted) -> bool:
+    """Whether nodes that are in service could run a job like ours. Nothing is submitted.
+
+    To count them ourselves was rejected: sites hide their nodes and partitions, and only SLURM
+    knows all its rules. It cannot test our own job, since that would have to be pending.
+    """
+    sized = {
+        "partition": partitions,
+        "nodes": new.count,
+        "ntasks": new.count * needs.tasks_per_node,
+        "gpus": answers.gpus_in(_share_of_gpus(needs, old, new)),
+        "nodelist": hostlist.compress(new.named),
+        "exclude": hostlist.compress(new.excluded),
+    }
+    options = (f"--{name}={value}" for name, value in sized.items() if value)
+    try:
+        run("sbatch", "--test-only", *needs.options, *options, "--wrap=true")
+    except NoSuchNodes:
+        return False
+    return True
+
+
+def _share_of_gpus(needs: Needs, old: NodesWanted, new: NodesWanted) -> str:
+    return re.sub(
+        r"\d+(?=,|$)", lambda all_: str(int(all_[0]) * new.count // old.count), needs.gpus
+    )
 
 
 def requeue(job_id: str) -> None:
@@ -84,15 +122,21 @@ def requeue(job_id: str) -> None:
     run("scontrol", "requeue", job_id)
 
 
-def excluded_nodes(job_id: str) -> list[str]:
+def ask_for(job_id: str, needs: Needs, old: NodesWanted, new: NodesWanted) -> None:
+    """It works only while the job is pending, so just after a requeue."""
     _block_term()
-    return job(job_id).excluded_nodes
-
-
-def exclude(job_id: str, names: Collection[str]) -> None:
-    """It works only while the job is pending, so just after a requeue. The list is replaced."""
-    _block_term()
-    run("scontrol", "update", f"JobId={job_id}", f"ExcNodeList={','.join(names)}")
+    update = "scontrol", "update", f"JobId={job_id}"
+    if new.count != old.count:  # first: SLURM carries out half of an update that it refuses
+        tasks, gpus = new.count * needs.tasks_per_node, _share_of_gpus(needs, old, new)
+        size = f"NumNodes={new.count}-{new.count}", f"NumTasks={tasks}"
+        run(
+            *update,
+            *size,
+            f"NumCPUs={tasks * needs.cpus_per_task}",
+            *[f"TresPerJob={gpus}"] * bool(gpus),
+        )
+    named = [f"ReqNodeList={','.join(new.named)}"] * (new.named != old.named)
+    run(*update, *named, f"ExcNodeList={','.join(new.excluded)}")
 
 
 def _block_term() -> None:

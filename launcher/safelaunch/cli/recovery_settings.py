@@ -87,6 +87,7 @@ def plan(options: Options, allocation: Allocation, facts: JobFacts) -> Recovery:
         facts.batch_host,
         str(history_folder.folder_of(root, allocation.cluster, allocation.job_id)),
         no_requeue,
+        allocation.nodes,
     )
 
 

@@ -13,6 +13,7 @@ from collections.abc import Iterator, Sequence
 from safelaunch_agent.net import ip
 
 MOST_STRANGERS = 64
+TIME_TO_FLUSH = 2.0
 
 
 class HeadLink:
@@ -23,6 +24,7 @@ class HeadLink:
         self.token = secrets.token_hex(16)
         self.exit_code: int | None = None
         self._head: socket.socket | None = None
+        self._is_in_haste = False
         self._strangers: dict[socket.socket, bytes] = {}
         self._signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
@@ -38,7 +40,8 @@ class HeadLink:
         """The head leaves last, so an agent that stays for `patience` after it must be frozen."""
         while srun.poll() is None:
             head_has_left = self.exit_code is not None and not self._head
-            if not (ready := self._selector.select(min(patience, 3600) if head_has_left else None)):
+            wait = TIME_TO_FLUSH if self._is_in_haste else min(patience, 3600)
+            if not (ready := self._selector.select(wait if head_has_left else None)):
                 srun.terminate()
             for key, _ in ready:
                 if key.fileobj == self._signals:
@@ -51,6 +54,10 @@ class HeadLink:
                     self._read(key.fileobj)
         if self._head:
             self._read(self._head)
+
+    def note_stop(self) -> None:
+        """After the verdict, it ends the wait for a frozen agent."""
+        self._is_in_haste |= self.exit_code is not None
 
     def pass_on(self, number: int) -> bool:
         with contextlib.suppress(OSError):

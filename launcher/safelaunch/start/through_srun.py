@@ -30,6 +30,8 @@ def run(request: Request, allocation: Allocation) -> int:
     link = HeadLink(linux.not_ignored([*stop_signals, *FORWARDED_SIGNALS]))
     process = _start(planned, link, allocation.job_id)
     for number in link.signals_until_exit_of(process, request.timeouts.last_straggler):
+        if number in stop_signals:
+            link.note_stop()
         passed_on = link.pass_on(number) or commands.signal_step(
             allocation.plain_id, planned.step_name, number
         )

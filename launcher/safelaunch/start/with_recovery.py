@@ -5,7 +5,10 @@ then have to start another and hand it all that the first one knew. The batch ho
 the allocation anyway, so a head that lives there adds no way to fail.
 """
 
+import asyncio
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import msgspec
 
@@ -16,12 +19,15 @@ from safelaunch.start import srun_plan
 from safelaunch.start.handover import Handover
 from safelaunch.start.request import Request
 from safelaunch_agent.daemon.agent import run_agent
+from safelaunch_agent.model.job_history import AnyEntry
 from safelaunch_agent.model.job_spec import Rendezvous, StepCommand
 from safelaunch_agent.model.wording import counted
 from safelaunch_agent.net import ip
 from safelaunch_agent.output.console import say_now
 from safelaunch_agent.slurm.allocation import Allocation
 from safelaunch_agent.slurm.step import launch_node_address
+from safelaunch_agent.system.reminding import reminding
+from safelaunch_agent.system.tasks import in_thread
 
 
 def run_head(request: Request, allocation: Allocation) -> int:
@@ -44,7 +50,8 @@ def run_head(request: Request, allocation: Allocation) -> int:
 
     spec = request.spec(rendezvous, _without_ranks(options))
     recovery = replace(recovery, log_file=srun.handover.log_file)
-    past = recovery_settings.open_history(recovery, options, facts, allocation.requeues)
+    opening = partial(recovery_settings.open_history, recovery, options, facts, allocation.requeues)
+    past = asyncio.run(_wait_for_history(opening, recovery.history_folder))
     listener = ip.listen(0)
     handed = msgspec.structs.replace(
         srun.handover,
@@ -73,6 +80,11 @@ def run_node(request: Request, handed: Handover) -> int:
     slurm_settings.warn_of_waste(options, allocation, step, step.tasks, spec.ranks)
     recovery = replace(handed.recovery, nodes=step.hosts, own_node=allocation.own_node)
     return run_agent(replace(spec, recovery=recovery, shares_console=True))
+
+
+async def _wait_for_history(opening: Callable[[], list[AnyEntry]], folder: str) -> list[AnyEntry]:
+    with reminding(say_now, f"waiting for the history in {folder}"):
+        return await in_thread(opening)
 
 
 def _without_ranks(options: Options) -> Options:

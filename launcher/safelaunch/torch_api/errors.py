@@ -25,7 +25,7 @@ def for_outcome(name: str, outcome: JobOutcome, is_function: bool) -> Exception:
     own = [each.rank for each in outcome.own_ranks]
     first = next(iter((*cause.suspects, *own, *outcome.returncodes)), None)
     if (
-        cause.cause is Cause.BAD_INPUT
+        cause.cause in (Cause.BAD_INPUT, Cause.PAUSED)
         or (root := first if cause.rank is None else cause.rank) is None
     ):
         return RuntimeError(f"safelaunch: {outcome.verdict.describe()}")
