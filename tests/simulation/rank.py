@@ -82,9 +82,9 @@ class Rank:
         elif self.running and not self.checking and self.world.fails_from_outside(self):
             self.say(Returned(1, ScriptError("OSError", from_outside=True)))
             self.crash(1)
-        elif self.running and (self.world.head.store.is_stopped or self.is_stranded):
-            self.later(1, self.finish)
-        elif self.running and self.world.now < self.busy_until:
+        elif self.running and (
+            self.world.head.store.is_stopped or self.is_stranded or self.world.now < self.busy_until
+        ):
             self.later(1, self.finish)
         elif self.running:
             self.succeeded, self.returned, self.ran_until = not self.checking, True, self.world.now

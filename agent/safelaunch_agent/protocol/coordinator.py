@@ -167,7 +167,9 @@ class Coordinator:
             self._restart_or_finish()
         if state.phase is Phase.GATHERING:
             put_off = recovery and recovery.pause.left_to_next_allocation
-            outcome = state.root_cause() or self._fencing.veto or put_off or self._gathering.is_complete()
+            outcome = (
+                state.root_cause() or self._fencing.veto or put_off or self._gathering.is_complete()
+            )
             if isinstance(outcome, Incident):
                 self._finish(recovery.after_gathering(outcome) if recovery else outcome)
             elif outcome and not (self.is_paused or (recovery and recovery.awaits_evidence)):
