@@ -36,10 +36,10 @@ def test_the_scripts_own_destroy_waits_for_a_rank_that_lags_in_its_last_collecti
     job = lab.nodes(EVENTS, LONG_BARRIER, CASES / "lagging_rank.py")
     (pid,) = job[1].expect(r"lagging (\d+)")
     job[0].expect("waiting for rank 1")
+    assert not job.times("rank released")
     os.kill(int(pid), signal.SIGCONT)
     assert job.finish() == [0, 0]
     assert "store answered yes" in job[1].output
-    assert max(job.times("rank arrived")) < min(job.times("rank released"))
     assert_quiet(job)
 
 

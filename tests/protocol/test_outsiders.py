@@ -34,7 +34,7 @@ class OpenJob(SimulatedJob):
 
     def lose(self, node):
         node.running = False
-        self.wait(self.timeouts.heartbeat + 4)
+        self.wait(self.machine.state.pace.lease + 2)
 
 
 def nonsense(job, chance):
@@ -43,6 +43,7 @@ def nonsense(job, chance):
         node_rank=chance.choice([None, None, -1, 0, 5]),
         head_address="192.0.2.1",
         past_restarts=9,
+        past_ranks_last=600.0,
     )
     if chance.random() < 0.1:
         return AgentKilled(info.id, clear=chance.random() < 0.5)
@@ -74,7 +75,11 @@ def test_whatever_strangers_say_the_job_goes_its_way_and_tells_them_nothing(agen
         return job
 
     def story(job):
-        return [(node.placements, node.done, node.verdict) for node in job.nodes]
+        deeds = (
+            [each for each in node.done if not isinstance(each, do.RenewLease)]
+            for node in job.nodes
+        )
+        return [(node.placements, next(deeds), node.verdict) for node in job.nodes]
 
     undisturbed = run(0, noise=0)
     assert "private" in undisturbed.root_cause

@@ -577,8 +577,9 @@ def an_outage_is_a_failure_like_any_other(patch):
 @bug("from outside is blamed on a node", recovers("flaky_storage"))
 def to_try_a_spare_is_a_finding(patch):
     def carry_out(original, self, attempt, cause, finding, *rest):
+        step = original(self, attempt, cause, finding, *rest)
         self._bad_nodes.reasons |= dict.fromkeys(finding.nodes, finding.evidence)
-        return original(self, attempt, cause, finding, *rest)
+        return step
 
     wrap(patch, Curing, "carry_out", carry_out)
 
@@ -613,7 +614,7 @@ def a_bad_node_stays(patch):
     patch.setattr(BadNodes, "send_away", lambda self, member: None)
 
 
-@bug("goes unnamed", recovers("a_flaky_node"))
+@bug("goes unnamed|can do without ends it", recovers("a_flaky_node"))
 def ranks_are_not_exchanged(patch):
     patch.setattr(Roster, "exchange", lambda self, member: member)
 

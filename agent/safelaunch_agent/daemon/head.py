@@ -231,8 +231,9 @@ class Head:
                     self._last_asked_on = occasion
                     self._allocation.look_for_preemption(self._grant_grace)
         elif member := self._coordinator.state.roster.members.get(message.node_id):
-            if member.node.held_port and not self._coordinator.state.verdict:
-                spawn(death_probe.probe(member.node, self.post))
+            state, node = self._coordinator.state, member.node
+            if node.held_port and state.trusts(node.id) and not state.verdict:
+                spawn(death_probe.probe(node, self.post))
             if self._recovery:
                 self._recovery.note_hang_up()
 

@@ -107,7 +107,7 @@ class Coordinator:
                 if state.has_news or not self._is_calm():
                     self._advance()
                     self._fencing.review()
-                    if not (state.awaits_requeue or state.awaits_report):
+                    if not state.withholds_verdict:
                         self._directives.compose(self._exit_clock, self._hang_watch)
                 self._directives.broadcast()
                 state.has_news = False

@@ -106,6 +106,10 @@ class JobState:
         return first is not None and first.cause in PLANNED and self.phase is not Phase.GATHERING
 
     @property
+    def withholds_verdict(self) -> bool:
+        return self.awaits_requeue or self.awaits_report
+
+    @property
     def stop_may_come(self) -> bool:
         return self.stop_signal is None and self.now < self.stop_may_come_until
 

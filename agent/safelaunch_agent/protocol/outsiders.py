@@ -41,7 +41,7 @@ class Outsiders:
             state.out.append(SendDirective(node.id, directive))
             return
         status = NodeStatus(
-            replace(node, host=printable(node.host), past_restarts=0),
+            replace(node, host=printable(node.host), past_restarts=0, past_ranks_last=0.0),
             status.serial,
             status.clock,
             stage=Stage.LEAVING if status.stage is Stage.LEAVING else Stage.CLEAR,
@@ -52,7 +52,7 @@ class Outsiders:
             state.has_news = True
             self._membership.on_status(status)
         member = state.roster.members.get(node.id)
-        if member and state.verdict and not state.awaits_report:
+        if member and state.verdict and not state.withholds_verdict:
             self._membership.expel(member, state.verdict)  # or it could hold the head for ever
 
     def censor(self, order: CoordinatorInstruction) -> CoordinatorInstruction:
