@@ -19,6 +19,9 @@ def attempt_starts(world):
     assert not now.keys() & bad_nodes(head.history).keys(), "a bad node is given ranks"
     assert sorted(now.values()) == list(range(len(now))), "the node ranks have gaps"
     before, head.places = head.places, now
+    for member in state.roster.placed:  # one that has become a spare may fill any gap
+        if member.relieved_after == state.attempt - 1:
+            before.pop(member.node.name, None)
     moved = [name for name, place in before.items() if now.get(name, place) != place < len(now)]
     cures = [each.cure for each in head.history if isinstance(each, AttemptEnded)]
     assert not moved or cures[-1].startswith("exchanging"), "a node that stays loses its ranks"
