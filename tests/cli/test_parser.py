@@ -4,9 +4,8 @@ import contextlib
 import io
 
 import pytest
-from hypothesis import assume, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
-from test_torchruns_surface import OUR_OLDER_PREFIXES
 
 from harness import CASES
 from safelaunch.cli import grammar, log_settings, parser
@@ -88,7 +87,6 @@ def command_lines(draw, actions):
 @given(st.data())
 def test_whatever_torchrun_accepts_means_the_same_here(torchrun, data):
     line = data.draw(command_lines(flags_of(torchrun)))
-    assume(not any(each.partition("=")[0] in OUR_OLDER_PREFIXES for each in line))
     try:
         with contextlib.redirect_stderr(io.StringIO()):
             theirs = torchrun.parse_args(line)
@@ -122,6 +120,11 @@ def test_our_flags_break_none_of_torchruns_prefixes(prefix, name):
     assert getattr(parser.parse([prefix, "x", "train.py"]), name) == "x"
 
 
+def test_any_other_ambiguous_prefix_lists_the_candidates():
+    with pytest.raises(LaunchError, match="--w could be --wrap or --warn-before"):
+        parser.parse(["--w", "60", "train.py"])
+
+
 @pytest.mark.parametrize(
     "line", [["--nproc-per_node=2"], ["--standalone=1"], ["-O"], ["--rdzv=x"], ["--role", "-m"]]
 )
@@ -140,10 +143,9 @@ RELEASED = [each.split() for each in (CASES / "released-options.txt").read_text(
 
 
 @pytest.mark.parametrize("released", RELEASED, ids=lambda words: words[0])
-def test_released_options_prefixes_and_variables_keep_their_meaning(released, monkeypatch):
-    name, shortest, *variables = released
-    for length in range(len(shortest), len(name) + 1):
-        assert list(grammar.normalise([name[:length], "1"], flags())[0]) == [name]
+def test_released_options_and_variables_keep_their_meaning(released, monkeypatch):
+    name, *variables = released
+    assert list(grammar.normalise([name, "1"], flags())[0]) == [name]
     (flag,) = [each for each in flags() if each.name == name]
     for variable in variables:
         with monkeypatch.context() as patch:

@@ -13,7 +13,6 @@ from safelaunch.cli import grammar, parser, settings
 from safelaunch.cli.options import flags
 from safelaunch.torch_api import arguments
 
-OUR_OLDER_PREFIXES = {"--exit-", "--exit_"}  # of --exit-timeout
 NOT_FOR_US = {
     "TORCH_ELASTIC_WORKER_IDENTICAL",  # docs/torchrun.md has the reason
     "TORCH_WORKER_SERVER_SOCKET",  # a rank's own torch reads it
@@ -46,9 +45,7 @@ def test_we_lack_no_option(surface):
 
 def test_each_prefix_means_the_same(surface):
     theirs = {
-        prefix: ["--" + field.replace("_", "-")]
-        for prefix, field in surface["prefixes"].items()
-        if prefix not in OUR_OLDER_PREFIXES
+        prefix: ["--" + field.replace("_", "-")] for prefix, field in surface["prefixes"].items()
     }
     ours = {prefix: list(grammar.normalise([prefix, "1"], flags())[0]) for prefix in theirs}
     assert theirs and ours == theirs

@@ -1,7 +1,8 @@
 """torchrun's command-line grammar, which is argparse's.
 
-argparse itself was rejected: there a new option takes away the prefixes that it shares with older
-ones, and `--` means different things in different Pythons. typer knows no prefixes at all.
+argparse itself was rejected: there an option of ours would take away the prefixes that it shares
+with one of torchrun's, and `--` means different things in different Pythons. typer knows no
+prefixes at all.
 """
 
 import difflib
@@ -49,8 +50,7 @@ def _fitting(prefix: str, flags: Iterable[Flag]) -> list[Flag]:
 def _read_long(token: str, flags: Sequence[Flag]) -> tuple[Flag, str | None]:
     name, equals, value = token.partition("=")
     fits = [flag for flag in flags if name in flag.spellings] or _fitting(name, flags)
-    oldest = min((flag.declared.generation for flag in fits), default=0)
-    fits = [flag for flag in fits if flag.declared.generation == oldest]
+    fits = _as_torchrun_reads(fits) or fits
     if len(fits) > 1:
         raise LaunchError(
             f"{name} could be {' or '.join(flag.name for flag in fits)}; spell it out"
@@ -60,6 +60,13 @@ def _read_long(token: str, flags: Sequence[Flag]) -> tuple[Flag, str | None]:
         mend = f"did you mean {close[0]}?" if close else "the script's own go after the script"
         raise LaunchError(f"there is no option {name}; {mend}")
     return fits[0], value if equals else None
+
+
+def _as_torchrun_reads(fits: Sequence[Flag]) -> list[Flag]:
+    """The one option that a prefix means in some release of torchrun; else none."""
+    first = min(filter(None, (flag.declared.in_torchrun_since for flag in fits)), default=None)
+    earliest = [flag for flag in fits if first and flag.declared.in_torchrun_since == first]
+    return earliest if len(earliest) == 1 else []
 
 
 def _read_shorts(token: str, flags: Sequence[Flag]) -> list[tuple[Flag, str | None]]:

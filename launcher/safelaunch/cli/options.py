@@ -25,12 +25,11 @@ class Declaration:
     metavar: str = ""
     short: str | None = None
     variables: tuple[str, ...] = ()  # "{}" stands for the option's name
-    generation: int = 1  # an option keeps a prefix that one of a later generation shares
+    in_torchrun_since: tuple[int, int] | None = None  # None for one of ours
 
 
-torchruns = partial(Declaration, variables=("PET_{}",), generation=0)
+torchruns = partial(Declaration, variables=("PET_{}",), in_torchrun_since=(2, 13))  # or sooner
 ours = partial(Declaration, variables=("SAFELAUNCH_{}",))
-later = partial(ours, generation=2)
 
 
 @dataclass(frozen=True)
@@ -105,17 +104,17 @@ class Options:
     ] = None
 
     per_task: Annotated[
-        bool, later(WAYS, "In place of srun: one rank for each task, which sees what that would.")
+        bool, ours(WAYS, "In place of srun: one rank for each task, which sees what that would.")
     ] = False
     wrap: Annotated[
         bool,
-        later(WAYS, "All that follows is a command, and its torchrun is safelaunch.", variables=()),
+        ours(WAYS, "All that follows is a command, and its torchrun is safelaunch.", variables=()),
     ] = False
     srun_args: Annotated[
-        str, later(WAYS, "More options for srun, such as --container-image.", "OPTIONS")
+        str, ours(WAYS, "More options for srun, such as --container-image.", "OPTIONS")
     ] = ""
     agent_prefix: Annotated[
-        str, later(WAYS, "Run each agent beneath this, such as apptainer exec.", "COMMAND")
+        str, ours(WAYS, "Run each agent beneath this, such as apptainer exec.", "COMMAND")
     ] = ""
 
     preload: Annotated[
@@ -126,7 +125,7 @@ class Options:
         bool, torchruns(PROGRAM, "SCRIPT is a module, as for python -m.", short="-m")
     ] = False
     unbuffered: Annotated[
-        bool, later(PROGRAM, "As for python -u. The ranks always are.", short="-u", variables=())
+        bool, ours(PROGRAM, "As for python -u. The ranks always are.", short="-u", variables=())
     ] = False
     no_python: Annotated[bool, torchruns(PROGRAM, "SCRIPT is a program of its own.")] = False
     run_path: Annotated[
@@ -166,7 +165,7 @@ class Options:
             "Can only shorten --barrier-timeout. The store stays for the last rank anyway.",
             "S",
             variables=("PET_{}", "TORCH_ELASTIC_{}"),
-            generation=2,
+            in_torchrun_since=(2, 16),
         ),
     ] = None
     exit_timeout: Annotated[
@@ -251,7 +250,7 @@ class Options:
             "The tee prefix, with ${role_name}, ${rank}, ${local_rank} and ${hostname}.",
             "TEXT",
             variables=("PET_{}", "TORCHELASTIC_{}"),
-            generation=1,
+            in_torchrun_since=(2, 14),
         ),
     ] = None
     duplicate_stdout_filters: Annotated[
