@@ -62,8 +62,8 @@ class SimulatedNode:
                     job.queue.append((self, events.RankExited(rank, -number)))
             case do.Sweep() if self.sweeps_at_once:
                 job.queue.append((self, events.Swept()))
-            case do.Say(text):
-                job.notices.append(text)
+            case do.Say():
+                job.notices.append(str(instruction))
             case do.Exit(verdict):
                 assert not self.alive, "the agent leaves before its ranks"
                 self.verdict, self.running = verdict, False
@@ -152,8 +152,8 @@ class SimulatedJob:
                 self.queue.append((self, events.StoreExited("was closed")))
             case do.KillStore():
                 self.queue.append((self, events.StoreExited("was killed")))
-            case do.Say(text):
-                self.notices.append(text)
+            case do.Say():
+                self.notices.append(str(instruction))
             case do.Exit():
                 self.running = False
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from safelaunch_agent.model.launch_error import LaunchError
+from safelaunch_agent.model.notices import error_notice
 from safelaunch_agent.output.console import say_now
 
 
@@ -16,7 +17,7 @@ def main(legacy: bool = False) -> NoReturn:
     try:
         exit_code = _run(sys.argv[1:], legacy)
     except LaunchError as error:
-        say_now(f"error: {error}")
+        say_now(error_notice(error))
         exit_code = error.exit_code
     except KeyboardInterrupt:
         say_now("stopped: interrupted before the job began")

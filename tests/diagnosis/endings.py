@@ -54,7 +54,9 @@ def worker(**fields):
 def raises(text, code=1, **more):
     def strike(job, node):
         fault = gpu_faults.in_exception(text, LOAD + READ)
-        node.say(Returned(code, ScriptError(text, frames=LOAD + READ, gpu_fault=fault, **more)))
+        name = text.partition(":")[0] if ":" in text else ""
+        error = ScriptError(text, frames=LOAD + READ, gpu_fault=fault, exception=name, **more)
+        node.say(Returned(code, error))
         node.exit(code)
 
     return strike

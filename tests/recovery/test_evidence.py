@@ -17,8 +17,10 @@ from safelaunch_agent.recovery.batch_host import (
 from safelaunch_agent.recovery.evidence import NodeRecord, failure_of
 
 LINE = (Frame("train.py", 7, "step"),)
-RAISED = Incident(Cause.RANK_FAILED, "a", "KeyError: 17", rank=0, frames=LINE)
-ALSO_RAISED = Incident(Cause.FAILED_WHILE_STOPPING, "b", "KeyError: 4", rank=1, frames=LINE)
+RAISED = Incident(Cause.RANK_FAILED, "a", "KeyError: 17", rank=0, frames=LINE, exception="KeyError")
+ALSO_RAISED = replace(
+    RAISED, cause=Cause.FAILED_WHILE_STOPPING, host="b", what="KeyError: 4", rank=1
+)
 LOST_PEER = Incident(Cause.LOST_PEER, "b", "RuntimeError: Connection reset", rank=1)
 ECC = replace(ALSO_RAISED, what="CUDA error: uncorrectable ECC", gpu_fault=GpuFault.FAULTY_MEMORY)
 AWAY = replace(RAISED, what="TimeoutError", from_outside=True)
@@ -67,9 +69,9 @@ def test_errors_are_the_same_by_their_type_and_line():
         return sum_up(replace(RAISED, **fields)).error
 
     elsewhere = (Frame("train.py", 8, "step"),)
-    assert error() == error(what="KeyError: 18") != error(what="OSError: 17")
+    assert error() == error(what="KeyError: 18") != error(what="OSError: 17", exception="OSError")
     assert error() != error(frames=elsewhere)
-    killed = {"what": "was killed by SIGKILL", "exit_code": 137}
+    killed = {"what": "was killed by SIGKILL", "exit_code": 137, "exception": ""}
     assert error(**killed) == error(**killed, frames=elsewhere)
 
 

@@ -146,8 +146,9 @@ def a_node_prefers_its_own_failure_to_the_heads_verdict(patch):
 
 @bug("a healthy job is ended", lambda world: ends_hangs(world) and suffers("a_slow_rank")(world))
 def the_hang_timeout_is_too_short(patch):
-    def find_breach(original, job, found, limit, excused):
-        return original(job, found, 0.7 * limit, excused)
+    def find_breach(original, job, found, timeouts, excused):
+        short = dataclasses.replace(timeouts, hang=0.7 * timeouts.hang)
+        return original(job, found, short, excused)
 
     wrap(patch, limits, "find_breach", find_breach)
 
@@ -183,8 +184,8 @@ def a_node_ignores_on_hang_warn(patch):
 
 @bug("a_rank_stalls is not ended in time", only("a_rank_stalls", ends_hangs))
 def the_hang_timeout_is_ignored(patch):
-    def find_breach(original, job, found, limit, excused):
-        return original(job, found, math.inf, excused)
+    def find_breach(original, job, found, timeouts, excused):
+        return original(job, found, dataclasses.replace(timeouts, hang=math.inf), excused)
 
     wrap(patch, limits, "find_breach", find_breach)
 

@@ -166,8 +166,8 @@ class Head:
             case do.SendDirective(node_id, directive):
                 host = world.hosts[node_id]
                 world.send(self.host, host, host.handle, directive)
-            case do.Say(text):
-                self.notices.append(text)
+            case do.Say():
+                self.notices.append(str(instruction))
             case do.OpenStore():
                 promises.attempt_starts(world)
                 fencing_promises.attempt_starts(world)

@@ -27,6 +27,7 @@ from safelaunch_agent.model.incidents import Cause, Incident, Verdict, stop_requ
 from safelaunch_agent.model.job_spec import FORWARDED_SIGNALS, JobSpec
 from safelaunch_agent.model.launch_error import LaunchError
 from safelaunch_agent.model.messages import NodeInfo, Placement
+from safelaunch_agent.model.notices import Say, warning
 from safelaunch_agent.model.outcome import OwnRank
 from safelaunch_agent.net import channel, health_check
 from safelaunch_agent.net.encryption import HeadKeys
@@ -175,7 +176,7 @@ class Agent:
             try:
                 cleanup.callback((await health_check.serve(spec.health_check_port)).close)
             except OSError as error:
-                say(f"warning: TORCHELASTIC_HEALTH_CHECK_PORT is not served: {error}")
+                say(warning(f"TORCHELASTIC_HEALTH_CHECK_PORT is not served: {error}"))
 
     async def _take_part(self, cleanup: contextlib.ExitStack) -> Verdict:
         spec, say = self._spec, self._console.say
@@ -205,8 +206,8 @@ class Agent:
         self._post(Tick())
         cleanup.callback(spawn(self._keep_time()).cancel)
         if self._head and self._allocation:
-            warning = self._allocation.warn_in_time(self._post, self._head.is_stopping)
-            cleanup.callback(spawn(warning).cancel)
+            timing = self._allocation.warn_in_time(self._post, self._head.is_stopping)
+            cleanup.callback(spawn(timing).cancel)
         verdict = await asyncio.shield(self._verdict)
         if self._head:  # it leaves last
             await self._head.wait_until_finished()
@@ -264,7 +265,7 @@ class Agent:
             if summary := self._announcer.in_brief():
                 self._console.say(summary)
             if verdict and verdict.is_worth_saying(head_says_it_here):
-                self._console.say(verdict.describe())
+                self._console.say(verdict.notice())
             self._console.wait_until_written()
 
         await first_of(in_thread(write_all_that_is_left), self._stops.soon_after_first())
@@ -299,8 +300,8 @@ class Agent:
                     if self._allocation:
                         self._allocation.note_signals(status.signals)
                     self._joined.to_head.send(status)
-                case instructions.Say(text):
-                    self._console.say(text)
+                case Say():
+                    self._console.say(instruction)
                 case instructions.StartRanks(placement):
                     self._start_attempt(placement)
                 case instructions.Sweep():

@@ -12,6 +12,7 @@ from safelaunch_agent.model.events import NodeEvent, Preempted
 from safelaunch_agent.model.incidents import PAUSE, Verdict
 from safelaunch_agent.model.job_history import Requeued
 from safelaunch_agent.model.job_spec import JobSpec
+from safelaunch_agent.model.notices import Sayer, warning
 from safelaunch_agent.model.slurm_states import JOB_POLL, QueueState
 from safelaunch_agent.model.wording import some_of
 from safelaunch_agent.recovery.time_limit import LEFT_TO_SLURM, TimeLimit, drops_preempted_jobs
@@ -24,9 +25,7 @@ PATIENCE = 5.0
 
 
 class AllocationWatch:
-    def __init__(
-        self, spec: JobSpec, announcer: Announcer, stops: StopSignals, say: Callable[[str], None]
-    ) -> None:
+    def __init__(self, spec: JobSpec, announcer: Announcer, stops: StopSignals, say: Sayer) -> None:
         assert spec.slurm_job
         self._spec = spec
         self._job = job = spec.slurm_job
@@ -102,7 +101,7 @@ class AllocationWatch:
         try:
             await requeueing.prepare()
             if verdict.root_cause != PAUSE:
-                self._say(verdict.describe())
+                self._say(verdict.notice())
             notice = f"requeueing job {job.id} ({job.requeues + 1} of {job.max_requeues})"
             self._say(notice + (f", without {some_of(bad)}" if bad else ""))
             announcer.note_requeue(why, verdict)
@@ -143,4 +142,4 @@ class AllocationWatch:
     def _complain(self, question: str, error: SlurmError) -> None:
         if question not in self._complaints:
             self._complaints.add(question)
-            self._say(f"warning: cannot learn {question}: {error}")
+            self._say(warning(f"cannot learn {question}: {error}"))

@@ -15,6 +15,7 @@ from safelaunch_agent.model.incidents import Verdict
 from safelaunch_agent.model.job_events import JobEvent
 from safelaunch_agent.model.job_history import AnyEntry, JobEnded
 from safelaunch_agent.model.job_spec import JobSpec
+from safelaunch_agent.model.notices import Sayer, warning
 from safelaunch_agent.model.report import root_cause_of
 from safelaunch_agent.model.wording import counted
 from safelaunch_agent.output import history_folder
@@ -27,7 +28,7 @@ WRITE_BEFORE_REQUEUE = 2.0  # a disk that takes longer must not cost the job its
 
 
 class Announcer:
-    def __init__(self, spec: JobSpec, stops: StopSignals, say: Callable[[str], None]) -> None:
+    def __init__(self, spec: JobSpec, stops: StopSignals, say: Sayer) -> None:
         self._stops = stops
         self._say = say
         self._job = spec.slurm_job.id if spec.slurm_job else spec.rendezvous.run_id
@@ -79,7 +80,7 @@ class Announcer:
 
     async def _finish_writes(self) -> None:
         if not await first_of(self._writes.finish(LAST_WAIT), self._stops.soon_after_late()):
-            self._say(f"warning: the history in {self._folder} is incomplete, as its disk hangs")
+            self._say(warning(f"the history in {self._folder} is incomplete, as its disk hangs"))
 
     async def _finish_commands(self) -> None:
         if not self._on_event:
@@ -105,7 +106,7 @@ class Announcer:
             else f"has waited {LAST_WAIT:g} s for it"
         )
         unsent = f"; it never got {counted(len(self._unsent), 'event')}" if self._unsent else ""
-        self._say(f"warning: --on-event was killed, as the job {why}{unsent}")
+        self._say(warning(f"--on-event was killed, as the job {why}{unsent}"))
         runners = self._runners
         self._unsent.clear()
         self._runners, self._unsent, self._commands = [EventCommand(command)], deque(), InOrder()
@@ -118,12 +119,12 @@ class Announcer:
         except IndexError:  # it has gone out of turn, or been given up
             return
         if (trouble := runner.run(event)) and runner in self._runners:
-            self._say(f"warning: --on-event {trouble}, for the event {event.event!r}")
+            self._say(warning(f"--on-event {trouble}, for the event {event.event!r}"))
 
     def _write(self, folder: Path, entry: AnyEntry) -> None:
         try:
             history_folder.write(folder, entry)
         except OSError as error:
             if not self._has_complained:
-                self._say(f"warning: cannot write the history in {folder}: {error.strerror}")
+                self._say(warning(f"cannot write the history in {folder}: {error.strerror}"))
             self._has_complained = True

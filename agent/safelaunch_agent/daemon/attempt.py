@@ -16,6 +16,7 @@ from safelaunch_agent.model.incidents import Cause, Incident
 from safelaunch_agent.model.job_spec import JobSpec
 from safelaunch_agent.model.launch_error import LaunchError
 from safelaunch_agent.model.messages import LeftFile
+from safelaunch_agent.model.notices import warning
 from safelaunch_agent.model.rank_messages import ScriptError
 from safelaunch_agent.model.timeouts import Timeouts
 from safelaunch_agent.model.wording import describe_end, exit_code
@@ -95,7 +96,7 @@ class Attempt:
             case instructions.Inspect() if rank.watch:
                 spawn(self.probes.report_lingering(rank, rank.watch, self._logs.are_held_up()))
             case instructions.ShowHolders(_, heading) if rank.watch:
-                self._console.say(f"{heading}\n{rank.watch.describe()}")
+                self._console.say(warning(f"{heading}\n{rank.watch.describe()}"))
 
     async def find_left_in_shm(self) -> tuple[LeftFile, ...]:
         """A process that is stuck in the kernel may block the look at what it has mapped."""

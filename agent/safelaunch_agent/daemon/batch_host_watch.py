@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import os
 import signal
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from safelaunch_agent.model.events import Signalled
 from safelaunch_agent.model.incidents import Cause, Incident, Verdict
 from safelaunch_agent.model.job_history import AnyEntry, NodesJudged, Requeued
 from safelaunch_agent.model.job_spec import JobSpec
+from safelaunch_agent.model.notices import Sayer, warning
 from safelaunch_agent.model.slurm_states import QueueState
 from safelaunch_agent.net import named_port
 from safelaunch_agent.output import history_folder
@@ -42,9 +42,7 @@ class _NoLongerDue(Exception):
 
 
 class BatchHostWatch:
-    def __init__(
-        self, spec: JobSpec, say: Callable[[str], None], stop: asyncio.Future[Signalled]
-    ) -> None:
+    def __init__(self, spec: JobSpec, say: Sayer, stop: asyncio.Future[Signalled]) -> None:
         assert spec.recovery and spec.slurm_job
         self._spec = spec
         self._recovery = spec.recovery
@@ -114,7 +112,7 @@ class BatchHostWatch:
             return Duty.WAIT
         except SlurmError as error:
             if not self._turn:  # all survivors meet the same error
-                self._say(f"warning: cannot learn whether the batch host is lost: {error}")
+                self._say(warning(f"cannot learn whether the batch host is lost: {error}"))
             return Duty.LEAVE
 
     def _look(self) -> SlurmsView:
@@ -156,7 +154,7 @@ class BatchHostWatch:
         await announcer.finish()
 
     async def _end_job(self, verdict: Verdict, announcer: Announcer) -> None:
-        self._say(verdict.describe())
+        self._say(verdict.notice())
         announcer.note_end(verdict)
         await announcer.finish()
         with contextlib.suppress(SlurmError):  # the next survivor tries too
@@ -174,7 +172,7 @@ class BatchHostWatch:
         try:
             return await within(FILE_PATIENCE, in_thread(history_folder.read, folder))
         except OSError as error:  # which a timeout is too
-            self._say(f"warning: the history in {folder} cannot be read: {error}")
+            self._say(warning(f"the history in {folder} cannot be read: {error}"))
             return None
 
     async def _check(self) -> None:

@@ -2,12 +2,12 @@
 
 import contextlib
 import secrets
-from collections.abc import Callable
 
 from safelaunch_agent.model.greeting import Greeting, Secret
 from safelaunch_agent.model.incidents import EXIT_FAILURE
 from safelaunch_agent.model.job_spec import Check, JobSpec
 from safelaunch_agent.model.launch_error import LaunchError
+from safelaunch_agent.model.notices import Sayer
 from safelaunch_agent.model.wording import GIVE_SECRET
 from safelaunch_agent.net.encryption import HeadKeys, Keys
 from safelaunch_agent.slurm import config, munge
@@ -21,7 +21,7 @@ async def expected_secret(spec: JobSpec) -> Secret:
     return Secret.MUNGES if spec.seals_secret and await in_thread(munge.works) else Secret.NONE
 
 
-async def for_head(spec: JobSpec, say: Callable[[str], None]) -> HeadKeys:
+async def for_head(spec: JobSpec, say: Sayer) -> HeadKeys:
     if spec.secret:
         return HeadKeys(spec.secret)
     secret, sealed, why = secrets.token_bytes(32), None, ""

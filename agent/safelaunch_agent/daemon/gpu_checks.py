@@ -11,6 +11,7 @@ from safelaunch_agent.diagnosis.failures import gpu_health
 from safelaunch_agent.model.gpu_faults import EXCLUDE
 from safelaunch_agent.model.gpus import Gpu
 from safelaunch_agent.model.job_spec import JobSpec
+from safelaunch_agent.model.notices import Sayer
 from safelaunch_agent.probes import gpu_runtime
 from safelaunch_agent.probes.gpu_watch import GpuWatch
 from safelaunch_agent.system.linux import HOST
@@ -24,7 +25,7 @@ FAILURE_PATIENCE, FAILURE_LIMIT = 2.0, 3.0
 
 class GpuChecks:
     def __init__(
-        self, spec: JobSpec, pids: Callable[[], Mapping[int, list[int]]], say: Callable[[str], None]
+        self, spec: JobSpec, pids: Callable[[], Mapping[int, list[int]]], say: Sayer
     ) -> None:
         """`pids` gives each rank's processes."""
         self._say = say

@@ -41,6 +41,7 @@ from safelaunch_agent.model.messages import (
     TurnedAway,
     Upward,
 )
+from safelaunch_agent.model.notices import Say
 from safelaunch_agent.model.version import PROTOCOL_VERSION
 from safelaunch_agent.model.wording import host_and_port
 from safelaunch_agent.net import ip, newcomers
@@ -248,8 +249,8 @@ class Head:
             match instruction:
                 case instructions.SendDirective():
                     self._socket.send(instruction.node_id, instruction.directive)
-                case instructions.Say(text):
-                    self._console.say(text)
+                case Say():
+                    self._console.say(instruction)
                 case instructions.OpenStore():
                     if self._greeter and self._shares_port:
                         self._greeter.make_way_for_store()

@@ -16,6 +16,7 @@ from safelaunch_agent.model.greeting import Secret
 from safelaunch_agent.model.job_spec import JobSpec
 from safelaunch_agent.model.launch_error import LaunchError
 from safelaunch_agent.model.messages import Directive, NodeInfo, NodeStatus, TurnedAway
+from safelaunch_agent.model.notices import Sayer
 from safelaunch_agent.model.phases import Stage
 from safelaunch_agent.net import ip
 from safelaunch_agent.net.backend import BackendAdapter
@@ -46,7 +47,7 @@ class Joining:
         self,
         spec: JobSpec,
         node_id: str,
-        say: Callable[[str], None],
+        say: Sayer,
         post: Callable[[NodeEvent], None],
         hear_ctl: Callable[[CtlQuery | JobAnswer], None],
         cleanup: contextlib.ExitStack,

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable, Sequence
 
 from safelaunch_agent.model.events import NodesUnfit
+from safelaunch_agent.model.notices import Sayer
 from safelaunch_agent.model.slurm_states import NODES_POLL, NodeState, QueueState
 from safelaunch_agent.slurm import commands
 from safelaunch_agent.slurm.answers import NoAnswer, SlurmError
@@ -18,7 +19,7 @@ class NodeWatch:
         job_id: str,
         nodes: Sequence[str],
         post: Callable[[NodesUnfit], None],
-        say: Callable[[str], None],
+        say: Sayer,
     ) -> None:
         self._job_id = job_id
         self._nodes = nodes

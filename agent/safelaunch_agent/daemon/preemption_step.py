@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from safelaunch_agent.model.events import Signalled
 from safelaunch_agent.model.job_spec import FORWARDED_SIGNALS
+from safelaunch_agent.model.notices import Sayer
 from safelaunch_agent.process.rank_process import RankProcess
 from safelaunch_agent.slurm import commands, srun
 from safelaunch_agent.slurm.answers import SlurmError
@@ -36,7 +37,7 @@ def listening(
     node: str,
     ranks: Callable[[], Sequence[RankProcess]],
     post: Callable[[Signalled], None],
-    say: Callable[[str], None],
+    say: Sayer,
 ) -> Iterator[None]:
     program = "--job-name=safelaunch-preemption", "/bin/sh", "-c", LISTENER, "sh"
     numbers = (str(each.value) for each in SIGNALS)

@@ -11,6 +11,7 @@ from safelaunch_agent.daemon.node_watch import NodeWatch
 from safelaunch_agent.daemon.stop_signals import StopSignals
 from safelaunch_agent.model.events import CheckpointsSeen, CoordinatorEvent, StepEnded
 from safelaunch_agent.model.job_spec import JobSpec
+from safelaunch_agent.model.notices import Sayer
 from safelaunch_agent.model.wording import exit_code
 from safelaunch_agent.probes import checkpoints
 from safelaunch_agent.system import helpers, linux
@@ -20,9 +21,7 @@ TIME_TO_FLUSH = 2.0
 
 
 class RecoveryHead:
-    def __init__(
-        self, spec: JobSpec, post: Callable[[CoordinatorEvent], None], say: Callable[[str], None]
-    ) -> None:
+    def __init__(self, spec: JobSpec, post: Callable[[CoordinatorEvent], None], say: Sayer) -> None:
         recovery = spec.recovery
         assert recovery and recovery.step and spec.slurm_job
         self._post = post

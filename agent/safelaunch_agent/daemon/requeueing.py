@@ -6,6 +6,7 @@ from functools import cache, partial
 from typing import NoReturn, TypeVar
 
 from safelaunch_agent.model.job_spec import JobSpec, Recovery
+from safelaunch_agent.model.notices import Sayer, warning
 from safelaunch_agent.model.slurm_states import JOB_POLL, NodesWanted
 from safelaunch_agent.model.wording import counted, some_of
 from safelaunch_agent.recovery import next_allocation
@@ -34,7 +35,7 @@ class Requeueing:
         bad: Collection[str],
         check: Callable[[], Awaitable[None]],
         stop: asyncio.Event,
-        say: Callable[[str], None],
+        say: Sayer,
     ) -> None:
         """`check` raises if the requeue is no longer due: a job that was cancelled must stay so."""
         assert spec.slurm_job
@@ -66,7 +67,7 @@ class Requeueing:
             if self._ask_for_other_nodes:
                 await in_thread(self._ask_for_other_nodes)
         except SlurmError as error:
-            self._say(f"warning: SLURM did not exclude {some_of(self._bad)}: {error}")
+            self._say(warning(f"SLURM did not exclude {some_of(self._bad)}: {error}"))
 
     async def unless_stopped(self, work: Awaitable[T], after: float = 0.0) -> T:
         async def stop() -> NoReturn:
@@ -92,7 +93,7 @@ class Requeueing:
             raise
         except SlurmError as error:
             doubt = f"cannot learn whether the job can do {without} ({error})"
-            self._say(f"warning: {doubt}, so its exclusions stay as they are")
+            self._say(warning(f"{doubt}, so its exclusions stay as they are"))
             return None
         if new is None:
             raise NotRequeued(f"SLURM has no {counted(self._least, 'node')} for the job {without}")

@@ -7,6 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from safelaunch_agent.model.gpu_faults import GpuFault
+from safelaunch_agent.model.notices import Level, Say
 from safelaunch_agent.model.stacks import Frame, describe_frames
 from safelaunch_agent.model.wording import numbered, signal_name
 
@@ -42,6 +43,11 @@ class Cause(enum.Enum):
     CUT_SHORT = "cut short"  # a finished rank was ended while it might still have done work
 
 
+DEPARTURES = (Cause.LEFT_EARLY, Cause.MAY_HAVE_LEFT_EARLY)  # by themselves, they are no failure
+PLANNED = (Cause.NODE_JOINED, Cause.NODE_LEFT, Cause.RESTART_REQUESTED)
+LEVELS = {Cause.BAD_INPUT: Level.ERROR, Cause.SIGNAL: Level.STOPPED, Cause.PAUSED: Level.STOPPED}
+
+
 class Incident(Struct, frozen=True):
     cause: Cause
     host: str
@@ -56,12 +62,17 @@ class Incident(Struct, frozen=True):
     gpu_fault: GpuFault | None = None
     all_suspects: str = ""  # in words, once `suspects` has been cut short
     from_outside: bool = False  # the network, a server or the storage has failed the rank
+    exception: str = ""  # its type's name, if one has ended the rank
+    childs_signal: int | None = None  # the rank has only passed on that this killed its child
 
     def __str__(self) -> str:
         ranks = self.suspects if self.rank is None else [self.rank]
         who = self.all_suspects or numbered("rank", ranks)
         where = f"{who} on {self.host}" if ranks else self.host
         return f"{where}: {self.what}" if where else self.what
+
+    def adding(self, detail: str) -> "Incident":
+        return replace(self, details=(*self.details, detail))
 
     def blaming(self, ranks: Collection[int]) -> "Incident":
         if len(ranks) == 1:
@@ -130,8 +141,10 @@ class Verdict(Struct, frozen=True):
             return False
         return cause.cause is Cause.BAD_INPUT or not head_says_it_here
 
-    def describe(self) -> str:
+    def notice(self) -> Say:
         if self.root_cause is None:
-            return "the job succeeded"
-        labels = {Cause.BAD_INPUT: "error", Cause.SIGNAL: "stopped", Cause.PAUSED: "stopped"}
-        return f"{labels.get(self.root_cause.cause, 'root cause')}: {self.root_cause.in_full()}"
+            return Say("the job succeeded")
+        return Say(self.root_cause.in_full(), LEVELS.get(self.root_cause.cause, Level.ROOT_CAUSE))
+
+    def describe(self) -> str:
+        return str(self.notice())

@@ -6,11 +6,8 @@ from safelaunch_agent.model.incidents import Verdict
 from safelaunch_agent.model.job_events import JobEvent
 from safelaunch_agent.model.job_history import AnyEntry
 from safelaunch_agent.model.messages import Directive, NodeStatus, Placement
+from safelaunch_agent.model.notices import Say
 from safelaunch_agent.model.rank_messages import Order
-
-
-class Say(Struct, frozen=True):
-    text: str
 
 
 class Exit(Struct, frozen=True):
@@ -127,7 +124,7 @@ class TakeStacks(Struct, frozen=True):
 
 
 class ShowHolders(Struct, frozen=True):
-    """Print `heading`, then the threads and children that hold the rank, with their stacks."""
+    """Warn with `heading`, and the threads and children that hold the rank, with their stacks."""
 
     local_rank: int
     heading: str

@@ -118,6 +118,8 @@ class ScriptError(Struct, frozen=True):
     gpu_fault: GpuFault | None = None
     childs_code: int | None = None  # it may only pass on that a subprocess has ended with this
     from_outside: bool = False  # anywhere in its chain
+    exception: str = ""  # the name of the type that `text` tells of; none for an exit or a crash
+    childs_signal: int | None = None  # it only passes on that this has killed a child
 
 
 class Hello(Struct, frozen=True, tag=True):

@@ -9,6 +9,7 @@ from safelaunch_agent.model.events import BackendAnswered
 from safelaunch_agent.model.incidents import EXIT_FAILURE
 from safelaunch_agent.model.job_spec import Rendezvous
 from safelaunch_agent.model.launch_error import LaunchError
+from safelaunch_agent.model.notices import Sayer, warning
 from safelaunch_agent.net import ip
 from safelaunch_agent.net.backend_process import BackendAnswer, BackendConfig
 from safelaunch_agent.system import helpers
@@ -18,7 +19,7 @@ from safelaunch_agent.system.tasks import in_thread
 
 
 class BackendAdapter:
-    def __init__(self, rendezvous: Rendezvous, say: Callable[[str], None]) -> None:
+    def __init__(self, rendezvous: Rendezvous, say: Sayer) -> None:
         self._rendezvous = rendezvous
         self._say = say
         self._listener = ip.listen(0)  # any node may turn out to be the head
@@ -55,7 +56,7 @@ class BackendAdapter:
         with contextlib.suppress(EOFError):
             while not (why := (await in_thread(self._helper.link.receive)).error):
                 post(BackendAnswered())
-            self._say(f"warning: no more nodes can join, as the rendezvous backend failed: {why}")
+            self._say(warning(f"no more nodes can join, as the rendezvous backend failed: {why}"))
 
     def close(self) -> None:
         self._helper.link.send(None)  # an agent that is killed leaves the others their rendezvous

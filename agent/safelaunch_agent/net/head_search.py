@@ -4,13 +4,13 @@ import asyncio
 import contextlib
 import os
 import socket
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from safelaunch_agent.model.greeting import Greeting, Secret
 from safelaunch_agent.model.incidents import EXIT_FAILURE
 from safelaunch_agent.model.job_spec import Rendezvous
 from safelaunch_agent.model.launch_error import LaunchError
+from safelaunch_agent.model.notices import Sayer, warning
 from safelaunch_agent.model.reminder import Reminder
 from safelaunch_agent.model.wording import host_and_port
 from safelaunch_agent.net import ip, named_port, tunnel
@@ -53,12 +53,16 @@ class Mismatch(LaunchError):
         self.head, self.why = head, why
 
 
+class _Unresolved(OSError):
+    pass
+
+
 class HeadSearch:
     def __init__(
         self,
         rendezvous: Rendezvous,
         timeout: float,
-        say: Callable[[str], None],
+        say: Sayer,
         secret: Secret,
     ) -> None:
         self._secret = secret
@@ -66,7 +70,7 @@ class HeadSearch:
         self._timeout = timeout
         self._say = say
         self._where = host_and_port(rendezvous.host, rendezvous.ports[0])
-        self._answers: dict[str, str] = {}
+        self._answers: dict[str, OSError] = {}
         self._from_slurm: list[str] | None = None
         self._is_elsewhere = False  # this node would host, if the address were its own
 
@@ -120,8 +124,7 @@ class HeadSearch:
             if head := await self._ask_everywhere(addresses):
                 return head
             # A refusal may mean that the port's owner has just left, or is about to listen.
-            refused = all("refused" in answer for answer in self._answers.values())
-            if failed_binds > (5 if refused else 0):
+            if failed_binds > (5 if self._all_refuse() else 0):
                 raise self._busy()
             await asyncio.sleep(pause := min(1.5 * pause, LONGEST_PAUSE))
 
@@ -152,7 +155,7 @@ class HeadSearch:
         try:
             addresses = await in_thread(ip.resolve, host)
         except (OSError, UnicodeError) as error:
-            self._answers.setdefault(host, f"the name does not resolve: {error}")
+            self._answers.setdefault(host, _Unresolved(f"the name does not resolve: {error}"))
             return await self._ask_slurm()
         self._answers.pop(host, None)
         return addresses
@@ -199,7 +202,7 @@ class HeadSearch:
             return LaunchError(text, EXIT_FAILURE)
         except OSError as error:
             if port == self._rendezvous.ports[0]:
-                self._answers[address] = _reason(error)
+                self._answers[address] = error
             return None
         job_id = self._rendezvous.job_id
         if objection := greeting.objection(job_id, self._secret, self._where):
@@ -215,12 +218,17 @@ class HeadSearch:
         assert error
         blocked = f"{HOST} cannot reach port {control_port} of {head.address} ({_reason(error)})"
         notice = f"{blocked}, so it talks to the head through port {head.port}"
-        self._say(notice if self._rendezvous.static else f"warning: {notice}; {STORES_PORT}")
+        self._say(notice if self._rendezvous.static else warning(f"{notice}; {STORES_PORT}"))
         way = tunnel.open_to((head.address, head.port), named_port.TUNNEL_REQUEST)
         return replace(head, tunnel=way)
 
+    def _all_refuse(self) -> bool:
+        return all(isinstance(each, ConnectionRefusedError) for each in self._answers.values())
+
     def _describe_wait(self, waited: float) -> str:
-        answers = "; ".join(f"{address}: {answer}" for address, answer in self._answers.items())
+        answers = "; ".join(
+            f"{address}: {_reason(each)}" for address, each in self._answers.items()
+        )
         wait = f"waiting for the head at {self._where} for {waited:.0f} s"
         wait += f" ({answers or 'no answer yet'})"
         if self._is_elsewhere:
@@ -228,9 +236,9 @@ class HeadSearch:
         return wait
 
     def _advise(self) -> str:
-        if any("does not resolve" in answer for answer in self._answers.values()):
+        if any(isinstance(each, _Unresolved) for each in self._answers.values()):
             return f"correct the name, or give an address that {HOST} can reach"
-        if all("refused" in answer for answer in self._answers.values()) and self._answers:
+        if self._answers and self._all_refuse():
             return "nothing listens there, so read the head's log, and compare its address and port"
         return f"check that the address is the head's, and that {HOST} may reach its port"
 

@@ -18,6 +18,7 @@ from safelaunch_agent.model.messages import (
     TurnedAway,
     Upward,
 )
+from safelaunch_agent.model.notices import Sayer, warning
 from safelaunch_agent.model.wording import printable
 from safelaunch_agent.net import encryption, ip, newcomers
 from safelaunch_agent.net.channel import Channel, Reader, tcp_address
@@ -37,7 +38,7 @@ class HeadSocket:
         members: Container[str],
         trusts: Callable[[str], bool],
         deliver: Callable[[Upward | HungUp], None],
-        say: Callable[[str], None],
+        say: Sayer,
         on_join: Callable[[NodeInfo], None],
     ) -> None:
         self._keys = keys
@@ -130,4 +131,4 @@ class HeadSocket:
     def _complain(self, text: str) -> None:
         if (now := clock.now()) >= self._next_notice:
             self._next_notice = now + NOTICE_GAP
-            self._say(f"warning: {text}")
+            self._say(warning(f"{text}"))

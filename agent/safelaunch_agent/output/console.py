@@ -9,12 +9,13 @@ import threading
 import time
 from collections.abc import Callable
 
+from safelaunch_agent.model.notices import Level, Say, warning
 from safelaunch_agent.model.wording import printable
 from safelaunch_agent.output import turns
 from safelaunch_agent.system.linux import HOST
 
 MOST_QUEUED_NOTICES = 1000
-COLOURS = {"root cause:": "1;31", "error:": "1;31", "warning:": "33", "stopped:": "1"}
+COLOURS = {Level.ROOT_CAUSE: "1;31", Level.ERROR: "1;31", Level.WARNING: "33", Level.STOPPED: "1"}
 
 
 def write_all(descriptor: int, data: bytes) -> None:
@@ -28,10 +29,9 @@ def write_all(descriptor: int, data: bytes) -> None:
             select.select([], [descriptor], [])
 
 
-def format_notice(text: str) -> bytes:
-    lines = map(printable, f"safelaunch: {text}\n".split("\n"))
-    first, *rest = lines
-    colour = next((code for start, code in COLOURS.items() if text.startswith(start)), None)
+def format_notice(notice: Say | str) -> bytes:
+    first, *rest = map(printable, f"safelaunch: {notice}\n".split("\n"))
+    colour = COLOURS.get(notice.level) if isinstance(notice, Say) else None
     if (
         colour
         and os.isatty(2)
@@ -42,10 +42,10 @@ def format_notice(text: str) -> bytes:
     return "\n".join([first, *rest]).encode()
 
 
-def say_now(text: str) -> None:
+def say_now(notice: Say | str) -> None:
     """For code that has no event loop to keep turning."""
     with contextlib.suppress(OSError):
-        write_all(2, format_notice(text))
+        write_all(2, format_notice(notice))
 
 
 class Screen:
@@ -90,9 +90,9 @@ class Console:
         self._notices: queue.Queue[bytes] = queue.Queue(MOST_QUEUED_NOTICES)
         threading.Thread(target=self._write_notices, daemon=True).start()
 
-    def say(self, text: str) -> None:
+    def say(self, notice: Say | str) -> None:
         with contextlib.suppress(queue.Full):
-            self._notices.put_nowait(format_notice(text))
+            self._notices.put_nowait(format_notice(notice))
 
     def event(self, name: str, **details: object) -> None:
         if self._print_events:
@@ -103,7 +103,7 @@ class Console:
         self._notices.join()
 
     def _warn_of_loss(self, error: OSError) -> None:
-        self.say(f"warning: the output of {HOST} is incomplete: {error.strerror}")
+        self.say(warning(f"the output of {HOST} is incomplete: {error.strerror}"))
 
     def _write_notices(self) -> None:
         while True:

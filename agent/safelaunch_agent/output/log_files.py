@@ -1,8 +1,9 @@
 """The files into which a relay copies a rank's output."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
+from safelaunch_agent.model.notices import Sayer, warning
 from safelaunch_agent.output.console import write_all
 
 LONGEST_FILTERED_LINE = 65536
@@ -15,7 +16,7 @@ def open_log(path: str) -> int:
 class LogFile:
     """A full disk costs the log, with one warning, and not the job."""
 
-    def __init__(self, path: str, say: Callable[[str], None]) -> None:
+    def __init__(self, path: str, say: Sayer) -> None:
         self._path = path
         self._say = say
         self._failed = False
@@ -26,7 +27,7 @@ class LogFile:
             write_all(self.descriptor, data)
         except OSError as error:
             if not self._failed:
-                self._say(f"warning: {self._path} is incomplete: {error.strerror}")
+                self._say(warning(f"{self._path} is incomplete: {error.strerror}"))
             self._failed = True
 
     def close(self) -> None:
@@ -36,9 +37,7 @@ class LogFile:
 class FilteredLog(LogFile):
     """Takes only the lines that hold one of the `filters`."""
 
-    def __init__(
-        self, path: str, say: Callable[[str], None], prefix: bytes, filters: Sequence[bytes]
-    ) -> None:
+    def __init__(self, path: str, say: Sayer, prefix: bytes, filters: Sequence[bytes]) -> None:
         super().__init__(path, say)
         self._prefix, self._filters = prefix, filters
         self._unfinished = b""

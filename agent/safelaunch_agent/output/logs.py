@@ -14,6 +14,7 @@ from safelaunch_agent.model.incidents import Incident
 from safelaunch_agent.model.job_spec import LogSpec
 from safelaunch_agent.model.launch_error import LaunchError
 from safelaunch_agent.model.messages import Placement
+from safelaunch_agent.model.notices import warning
 from safelaunch_agent.output import log_plugin
 from safelaunch_agent.output.console import Console
 from safelaunch_agent.output.log_files import FilteredLog, LogFile, open_log
@@ -168,4 +169,4 @@ class Logs:
         try:
             Path(path).write_text(json.dumps(error))
         except OSError as failure:
-            self._console.say(f"warning: cannot write TORCHELASTIC_ERROR_FILE: {failure}")
+            self._console.say(warning(f"cannot write TORCHELASTIC_ERROR_FILE: {failure}"))

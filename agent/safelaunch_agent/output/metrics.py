@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from safelaunch_agent.model.notices import Sayer, warning
 from safelaunch_agent.model.phases import Phase
 from safelaunch_agent.output.report_file import replace_file
 from safelaunch_agent.system.tasks import in_thread, wait_at_most
@@ -30,7 +31,7 @@ async def keep_up_to_date(
     run: str,
     read: Callable[[], Figures],
     finished: asyncio.Event,
-    say: Callable[[str], None],
+    say: Sayer,
 ) -> None:
     """Returns once the file shows how the job ended."""
     complained = last = False
@@ -40,7 +41,7 @@ async def keep_up_to_date(
             await in_thread(replace_file, path, _render(run, read()))
         except OSError as error:
             if not complained:
-                say(f"warning: cannot write {path}: {error.strerror}")
+                say(warning(f"cannot write {path}: {error.strerror}"))
             complained = True
         await wait_at_most(finished, INTERVAL)
 

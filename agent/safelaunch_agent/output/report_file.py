@@ -4,7 +4,7 @@ import contextlib
 import datetime
 import os
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
@@ -13,6 +13,7 @@ from safelaunch_agent.model import report
 from safelaunch_agent.model.history import AttemptRecord
 from safelaunch_agent.model.incidents import Verdict
 from safelaunch_agent.model.job_spec import Command
+from safelaunch_agent.model.notices import Sayer, warning
 from safelaunch_agent.model.outcome import JobOutcome, OwnRank
 from safelaunch_agent.output.logs import Logs
 from safelaunch_agent.system.linux import HOST
@@ -23,9 +24,7 @@ ORIGIN_WITHIN = 1024  # bytes; every node looks there, and a large job's report 
 
 
 class ReportFile:
-    def __init__(
-        self, path: str | None, command: Command, logs: Logs, say: Callable[[str], None]
-    ) -> None:
+    def __init__(self, path: str | None, command: Command, logs: Logs, say: Sayer) -> None:
         """Without a `path` it goes beside the logs, if those are kept."""
         self._path = path
         self._words = (*command.program, *command.arguments)
@@ -55,7 +54,7 @@ class ReportFile:
         try:
             await in_thread(lambda: replace_file(path, report.encode(content)))
         except OSError as error:
-            self._say(f"warning: cannot write the report {path}: {error.strerror}")
+            self._say(warning(f"cannot write the report {path}: {error.strerror}"))
 
     def write_outcome(
         self, path: str, verdict: Verdict, attempts: Sequence[AttemptRecord], own: list[OwnRank]
@@ -65,7 +64,7 @@ class ReportFile:
         try:
             Path(path).write_bytes(msgspec.json.encode(JobOutcome(verdict, own, codes)))
         except OSError as error:
-            self._say(f"warning: cannot tell elastic_launch the outcome: {error}")
+            self._say(warning(f"cannot tell elastic_launch the outcome: {error}"))
 
 
 def _is_of_job(path: Path, job_id: str) -> bool:

@@ -10,6 +10,7 @@ from collections.abc import Callable
 import msgspec
 
 from safelaunch_agent.model.launch_error import LaunchError
+from safelaunch_agent.model.notices import Sayer
 from safelaunch_agent.probes import process_tree
 from safelaunch_agent.process import descendants
 
@@ -28,7 +29,7 @@ class FileTimer:
         self,
         path: str,
         job_processes: Callable[[], list[process_tree.Process]],
-        say: Callable[[str], None],
+        say: Sayer,
     ) -> None:
         self.path = path
         self._job_processes = job_processes

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from safelaunch_agent.model.events import Fault, NodeEvent, Signalled, Source
 from safelaunch_agent.model.incidents import EXIT_BAD_INPUT, Cause, Incident
+from safelaunch_agent.model.notices import Sayer, warning
 from safelaunch_agent.model.wording import describe_end
 from safelaunch_agent.probes import process_tree
 from safelaunch_agent.process import descendants
@@ -36,7 +37,7 @@ class Guard:
         folders: Sequence[Path],
         keeps_descendants: bool,
         preload: Preload | None,
-        say: Callable[[str], None],
+        say: Sayer,
         post: Callable[[NodeEvent], None],
     ) -> None:
         """When it ends, it removes the agent's private folder, which is one of `folders`."""
@@ -74,7 +75,7 @@ class Guard:
         else:
             self.loaded.set()
 
-    async def _remind_of_loading(self, modules: Sequence[str], say: Callable[[str], None]) -> None:
+    async def _remind_of_loading(self, modules: Sequence[str], say: Sayer) -> None:
         text = f"{HOST} waits for --preload to import {', '.join(modules)}"
         with reminding(say, text, USUAL_IMPORT):
             await self.loaded.wait()
@@ -135,7 +136,7 @@ class Guard:
                 elif self._renewal:  # before the first rank
                     self.send(self._renewal)
             case messages.NotForked(reason):
-                self._warn(f"warning: the ranks on {HOST} start without --preload, since {reason}")
+                self._warn(warning(f"the ranks on {HOST} start without --preload, since {reason}"))
             case messages.Spawned():
                 self._finish_spawning(notice)
             case messages.Exited(pid, returncode):

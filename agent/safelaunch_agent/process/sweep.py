@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from safelaunch_agent.diagnosis.ranks.orphans import OrphanPatience, Orphans
 from safelaunch_agent.diagnosis.ranks.wakers import Waker
 from safelaunch_agent.model.instructions import Sweep
+from safelaunch_agent.model.notices import Sayer, warning
 from safelaunch_agent.model.reminder import Reminder
 from safelaunch_agent.model.wording import some_of
 from safelaunch_agent.probes import process_tree
@@ -25,7 +26,7 @@ async def sweep(
     how: Sweep,
     exit_timeout: float,
     output_is_held_up: Callable[[], bool],
-    say: Callable[[str], None],
+    say: Sayer,
 ) -> None:
     if guard.keeps_descendants or await wait_at_most(guard.childless, POLL):
         return
@@ -38,7 +39,7 @@ async def sweep(
             return
         if await in_thread(sweeper.step, left, clock.now()):
             named = _describe((each.pid, process_tree.command_of(each)) for each in left)
-            say(f"warning: on {HOST}, SIGKILL did not end {named}")
+            say(warning(f"on {HOST}, SIGKILL did not end {named}"))
             return
         await wait_at_most(guard.childless, POLL)
 
@@ -47,7 +48,7 @@ async def _let_workers_finish(
     guard: Guard,
     exit_timeout: float,
     output_is_held_up: Callable[[], bool],
-    say: Callable[[str], None],
+    say: Sayer,
 ) -> None:
     watch = OrphanWatch(guard.descendants)
     patience = OrphanPatience(exit_timeout, clock.now())
@@ -66,14 +67,16 @@ async def _let_workers_finish(
             await in_thread(watch.glance)
 
 
-def _announce_end(orphans: Orphans, commands: dict[int, str], say: Callable[[str], None]) -> None:
+def _announce_end(orphans: Orphans, commands: dict[int, str], say: Sayer) -> None:
     waiting = {each.pid for each in orphans.waiters if each.waker is Waker.OUTSIDE}
     if idle := _describe(each for each in commands.items() if each[0] not in waiting):
         say(f"ending what the ranks left idle on {HOST}: {idle}; --keep-descendants would leave it")
     if cut := _describe(each for each in commands.items() if each[0] in waiting):
         say(
-            f"warning: ending {cut} on {HOST}, which still waited for something outside the job; "
-            "raise --exit-timeout, or wait for it in the script"
+            warning(
+                f"ending {cut} on {HOST}, which still waited for something outside the job; "
+                "raise --exit-timeout, or wait for it in the script"
+            )
         )
 
 

@@ -6,6 +6,7 @@ from safelaunch_agent.model import job_history
 from safelaunch_agent.model.incidents import Cause, Incident, Verdict
 from safelaunch_agent.model.instructions import AddToHistory
 from safelaunch_agent.model.job_history import NodesJudged
+from safelaunch_agent.model.notices import warning
 from safelaunch_agent.model.phases import Phase
 from safelaunch_agent.model.wording import counted, some_of
 from safelaunch_agent.protocol.job_state import JobState, RecoveryTerms
@@ -37,7 +38,7 @@ class BadNodes:
         elif news := unfit.keys() - self._put_up_with - self.reasons.keys():
             self._put_up_with |= news
             names, why = some_of(sorted(news)), unfit[min(news)]
-            self._state.say(f"warning: staying on {names} for want of better nodes: {why}")
+            self._state.say(warning(f"staying on {names} for want of better nodes: {why}"))
 
     def review(self) -> None:
         """Sends bad spares away at once. A bad node that has ranks ends the attempt."""
@@ -135,7 +136,7 @@ class BadNodes:
         state = self._state
         spares = counted(max(state.roster.size - state.job.head.max_nodes, 0), "spare")
         text = f"going on without {member.node.name}: {why}; {spares} left"
-        state.say(f"warning: {text}")
+        state.say(warning(f"{text}"))
         state.announce("failure", text, nodes=[member.node.name])
 
 

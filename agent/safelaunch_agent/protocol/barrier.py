@@ -7,8 +7,9 @@ use its connections. The others may be waiting for what it does next, as for a f
 from collections.abc import Callable, Sequence
 
 from safelaunch_agent.diagnosis.ranks import demands
-from safelaunch_agent.model.instructions import NodeInstruction, Release, Say
+from safelaunch_agent.model.instructions import NodeInstruction, Release
 from safelaunch_agent.model.messages import EVERY_BARRIER, Demand, Directive
+from safelaunch_agent.model.notices import Say
 from safelaunch_agent.model.outlook import Outlook
 from safelaunch_agent.model.rank_state import RankState, living
 from safelaunch_agent.model.timeouts import Timeouts

@@ -20,13 +20,13 @@ from safelaunch_agent.model.instructions import (
     CoordinatorInstruction,
     Exit,
     ReleasePorts,
-    Say,
     SettleRequeue,
     WriteReport,
 )
 from safelaunch_agent.model.job_spec import Check
 from safelaunch_agent.model.messages import AgentKilled, NodeStatus
 from safelaunch_agent.model.node_snapshot import NodeSnapshot
+from safelaunch_agent.model.notices import Level, Say
 from safelaunch_agent.model.outlook import Hold
 from safelaunch_agent.model.pace import Pace
 from safelaunch_agent.model.phases import Phase, Stage
@@ -299,9 +299,9 @@ class Coordinator:
         if isinstance(finding, Incident):
             state.incidents[state.job.head.id, finding.rank, finding.cause] = finding
         elif finding:
-            state.say(finding.text)
-            if watch.has_warned and finding.text.startswith("warning: "):
-                state.announce("hang", finding.text.removeprefix("warning: "))
+            state.say(finding)
+            if finding.level is Level.WARNING:
+                state.announce("hang", finding.text)
 
     def _watch_the_ending(self) -> None:
         state = self.state
@@ -324,7 +324,9 @@ class Coordinator:
         state, nodes = self.state, self.snapshots()
         if cause := state.root_cause():
             known, has_restarts = list(state.incidents.values()), state.job.max_restarts > 0
-            cause = post_mortem.explain(cause, known, nodes, state.now, has_restarts, self._stop)
+            cause = post_mortem.explain(
+                cause, known, nodes, state.now, has_restarts, self._stop, state.checking
+            )
         state.history.close(cause or state.cut, nodes)
         stacks = state.history.attempts[-1].stacks
         if cause and cause.cause is Cause.HANG and stacks:

@@ -3,9 +3,9 @@
 from msgspec.structs import replace
 
 from safelaunch_agent.model.incidents import Cause, Incident
-from safelaunch_agent.model.instructions import Say
 from safelaunch_agent.model.job_spec import Check
 from safelaunch_agent.model.messages import Placement
+from safelaunch_agent.model.notices import Say
 from safelaunch_agent.model.phases import Stage
 from safelaunch_agent.protocol.job_state import JobState
 from safelaunch_agent.recovery.restarts import NONE_CAN_COME

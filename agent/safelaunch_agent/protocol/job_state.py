@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 from safelaunch_agent.diagnosis.failures.root_cause import root_cause
 from safelaunch_agent.model.history import History
 from safelaunch_agent.model.incidents import Cause, Incident, Verdict
-from safelaunch_agent.model.instructions import Announce, CoordinatorInstruction, Say
+from safelaunch_agent.model.instructions import Announce, CoordinatorInstruction
 from safelaunch_agent.model.job_events import JobEvent
 from safelaunch_agent.model.job_history import AnyEntry
 from safelaunch_agent.model.job_spec import Check
 from safelaunch_agent.model.messages import NodeInfo, NodeStatus
+from safelaunch_agent.model.notices import Say
 from safelaunch_agent.model.pace import Pace
 from safelaunch_agent.model.phases import Phase, Stage
 from safelaunch_agent.model.reminder import Reminder
@@ -135,9 +136,9 @@ class JobState:
         lost = any(each and each.cause is Cause.NODE_LOST for each in causes)
         return not lost and len(self.departed) > (self.job.agents or 0)  # the head is one more
 
-    def say(self, text: str) -> None:
-        self.out.append(Say(text))
-        self.history.note(text.partition("\n")[0], self.now)
+    def say(self, notice: Say | str) -> None:
+        self.out.append(notice if isinstance(notice, Say) else Say(notice))
+        self.history.note(str(notice).partition("\n")[0], self.now)
 
     def announce(
         self, event: str, text: str, cause: Incident | None = None, nodes: Iterable[str] = ()

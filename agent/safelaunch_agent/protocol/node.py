@@ -28,7 +28,6 @@ from safelaunch_agent.model.instructions import (
     Exit,
     NodeInstruction,
     RenewLease,
-    Say,
     SendStatus,
     StartRanks,
     Sweep,
@@ -36,6 +35,7 @@ from safelaunch_agent.model.instructions import (
 from safelaunch_agent.model.lease import AgentsLease
 from safelaunch_agent.model.messages import Directive, NodeInfo, NodeStatus
 from safelaunch_agent.model.node_snapshot import NodeSnapshot
+from safelaunch_agent.model.notices import Say
 from safelaunch_agent.model.pace import Pace
 from safelaunch_agent.model.phases import Phase, Stage
 from safelaunch_agent.model.rank_messages import Beat

@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 
 from safelaunch_agent.diagnosis.ranks.probing import Prober
 from safelaunch_agent.model.incidents import Cause
-from safelaunch_agent.model.instructions import NodeInstruction, Say, SignalRank
+from safelaunch_agent.model.instructions import NodeInstruction, SignalRank
 from safelaunch_agent.model.messages import Directive
+from safelaunch_agent.model.notices import Say, warning
 from safelaunch_agent.model.rank_state import RankState, living
 from safelaunch_agent.model.stacks import describe_stacks
 from safelaunch_agent.model.timeouts import Timeouts
@@ -88,7 +89,7 @@ class Stopping:
         who = f"{numbered('rank', (rank.rank for rank in left))} on {left[0].host}"
         if self._killed_at is not None:
             if now - self._killed_at >= UNKILLABLE_AFTER:
-                self._emit(Say(f"warning: {who} survived SIGKILL; the node may need a reboot"))
+                self._emit(warning(f"{who} survived SIGKILL; the node may need a reboot"))
                 for rank in left:
                     rank.fail("survived SIGKILL", Cause.NODE_BROKEN)
                     rank.alive = False

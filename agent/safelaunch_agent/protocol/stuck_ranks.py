@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 
 from safelaunch_agent.diagnosis.hangs.rank_wording import ADVICE
 from safelaunch_agent.model.incidents import EXIT_CUT_SHORT, Cause, Incident
-from safelaunch_agent.model.instructions import NodeInstruction, OrderRank, Say, ShowHolders
+from safelaunch_agent.model.instructions import NodeInstruction, OrderRank, ShowHolders
 from safelaunch_agent.model.messages import Directive
+from safelaunch_agent.model.notices import warning
 from safelaunch_agent.model.outlook import Hold
 from safelaunch_agent.model.rank_messages import Order
 from safelaunch_agent.model.rank_snapshot import Activity
@@ -65,9 +66,9 @@ class StuckRanks:
         who = f"rank {rank.rank} on {rank.host}"
         if rank.status == 0 and rank.outlook.hold is Hold.WAKEABLE and not rank.cut:
             rank.cut = _cut_short(rank)
-            self._emit(Say(f"warning: ending {who}, although it might still do work"))
+            self._emit(warning(f"ending {who}, although it might still do work"))
         elif not rank.dismissals:
-            self._emit(Say(f"warning: ending {who}; its script's status, {rank.status}, stands"))
+            self._emit(warning(f"ending {who}; its script's status, {rank.status}, stands"))
         rank.dismissals += 1
         if rank.finalizing or rank.dismissals > 2:
             self._stopping.send(rank, signal.SIGKILL)
@@ -78,7 +79,7 @@ class StuckRanks:
     def show_holders(self, rank: RankState, problem: str) -> None:
         if not rank.holders_shown:
             rank.holders_shown = True
-            heading = f"warning: rank {rank.rank} on {rank.host} {problem}. It is held by:"
+            heading = f"rank {rank.rank} on {rank.host} {problem}. It is held by:"
             self._emit(ShowHolders(rank.local_rank, heading))
 
     def _check_liveness(self, rank: RankState, now: float) -> None:
@@ -106,7 +107,7 @@ class StuckRanks:
     def _warn(self, rank: RankState, what: str, consequence: str) -> None:
         if what != rank.spared_for:
             rank.spared_for = what
-            self._emit(Say(f"warning: rank {rank.rank} on {rank.host} {what}; {consequence}"))
+            self._emit(warning(f"rank {rank.rank} on {rank.host} {what}; {consequence}"))
 
 
 def _cut_short(rank: RankState) -> Incident:

@@ -6,7 +6,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from safelaunch_agent.model import gpu_faults
-from safelaunch_agent.model.incidents import EXIT_BAD_NODE, EXIT_DO_NOT_RESTART, Cause, Incident
+from safelaunch_agent.model.incidents import (
+    DEPARTURES,
+    EXIT_BAD_NODE,
+    EXIT_DO_NOT_RESTART,
+    Cause,
+    Incident,
+)
 from safelaunch_agent.model.job_history import AttemptEnded, Failure, Sign
 from safelaunch_agent.model.node_snapshot import NodeSnapshot
 from safelaunch_agent.model.torch_errors import GLOOS_TRANSPORT_ERRORS
@@ -50,7 +56,7 @@ def failure_of(
     elapsed: float = 0.0,
 ) -> Failure:
     # As it was reported: the post-mortem adds where a rank last stood, which may be anywhere.
-    reported = (each for node in nodes for each in node.incidents if str(each) == str(cause))
+    reported = (each for node in nodes for each in node.incidents if _is_same(each, cause))
     first = next(reported, cause)
     error = _error_of(first)
     accused = set() if cause.cause in VICTIMS else {cause.rank, *cause.suspects}
@@ -64,6 +70,11 @@ def failure_of(
     places = {node.name: node.node_rank for node in (signs[sign] if sign else failed)}
     sign = sign or _sign_of(cause, checking, strikes_some=0 < len(failed) < len(nodes))
     return Failure(error, places, len(nodes), progressed, sign, elapsed, _is_in_transport(first))
+
+
+def _is_same(reported: Incident, cause: Incident) -> bool:
+    is_of_kind = reported.cause is cause.cause or {reported.cause, cause.cause} <= {*DEPARTURES}
+    return is_of_kind and (reported.host, reported.rank) == (cause.host, cause.rank)
 
 
 def _is_in_transport(incident: Incident) -> bool:
@@ -92,8 +103,12 @@ def _has_failed(node: NodeRecord, accused: set[int | None], error: str) -> bool:
 
 def _error_of(incident: Incident) -> str:
     """Without the message, which often holds a time, an address or a step."""
-    is_named_by_cause = incident.cause in (Cause.HANG, Cause.OUT_OF_MEMORY, Cause.STORE_DIED)
-    kind = incident.cause.value if is_named_by_cause else incident.what.partition(":")[0]
+    if incident.cause not in (Cause.RANK_FAILED, Cause.FAILED_WHILE_STOPPING, *VICTIMS):
+        kind = incident.cause.value
+    elif incident.childs_signal:
+        kind = f"a child's signal {incident.childs_signal}"
+    else:
+        kind = incident.exception or f"exit code {incident.exit_code}"
     return (
         f"{kind} at {incident.frames[-1]}" if _is_at_a_line(incident) and incident.frames else kind
     )

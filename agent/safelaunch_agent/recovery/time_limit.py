@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from safelaunch_agent.model.events import Signalled, Source
 from safelaunch_agent.model.incidents import PAUSE, Verdict
 from safelaunch_agent.model.job_spec import SlurmJob
+from safelaunch_agent.model.notices import Say, warning
 from safelaunch_agent.model.slurm_states import JOB_POLL
 
 HONOURS_PREEMPTION_FROM = (24, 5)
@@ -26,8 +27,8 @@ LEFT_TO_SLURM = "SLURM preempts the job, and requeues it itself if the site's Pr
 @dataclass(frozen=True)
 class AfterLook:
     next_look: float  # in seconds; the limit may be changed at any time
-    notice: str = ""
-    warning: Signalled | None = None  # for the head's node, which passes it to all
+    notice: Say | None = None
+    warning: Signalled | None = None  # for the ranks
 
 
 class TimeLimit:
@@ -40,12 +41,12 @@ class TimeLimit:
     def look(self, seconds_left: float) -> AfterLook:
         lead, is_first, self._looked = self._job.warn_before, not self._looked, True
         if is_first and seconds_left <= lead:
-            notice = f"warning: the job starts with less time left than --warn-before {lead:g}"
+            notice = warning(f"the job starts with less time left than --warn-before {lead:g}")
             return AfterLook(min(seconds_left / 2, TIME_TO_START), notice)
         until_warning = seconds_left - lead
         if until_warning <= 1 and not self._warned:
             self._warned = True
-            notice = f"the allocation ends in {max(seconds_left, 0):.0f} s; sending SIGUSR1"
+            notice = Say(f"the allocation ends in {max(seconds_left, 0):.0f} s; sending SIGUSR1")
             return AfterLook(JOB_POLL, notice, Signalled(signal.SIGUSR1, Source.TIME_LIMIT))
         self._warned &= until_warning <= CLOCKS_DIFFER  # else the limit has grown: warn anew
         return AfterLook(JOB_POLL if self._warned else min(JOB_POLL, until_warning))

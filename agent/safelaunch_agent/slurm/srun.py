@@ -2,9 +2,10 @@
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from safelaunch_agent.model.notices import Sayer, warning
 from safelaunch_agent.slurm import commands, config
 from safelaunch_agent.slurm.allocation import Allocation
 from safelaunch_agent.slurm.answers import SlurmError
@@ -69,9 +70,7 @@ def with_defaults(users_options: Sequence[str]) -> list[str]:
     return ["--export=ALL", *["--overlap"] * (not is_exclusive), *users_options]
 
 
-def one_task_per_node(
-    allocation: Allocation, most: int, step: StepPlan, say: Callable[[str], None]
-) -> list[str]:
+def one_task_per_node(allocation: Allocation, most: int, step: StepPlan, say: Sayer) -> list[str]:
     # From 26.05, srun refuses --gpus-per-node beside GPUs that are asked for as --gres.
     words = " ".join([*step.users_options, f"--gres={os.environ.get('SLURM_GRES', '')}"])
     has_gres = re.search(r"--gres[= ]\S*gpu", words)
@@ -121,7 +120,7 @@ def beside_job(
     return ["srun", *where, *program], variables
 
 
-def _gpus_per_node(allocation: Allocation, say: Callable[[str], None]) -> list[int]:
+def _gpus_per_node(allocation: Allocation, say: Sayer) -> list[int]:
     """For each group, the fewest on any node. Unasked, a step gets only its tasks' share."""
     per_task_or_job = re.compile(r"SLURM_(GPUS=|GPUS_HET|GPUS_PER_TASK|TRES_PER_TASK.*gpu)")
     if not any(per_task_or_job.match(f"{key}={value}") for key, value in os.environ.items()):
@@ -135,7 +134,9 @@ def _gpus_per_node(allocation: Allocation, say: Callable[[str], None]) -> list[i
         if here and is_even and len(allocation.groups) == 1:
             return [here]
         say(
-            f"warning: cannot learn the job's GPUs on each node ({error}), so some may stay idle; "
-            "ask for them with --gpus-per-node"
+            warning(
+                f"cannot learn the job's GPUs on each node ({error}), so some may stay idle; "
+                "ask for them with --gpus-per-node"
+            )
         )
         return []

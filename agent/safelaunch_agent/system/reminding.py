@@ -2,15 +2,16 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
+from safelaunch_agent.model.notices import Sayer
 from safelaunch_agent.model.reminder import Reminder
 from safelaunch_agent.system import clock
 from safelaunch_agent.system.tasks import spawn
 
 
 @contextlib.contextmanager
-def reminding(say: Callable[[str], None], text: str, usual: float = 0.0) -> Iterator[None]:
+def reminding(say: Sayer, text: str, usual: float = 0.0) -> Iterator[None]:
     """Says `text` now and then while the block lasts, once it is well past its `usual` length."""
 
     async def remind() -> None:

@@ -13,6 +13,7 @@ from safelaunch.cli.grammar import normalise
 from safelaunch.cli.options import Flag, Options, flags
 from safelaunch_agent.model.job_spec import LARGEST_NUMBER
 from safelaunch_agent.model.launch_error import LaunchError
+from safelaunch_agent.model.notices import warning
 from safelaunch_agent.output import earlier_runs
 from safelaunch_agent.output.console import say_now
 
@@ -122,4 +123,4 @@ def _warn_of_misspelt_variables() -> None:
     for name in os.environ:
         if name.startswith("SAFELAUNCH_") and name not in known:
             for close in difflib.get_close_matches(name, known, n=1, cutoff=0.9):
-                say_now(f"warning: {name} has no effect; did you mean {close}?")
+                say_now(warning(f"{name} has no effect; did you mean {close}?"))

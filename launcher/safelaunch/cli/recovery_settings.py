@@ -21,6 +21,7 @@ from safelaunch_agent.model.job_history import (
 )
 from safelaunch_agent.model.job_spec import Recovery
 from safelaunch_agent.model.launch_error import LaunchError
+from safelaunch_agent.model.notices import warning
 from safelaunch_agent.model.slurm_states import NodeState
 from safelaunch_agent.output import history_folder
 from safelaunch_agent.output.console import say_now
@@ -67,7 +68,7 @@ def ask_slurm(allocation: Allocation) -> JobFacts:
         job = commands.job(allocation.job_id)
         return JobFacts(job.nodes, job.batch_host, job.may_requeue, job.submitted, job.started)
     except SlurmError as error:
-        say_now(f"warning: cannot look the job up ({error}), so SLURM's variables must do")
+        say_now(warning(f"cannot look the job up ({error}), so SLURM's variables must do"))
         host = allocation.own_node if allocation.is_batch else ""
         return JobFacts(hostlist.expand(allocation.node_list), host, allocation.is_batch)
 
@@ -93,18 +94,20 @@ def plan(options: Options, allocation: Allocation, facts: JobFacts) -> Recovery:
 
 def warn_of_gaps(allocation: Allocation, facts: JobFacts) -> None:
     if not facts.batch_host:
-        say_now("warning: outside sbatch, --recover cannot requeue, and needs salloc --no-kill")
+        say_now(warning("outside sbatch, --recover cannot requeue, and needs salloc --no-kill"))
         return
     if not facts.may_requeue:
-        say_now("warning: this job cannot be requeued for other nodes; add: #SBATCH --requeue")
+        say_now(warning("this job cannot be requeued for other nodes; add: #SBATCH --requeue"))
     try:
         if not commands.has_no_kill(allocation.job_id):
             say_now(
-                "warning: SLURM ends the whole job when one node fails, unless sbatch was given "
-                "--no-kill; add: #SBATCH --no-kill"
+                warning(
+                    "SLURM ends the whole job when one node fails, unless sbatch was given "
+                    "--no-kill; add: #SBATCH --no-kill"
+                )
             )
     except SlurmError as error:
-        say_now(f"warning: cannot see whether the job has --no-kill: {error}")
+        say_now(warning(f"cannot see whether the job has --no-kill: {error}"))
 
 
 def open_history(

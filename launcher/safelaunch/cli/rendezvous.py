@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from safelaunch.cli.options import Options
 from safelaunch_agent.model.job_spec import LARGEST_NUMBER, Backend, Rendezvous
 from safelaunch_agent.model.launch_error import LaunchError
+from safelaunch_agent.model.notices import warning
 from safelaunch_agent.net import ip
 from safelaunch_agent.output.console import say_now
 from safelaunch_agent.slurm.step import Step
@@ -112,7 +113,7 @@ def plan_rendezvous(options: Options, size: Size, step: Step | None) -> Rendezvo
     if static:
         return _static(base, options)
     if options.node_rank:
-        say_now(f"warning: --node-rank has no effect with --rdzv-backend {options.rdzv_backend}")
+        say_now(warning(f"--node-rank has no effect with --rdzv-backend {options.rdzv_backend}"))
     store_type = conf.values.get("store_type", "tcp").lower()
     if options.rdzv_backend != "c10d" or store_type != "tcp":
         return replace(

@@ -15,6 +15,7 @@ from safelaunch.cli.options import Options
 from safelaunch.cli.rendezvous import RendezvousConf
 from safelaunch_agent.model.job_spec import LARGEST_NUMBER, Check, Command, JobSpec, Rendezvous
 from safelaunch_agent.model.launch_error import LaunchError
+from safelaunch_agent.model.notices import warning
 from safelaunch_agent.model.timeouts import Timeouts
 from safelaunch_agent.output.console import say_now
 from safelaunch_agent.probes import gpu_runtime
@@ -185,7 +186,7 @@ def stop_signals(options: Options) -> tuple[int, ...]:
         if name in signal.Signals.__members__ and name not in ("SIGKILL", "SIGSTOP"):
             numbers.append(int(signal.Signals[name]))
         else:
-            say_now(f"warning: --signals-to-handle: {name} is no signal that can be handled")
+            say_now(warning(f"--signals-to-handle: {name} is no signal that can be handled"))
     return tuple(numbers)
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from safelaunch.cli.options import Options
 from safelaunch_agent.model.job_spec import JobSpec, SlurmJob
 from safelaunch_agent.model.launch_error import LaunchError
+from safelaunch_agent.model.notices import warning
 from safelaunch_agent.output.console import say_now
 from safelaunch_agent.probes import gpu_runtime
 from safelaunch_agent.slurm import config
@@ -23,7 +24,7 @@ def job(
         raise LaunchError(f"--max-requeues is {options.max_requeues}; give 0 or more")
     if allocation is None:
         if is_head and (options.warn_before or options.requeue):
-            say_now("warning: --warn-before and --requeue have no effect outside a SLURM job")
+            say_now(warning("--warn-before and --requeue have no effect outside a SLURM job"))
         return None
     end_time = allocation.end_time
     for flag, needed in [
@@ -60,20 +61,26 @@ def warn_of_waste(
         return
     if options.recover and not shutil.which("scontrol"):
         say_now(
-            "warning: the agents have no SLURM commands, so if the batch host is lost, "
-            "nobody can requeue the job"
+            warning(
+                "the agents have no SLURM commands, so if the batch host is lost, "
+                "nobody can requeue the job"
+            )
         )
     if options.per_task:
         return
     if step and step.tasks > 1 and nodes == 1 and options.nnodes in (None, "auto"):
         say_now(
-            f"warning: srun's {step.tasks} tasks run as independent jobs, since --nnodes is 1; "
-            "for one job, give --nnodes auto and srun --ntasks-per-node=1"
+            warning(
+                f"srun's {step.tasks} tasks run as independent jobs, since --nnodes is 1; "
+                "for one job, give --nnodes auto and srun --ntasks-per-node=1"
+            )
         )
     choices = gpu_runtime.visibility().choices()
     gpus = allocation.gpus_on_node if choices is None else len(choices)
     if gpus > ranks and not (step and step.crowded):
         say_now(
-            f"warning: this node has {gpus} GPUs for {ranks} rank(s); "
-            "to use them all, give --nproc-per-node gpu"
+            warning(
+                f"this node has {gpus} GPUs for {ranks} rank(s); "
+                "to use them all, give --nproc-per-node gpu"
+            )
         )

@@ -15,6 +15,7 @@ from rich.console import Console
 from safelaunch.ctl import client, history_view, report_view, status_view
 from safelaunch.ctl.client import ControlError
 from safelaunch_agent.model.ctl_messages import Verb
+from safelaunch_agent.model.notices import error_notice
 from safelaunch_agent.model.stacks import describe_stacks
 from safelaunch_agent.model.wording import printable
 from safelaunch_agent.output.console import say_now
@@ -144,5 +145,5 @@ def main() -> None:
     try:
         app(prog_name="safelaunch-ctl")
     except ControlError as error:
-        say_now(f"error: {error}")
+        say_now(error_notice(error))
         sys.exit(error.exit_code)

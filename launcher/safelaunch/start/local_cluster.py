@@ -14,6 +14,7 @@ from safelaunch_agent.daemon.agent import run_agent
 from safelaunch_agent.model.incidents import EXIT_FAILURE
 from safelaunch_agent.model.job_spec import FORWARDED_SIGNALS, JobSpec, Rendezvous
 from safelaunch_agent.model.launch_error import LaunchError
+from safelaunch_agent.model.notices import error_notice
 from safelaunch_agent.model.wording import exit_code
 from safelaunch_agent.net import ip
 from safelaunch_agent.output import turns
@@ -80,7 +81,7 @@ def _fork_agent(spec: JobSpec) -> int:
         linux.signal_at_parents_death(signal.SIGTERM, parent)
         status = run_agent(spec)
     except LaunchError as error:
-        say_now(f"error: {error}")
+        say_now(error_notice(error))
         status = error.exit_code
     except BaseException:
         traceback.print_exc()

@@ -12,6 +12,7 @@ from safelaunch.start.head_link import HeadLink
 from safelaunch.start.request import Request
 from safelaunch.start.srun_plan import Srun
 from safelaunch_agent.model.job_spec import FORWARDED_SIGNALS, Rendezvous
+from safelaunch_agent.model.notices import warning
 from safelaunch_agent.model.wording import exit_code, signal_name
 from safelaunch_agent.net import ip, slurm_proxy
 from safelaunch_agent.output.console import say_now
@@ -41,7 +42,7 @@ def run(request: Request, allocation: Allocation) -> int:
             process.wait()
             return 128 + number
     if request.options.agent_prefix and link.exit_code is None and not process.returncode:
-        say_now("warning: no agent has reported; check that --agent-prefix runs its arguments")
+        say_now(warning("no agent has reported; check that --agent-prefix runs its arguments"))
     # srun gives the highest code of all, which may be that of a node that the job did without.
     return exit_code(process.returncode) if link.exit_code is None else link.exit_code
 

@@ -20,6 +20,7 @@ from safelaunch.cli.options import Options
 from safelaunch.torch_api import wrapped
 from safelaunch_agent.model.job_spec import FORWARDED_SIGNALS
 from safelaunch_agent.model.launch_error import LaunchError
+from safelaunch_agent.model.notices import warning
 from safelaunch_agent.model.wording import exit_code
 from safelaunch_agent.output.console import say_now
 from safelaunch_agent.slurm.allocation import Allocation
@@ -86,8 +87,10 @@ def run(options: Options, arguments: Sequence[str]) -> int:
                 _pass_on(number, process.pid, launches.running(), number in stop_signals)
     if not (launches.any_came or was_stopped):
         say_now(
-            f"warning: {command[0]} has ended without calling torchrun here, so safelaunch had no "
-            "part in it; it may have run a single process, or a Python that lacks safelaunch"
+            warning(
+                f"{command[0]} has ended without calling torchrun here, so safelaunch had no "
+                "part in it; it may have run a single process, or a Python that lacks safelaunch"
+            )
         )
     return exit_code(process.returncode)
 

@@ -10,6 +10,7 @@ from typing import Any
 from safelaunch.cli import devices
 from safelaunch.torch_api.unsupported import Unsupported
 from safelaunch_agent.model.launch_error import LaunchError
+from safelaunch_agent.model.notices import warning
 from safelaunch_agent.net import ip
 from safelaunch_agent.output.console import say_now
 
@@ -64,7 +65,7 @@ def _numa_mode(numa: Any, ranks: int) -> str | None:
         try:
             devices.cpus_near_gpus(mode, ranks)
         except LaunchError as error:
-            say_now(f"warning: the ranks run unbound, as numa_options allows: {error}")
+            say_now(warning(f"the ranks run unbound, as numa_options allows: {error}"))
             return None
     return mode
 

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from types import ModuleType
 
+from safelaunch_agent.model.notices import warning
 from safelaunch_agent.rank.startup.import_hooks import after_import
 
 VARIABLE = "_SAFELAUNCH_WRAP"
@@ -50,7 +51,7 @@ def _launch_agent(
                 raise Unsupported("our ranks cannot be forks of the caller")
             return launch(config, entrypoint, args, own_arguments, _without_us())
         except Unsupported as error:
-            say_now(f"warning: this launch is left to torchrun, since {error}")
+            say_now(warning(f"this launch is left to torchrun, since {error}"))
         return original(config, entrypoint, args, **later)
 
 

@@ -39,7 +39,6 @@ BY_WORDS = {
 AFTER_EXCEPTION = "start from this rank's full traceback, further up in its output"
 AFTER_EXIT = "start from the last output of this rank"
 IF_TRANSIENT = "; if the fault is transient, add --max-restarts"
-_KILLED_BY = re.compile(r"killed by (SIG[A-Z]+\d?)\b")
 
 
 def advice_for(cause: Incident, has_restarts: bool) -> str:
@@ -51,15 +50,11 @@ def advice_for(cause: Incident, has_restarts: bool) -> str:
         advice = ""
     else:
         by_words = (cure for words, cure in BY_WORDS.items() if re.search(words, text))
-        is_exit = cause.what.startswith(("exited with", "was killed by"))
-        advice = next(by_words, AFTER_EXIT if is_exit else AFTER_EXCEPTION)
+        advice = next(by_words, AFTER_EXCEPTION if cause.exception else AFTER_EXIT)
     may_pass = cause.cause is Cause.STORE_DIED or cause.from_outside
     return advice + IF_TRANSIENT if advice and may_pass and not has_restarts else advice
 
 
 def _for_signal(cause: Incident) -> str | None:
     """The rank's own, or that of its child."""
-    named = _KILLED_BY.search(cause.what)
-    childs = signal.Signals.__members__.get(named[1]) if named else None
-    is_exception = re.match(r"[\w.]+(Error|Exception)\b", cause.what)
-    return None if is_exception else BY_SIGNAL.get(childs or cause.exit_code - 128)
+    return None if cause.exception else BY_SIGNAL.get(cause.childs_signal or cause.exit_code - 128)

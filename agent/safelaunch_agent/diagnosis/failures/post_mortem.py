@@ -21,7 +21,6 @@ from safelaunch_agent.model.stacks import Frame
 from safelaunch_agent.model.waits import Wait, from_spans
 from safelaunch_agent.model.wording import numbered
 
-CHECKS_EXIT = "SystemExit: preflight: "
 BACKENDS_ERRORS = re.compile(r"gloo|nccl|DistBackendError", re.IGNORECASE)
 
 
@@ -39,12 +38,13 @@ def explain(
     now: float,
     has_restarts: bool = False,
     stop: Stop | None = None,
+    checking: bool = False,
 ) -> Incident:
     if cause.cause is Cause.BAD_INPUT:
         return cause
     if cause.cause is Cause.SIGNAL:
         return leftovers.add_to(describe_stop(cause, nodes, *stop or Stop(now)), nodes)
-    if cause.what.startswith(CHECKS_EXIT):  # our own program's words, which end with the mend
+    if checking and cause.exception == "SystemExit":  # our own program has said all, and the mend
         return replace(cause, what=cause.what.removeprefix("SystemExit: "), frames=())
     if cause.cause is not Cause.HANG:
         cause = _look_deeper(cause, known, nodes, now)

@@ -62,6 +62,7 @@ def find_last_error(stderr: str, silence: float, returncode: int) -> ScriptError
         tuple(details),
         gpu_fault=gpu_faults.in_exception(message, frames),
         from_outside=outside_errors.any_from_outside(chain),
+        exception=last.text.partition(":")[0].rpartition(".")[2],
     )
 
 

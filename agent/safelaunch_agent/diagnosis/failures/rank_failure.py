@@ -55,6 +55,8 @@ def failure_of(rank: RankState) -> Incident | None:
         frames=users_frames(error.frames),
         details=details,
         from_outside=from_outside and cause is not Cause.OUT_OF_MEMORY,
+        exception=error.exception,
+        childs_signal=error.childs_signal,
     )
 
 
@@ -71,7 +73,8 @@ def _follow_into_child(error: ScriptError, dead: Sequence[ThreadStack]) -> Scrip
         return replace(error, frames=frames) if is_passed_on else error
     place = "".join(f" at {frame}" for frame in frames[-1:])
     what = f"its {child.name} was killed by {child.died_of}{place}"
-    return ScriptError(what, frames=frames, details=(f"the rank then raised {error.text}",))
+    details, number = (f"the rank then raised {error.text}",), signal.Signals[child.died_of]
+    return ScriptError(what, frames=frames, details=details, childs_signal=number)
 
 
 def _own_returncode(rank: RankState) -> int | None:

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from safelaunch_agent.model.incidents import Cause, Incident
+from safelaunch_agent.model.incidents import DEPARTURES, Cause, Incident
 from safelaunch_agent.model.wording import NOBODY_SINGLED_OUT, some_of
 
-DEPARTURES = [Cause.LEFT_EARLY, Cause.MAY_HAVE_LEFT_EARLY]
 # These follow from something else, so any other cause goes first, and then they in this order.
 CONSEQUENCES = [Cause.TIMED_OUT, *DEPARTURES, Cause.FAILED_WHILE_STOPPING, Cause.LOST_PEER]
 

@@ -14,6 +14,7 @@ from safelaunch_agent.diagnosis.hangs.stalls import Stall
 from safelaunch_agent.diagnosis.hangs.wrong_init import find_wrong_init
 from safelaunch_agent.model.incidents import Cause, Incident
 from safelaunch_agent.model.rank_snapshot import Activity, RankSnapshot
+from safelaunch_agent.model.timeouts import Timeouts
 
 SEE_INSIDE = "to see who waits where, run a Python that has safelaunch, without --no-instrument"
 FINISHED = (Activity.AT_BARRIER, Activity.ENDED)
@@ -21,18 +22,17 @@ QUIET = (Activity.IDLE, Activity.ON_GPU, Activity.FROZEN, Activity.IN_KERNEL, Ac
 
 
 def find_breach(
-    job: JobSnapshot, stalls: list[Stall], limit: float, excused: float
+    job: JobSnapshot, stalls: list[Stall], timeouts: Timeouts, excused: float
 ) -> Incident | None:
-    """`limit` is `--hang-timeout`, for which no time before `excused` counts."""
-    no_progress = f"the job was ended after {limit:g} s without progress (--hang-timeout)"
+    """No time before `excused` counts for `--hang-timeout`."""
+    limit, ended = timeouts.hang, f"the job {'would be' if timeouts.only_warns else 'was'} ended"
+    no_progress = f"{ended} after {limit:g} s without progress (--hang-timeout)"
     for stall in stalls:
         if stall.proven:
-            return incident_of(
-                stall, job, "the job was ended as a deadlock: these waits can never end"
-            )
+            return incident_of(stall, job, f"{ended} as a deadlock: these waits can never end")
         if job.now - max(stalled_since(stall, job), excused) >= limit:
             return incident_of(stall, job, no_progress)
-    if overdue := _overdue_section(job, stalls):
+    if overdue := _overdue_section(job, stalls, ended):
         return overdue
     idlers, since = find_idlers(job, stalls)
     if idlers and job.now - max(since, excused) >= limit:
@@ -113,7 +113,7 @@ def _has_own_limit(snapshot: RankSnapshot) -> bool:
     return snapshot.section is not None and snapshot.section.timeout is not None
 
 
-def _overdue_section(job: JobSnapshot, stalls: list[Stall]) -> Incident | None:
+def _overdue_section(job: JobSnapshot, stalls: list[Stall], ended: str) -> Incident | None:
     overdue = [(each, each.overdue) for each in job.ranks.values() if each.overdue]
     if not overdue:
         return None
@@ -121,7 +121,7 @@ def _overdue_section(job: JobSnapshot, stalls: list[Stall]) -> Incident | None:
     rank, what = snapshot.rank, f"section {section.name!r} took more than {section.timeout:g} s"
     for stall in stalls:
         if rank in stall.waiters:
-            return incident_of(stall, job, f"the job was ended because rank {rank}'s {what}")
+            return incident_of(stall, job, f"{ended} because rank {rank}'s {what}")
     waited_for = (incident_of(each, job, "") for each in stalls if rank in each.roots)
     return replace(
         next(waited_for, Incident(Cause.HANG, "", "")),

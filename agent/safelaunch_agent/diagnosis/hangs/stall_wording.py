@@ -35,7 +35,7 @@ def incident_of(stall: Stall, job: JobSnapshot, why: str) -> Incident:
 def warning_of(stall: Stall, job: JobSnapshot) -> str:
     incident = _describe_stall(stall, job)
     waiters = f"{numbered('rank', stall.waiters)} waited {job.now - stall.since:.0f} s"
-    lines = [f"warning: {waiters}; {incident}", *incident.details]
+    lines = [f"{waiters}; {incident}", *incident.details]
     return "\n  ".join([*lines, *_describe_way_out(stall, job)][:MOST_LINES])
 
 

@@ -9,9 +9,9 @@ from safelaunch_agent.diagnosis.hangs.job_snapshot import JobSnapshot
 from safelaunch_agent.diagnosis.hangs.stall_wording import warning_of
 from safelaunch_agent.diagnosis.hangs.stalls import Stall, find_stalls
 from safelaunch_agent.model.incidents import Incident
-from safelaunch_agent.model.instructions import Say
 from safelaunch_agent.model.messages import StackRequest
 from safelaunch_agent.model.node_snapshot import NodeSnapshot
+from safelaunch_agent.model.notices import Say, warning
 from safelaunch_agent.model.pace import Pace
 from safelaunch_agent.model.rank_snapshot import Activity
 from safelaunch_agent.model.stacks import fold
@@ -47,11 +47,6 @@ class HangWatch:
         """Whether it needs a review even though every rank makes progress."""
         return self.probing or self.stack_request is not None or self._warned_of is not None
 
-    @property
-    def has_warned(self) -> bool:
-        """And has not taken it back."""
-        return self._warned_of is not None
-
     def is_due(self, now: float) -> bool:
         return self.stack_request is not None or now - self.pace.evidence_lag >= self._next_review
 
@@ -79,7 +74,7 @@ class HangWatch:
             for node in nodes
             for each in node.status.still_ranks
         )
-        breach = limits.find_breach(job, stalls, timeouts.hang, self._excused)
+        breach = limits.find_breach(job, stalls, timeouts, self._excused)
         if breach and self._spared:
             self._last_stalled = now
         elif breach:
@@ -110,7 +105,7 @@ class HangWatch:
         """Judged as things stood before the stacks were taken, which continues a stopped rank."""
         job = JobSnapshot(nodes, then, self._silent_after)
         job.stacks = fold(each for node in answers for each in node.status.stacks)
-        found = limits.find_breach(job, find_stalls(job), self._timeouts.hang, self._excused)
+        found = limits.find_breach(job, find_stalls(job), self._timeouts, self._excused)
         return found or breach
 
     def _spare(self, incident: Incident, now: float) -> Say:
@@ -118,8 +113,7 @@ class HangWatch:
         self._warned_of = self._asked_at if self._warned_of is None else self._warned_of
         self._gap = max(self._gap, self._timeouts.hang_warning)
         self._next_warning = now + min(self._gap, LONGEST_GAP)
-        details = [each.replace("job was ended", "job would be ended") for each in incident.details]
-        return Say(f"warning: {replace(incident, details=(*details, SPARED)).in_full()}")
+        return warning(replace(incident, details=(*incident.details, SPARED)).in_full())
 
     def _excuse_suspension(self, job: JobSnapshot) -> None:
         activities = {each.activity for each in job.ranks.values()}
@@ -167,11 +161,11 @@ class HangWatch:
         self._next_warning = now + self._gap
         if notable:
             text = warning_of(notable[0], job)
-            self.standing_warning = text.partition("\n")[0].removeprefix("warning: ")
-            return Say(text)
+            self.standing_warning = text.partition("\n")[0]
+            return warning(text)
         self.standing_warning = ""  # it would only repeat where the ranks stand
         found = limits.describe_idlers(idlers, job, "")
-        return Say("\n  ".join([f"warning: for {now - since:.0f} s, {found}", *found.details]))
+        return warning("\n  ".join([f"for {now - since:.0f} s, {found}", *found.details]))
 
     def _note_recovery(self, now: float) -> Say | None:
         if self._warned_of is None or now - self._last_stalled < RECOVERED_AFTER:

@@ -72,19 +72,17 @@ def _summarise(error: BaseException, find_wait: Callable[[TracebackType], Eviden
     first, last = chain[0], chain[-1]
     if torchs and torchs is not first:
         # A collective in a `finally` block has failed too. The first error is the likelier cause.
-        return ScriptError(
-            _text(first), Cause.FAILED_WHILE_STOPPING, _frames(first), evidence=evidence
-        )
-    if first is last:
-        return ScriptError(_text(last), kinds[0], _frames(last), _gpus_words(last), evidence)
-    if isinstance(last, SystemExit):
-        return ScriptError(
-            _text(first), kinds[0], _frames(first), (f"it then {_text(last)}",), evidence
-        )
-    origin = "".join(f" at {frame}" for frame in users_frames(_frames(first))[-1:])
-    return ScriptError(
-        _text(last), kinds[0], _frames(last), (f"it began with {_text(first)}{origin}",), evidence
-    )
+        kind, told, details = Cause.FAILED_WHILE_STOPPING, first, tuple[str, ...]()
+    elif first is last:
+        kind, told, details = kinds[0], last, _gpus_words(last)
+    elif isinstance(last, SystemExit):
+        kind, told, details = kinds[0], first, (f"it then {_text(last)}",)
+    else:
+        origin = "".join(f" at {frame}" for frame in users_frames(_frames(first))[-1:])
+        kind, told, details = kinds[0], last, (f"it began with {_text(first)}{origin}",)
+    is_bare_exit = isinstance(told, SystemExit) and isinstance(told.code, int)
+    name = "" if is_bare_exit else printable(type(told).__name__)
+    return ScriptError(_text(told), kind, _frames(told), details, evidence, exception=name)
 
 
 def _chain(error: BaseException) -> list[BaseException]:
