@@ -3,14 +3,15 @@
 import signal
 from collections import deque
 
+from safelaunch_agent.head.coordinator import Coordinator
+from safelaunch_agent.head.terms import JobTerms
 from safelaunch_agent.model import events
 from safelaunch_agent.model import instructions as do
 from safelaunch_agent.model.job_spec import Check
 from safelaunch_agent.model.messages import NodeInfo
 from safelaunch_agent.model.timeouts import Timeouts
-from safelaunch_agent.protocol.coordinator import Coordinator
-from safelaunch_agent.protocol.job_state import JobTerms
-from safelaunch_agent.protocol.node import Node
+from safelaunch_agent.node.node import Node
+from safelaunch_agent.recovery.policy import Policy
 
 TICK = 0.25
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
@@ -60,6 +61,16 @@ class SimulatedNode:
                 if rank in self.alive and (rank not in self.stubborn or number == signal.SIGKILL):
                     self.alive.remove(rank)
                     job.queue.append((self, events.RankExited(rank, -number)))
+            case do.OpenStore():
+                assert not job.store_open
+                job.store_open = True
+            case do.CloseStore():
+                reachable = [node for node in job.nodes if node.connected and node.running]
+                assert not any(node.alive for node in reachable), "the store closes under a rank"
+                job.store_open = False
+                job.queue.append((self, events.StoreExited("was closed")))
+            case do.KillStore():
+                job.queue.append((self, events.StoreExited("was killed")))
             case do.Sweep() if self.sweeps_at_once:
                 job.queue.append((self, events.Swept()))
             case do.Say():
@@ -86,26 +97,22 @@ class SimulatedJob:
         self.now, self.timeouts = 0.0, Timeouts(**timeouts)
         self.size, self.most, self.ranks = size, most or size, ranks
         self.nodes, self.notices, self.queue = [], [], deque()
-        self.store_open, self.running = False, True
-        head = self._info("node0")
-        job = JobTerms(
-            head,
-            self.timeouts,
-            "run",
-            "node0:29400",
-            5000,
-            max_restarts=max_restarts,
-            check=check,
+        self.store_open, self.running, self.verdict = False, True, None
+        terms = JobTerms(
+            *("head", "job", "node0", Policy(size, self.most, max_restarts, check)),
+            *(self.timeouts, STOP_SIGNALS, "run", "node0:29400"),
+            beside="node0",
             agents=agents,
             writes_report=writes_report,
             is_open=is_open,
         )
-        self.machine = Coordinator(job, self.now)
+        self.machine = Coordinator(terms, self.now)
         for _ in range(size if present is None else present):
             self.join()
 
     def _info(self, host, **fields):
         shape = {"min_nodes": self.size, "max_nodes": self.most, "ranks": self.ranks}
+        shape["store_port"] = 5000 * (host == "node0")
         return NodeInfo(host, host=host, sort_key=host, **{"job_id": "job"} | shape | fields)
 
     def join(self, host=None, **fields):
@@ -132,7 +139,7 @@ class SimulatedJob:
                     event if target is self else [event], self.now
                 ):
                     target.perform(instruction)
-            if not self.queue and self.running and self.machine.state.has_news:
+            if not self.queue and self.running and self.machine.has_news:
                 self.queue.append((self, events.Tick()))
 
     def perform(self, instruction):
@@ -142,20 +149,10 @@ class SimulatedJob:
                 self.queue.extend(
                     (node, directive) for node in reachable if node.info.id == node_id
                 )
-            case do.OpenStore():
-                assert not self.store_open
-                self.store_open = True
-            case do.CloseStore():
-                reachable = [node for node in self.nodes if node.connected and node.running]
-                assert not any(node.alive for node in reachable), "the store closes under a rank"
-                self.store_open = False
-                self.queue.append((self, events.StoreExited("was closed")))
-            case do.KillStore():
-                self.queue.append((self, events.StoreExited("was killed")))
             case do.Say():
                 self.notices.append(str(instruction))
-            case do.Exit():
-                self.running = False
+            case do.Exit(verdict):
+                self.verdict, self.running = verdict, False
 
     @property
     def exit_codes(self):

@@ -31,7 +31,7 @@ from safelaunch_agent.model.timeouts import Timeouts
 from safelaunch_agent.net import named_port
 from safelaunch_agent.net.encryption import Keys
 from safelaunch_agent.net.node_socket import NodeSocket
-from safelaunch_agent.protocol.node import Node
+from safelaunch_agent.node.node import Node
 from safelaunch_agent.system.tasks import spawn
 
 SECRET, HOST = "benchmark", "127.0.0.1"

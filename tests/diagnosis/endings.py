@@ -11,6 +11,7 @@ from safelaunch_agent.diagnosis.hangs.watch import HangWatch
 from safelaunch_agent.model import events, gpu_faults
 from safelaunch_agent.model.incidents import Cause, Incident, Verdict
 from safelaunch_agent.model.instructions import TakeStacks
+from safelaunch_agent.model.job_spec import Check
 from safelaunch_agent.model.messages import LeftFile
 from safelaunch_agent.model.pace import Pace
 from safelaunch_agent.model.rank_messages import (
@@ -147,7 +148,9 @@ FAILURES = {
     "a rank leaves early": leaves_early,
     "a connection breaks": loses_a_peer,
     "a rank is stopped": lambda job, node: node.handle(events.RankSeen(0, stopped=True)),
-    "the store dies": lambda job, node: job.handle(events.StoreExited("was killed by SIGKILL")),
+    "the store dies": lambda job, node: job.nodes[0].handle(
+        events.StoreExited("was killed by SIGKILL")
+    ),
     "a node falls silent": falls_silent,
     "the time limit": is_stopped_by(signal.SIGTERM),
     "Ctrl-C": is_stopped_by(signal.SIGINT),
@@ -156,7 +159,8 @@ FAILURES = {
 
 def failures(size):
     for name, strike in FAILURES.items():
-        job = SimulatedJob(size, heartbeat=8, ends_stopped_ranks=True)
+        check = Check.ONLY if name == "a failed check" else Check.NONE
+        job = SimulatedJob(size, check=check, heartbeat=8, ends_stopped_ranks=True)
         strike(job, job.nodes[1])
         job.wait(20)
         yield name, job.nodes[0].verdict

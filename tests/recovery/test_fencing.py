@@ -10,7 +10,7 @@ from safelaunch_agent.model.instructions import SendStatus, SignalRank
 from safelaunch_agent.model.messages import Directive, NodeInfo, Placement
 from safelaunch_agent.model.phases import Phase
 from safelaunch_agent.model.timeouts import Timeouts
-from safelaunch_agent.protocol.node import Node
+from safelaunch_agent.node.node import Node
 from simulated_job import SimulatedJob
 
 

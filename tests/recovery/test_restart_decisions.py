@@ -4,7 +4,9 @@ import pytest
 
 from safelaunch_agent.model.incidents import Cause, Incident
 from safelaunch_agent.model.job_spec import Check
-from safelaunch_agent.recovery.restarts import EndedAttempt, Restart, decide
+from safelaunch_agent.recovery.cures import Cure
+from safelaunch_agent.recovery.next_step import EndedAttempt, decide
+from safelaunch_agent.recovery.policy import Policy
 
 CRASH = Incident(Cause.RANK_FAILED, "node1", "raised", rank=1)
 LOST = Incident(Cause.NODE_LOST, "node1", "was silent")
@@ -14,27 +16,33 @@ ASKED = Incident(Cause.RESTART_REQUESTED, "node0", "was asked")
 FREE, COUNTED, WITHOUT_CULPRIT = (False, False), (True, False), (False, True)
 
 
+def ended(cause, incidents=(), check=Check.NONE, **more):
+    return check, EndedAttempt(cause, incidents, check is not Check.NONE, restarts=2, **more)
+
+
 @pytest.mark.parametrize(
     ("attempt", "restarts_left", "expected"),
     [
-        (EndedAttempt(None), 1, None),
-        (EndedAttempt(CRASH), 1, COUNTED),
-        (EndedAttempt(CRASH), 0, CRASH),
-        (EndedAttempt(CRASH, [CRASH, BROKEN]), 1, CRASH),
-        (EndedAttempt(CRASH, [CRASH, STOPPED]), 1, CRASH),
-        (EndedAttempt(ASKED), 0, FREE),
-        (EndedAttempt(ASKED, [ASKED, STOPPED]), 1, STOPPED),
-        (EndedAttempt(LOST, can_replace_nodes=True), 0, FREE),
-        (EndedAttempt(LOST), 1, COUNTED),
-        (EndedAttempt(None, check=Check.ONLY), 1, None),
-        (EndedAttempt(None, check=Check.FIRST), 0, FREE),
-        (EndedAttempt(CRASH, check=Check.FIRST), 1, CRASH),
-        (EndedAttempt(CRASH, check=Check.FIRST, can_lose_culprit=True), 0, WITHOUT_CULPRIT),
-        (EndedAttempt(CRASH, check=Check.ONLY, can_lose_culprit=True), 1, CRASH),
-        (EndedAttempt(ASKED, [ASKED, STOPPED], Check.FIRST, stop_requested=True), 1, STOPPED),
-        (EndedAttempt(LOST, check=Check.FIRST, can_replace_nodes=True), 0, FREE),
+        (ended(None), 1, None),
+        (ended(CRASH), 1, COUNTED),
+        (ended(CRASH), 0, CRASH),
+        (ended(CRASH, [CRASH, BROKEN]), 1, CRASH),
+        (ended(CRASH, [CRASH, STOPPED]), 1, CRASH),
+        (ended(ASKED), 0, FREE),
+        (ended(ASKED, [ASKED, STOPPED]), 1, STOPPED),
+        (ended(LOST, can_replace_nodes=True), 0, FREE),
+        (ended(LOST), 1, COUNTED),
+        (ended(None, check=Check.ONLY), 1, None),
+        (ended(None, check=Check.FIRST), 0, FREE),
+        (ended(CRASH, check=Check.FIRST), 1, CRASH),
+        (ended(CRASH, check=Check.FIRST, can_lose_culprit=True), 0, WITHOUT_CULPRIT),
+        (ended(CRASH, check=Check.ONLY, can_lose_culprit=True), 1, CRASH),
+        (ended(ASKED, [ASKED, STOPPED], Check.FIRST, stop_requested=True), 1, STOPPED),
+        (ended(LOST, check=Check.FIRST, can_replace_nodes=True), 0, FREE),
     ],
 )
 def test_the_next_step(attempt, restarts_left, expected):
-    step = decide(attempt, restarts=2, max_restarts=2 + restarts_left)
-    assert ((step.counts, step.without_culprit) if isinstance(step, Restart) else step) == expected
+    check, attempt = attempt
+    step = decide(Policy(2, 2, 2 + restarts_left, check), attempt)
+    found = (step.counts, step.cure is Cure.DROP_NODE) if step.cure.goes_on else step.cause
+    assert found == expected

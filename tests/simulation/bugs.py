@@ -11,7 +11,17 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from safelaunch_agent.diagnosis.hangs import limits, stalls, watch
-from safelaunch_agent.model import events
+from safelaunch_agent.head import ctl_requests, exclusions, roster, transitions
+from safelaunch_agent.head.coordinator import Coordinator
+from safelaunch_agent.head.exclusions import Exclusions
+from safelaunch_agent.head.fencing import Fencing
+from safelaunch_agent.head.job_signals import JobSignals
+from safelaunch_agent.head.job_state import JobState
+from safelaunch_agent.head.member import Member
+from safelaunch_agent.head.membership import Membership
+from safelaunch_agent.head.outsiders import Outsiders
+from safelaunch_agent.head.roster import Roster
+from safelaunch_agent.model import events, signals
 from safelaunch_agent.model.ctl_messages import Verb
 from safelaunch_agent.model.incidents import Cause, Verdict
 from safelaunch_agent.model.job_history import Sign
@@ -21,20 +31,15 @@ from safelaunch_agent.model.messages import Directive, NodeStatus
 from safelaunch_agent.model.outlook import Hold, Outlook
 from safelaunch_agent.model.pace import Pace
 from safelaunch_agent.model.phases import Stage
-from safelaunch_agent.protocol import ctl_requests, node, recovering, roster, signals, transitions
-from safelaunch_agent.protocol.bad_nodes import BadNodes
-from safelaunch_agent.protocol.coordinator import Coordinator
-from safelaunch_agent.protocol.curing import Curing
-from safelaunch_agent.protocol.fencing import Fencing
-from safelaunch_agent.protocol.job_state import JobState
-from safelaunch_agent.protocol.membership import Membership
-from safelaunch_agent.protocol.outsiders import Outsiders
-from safelaunch_agent.protocol.pause import Pause
-from safelaunch_agent.protocol.recovering import Recovering
-from safelaunch_agent.protocol.roster import Member, Roster
-from safelaunch_agent.protocol.stopping import Stopping
-from safelaunch_agent.protocol.stuck_ranks import StuckRanks
-from safelaunch_agent.recovery import blame, cures, evidence, restarts
+from safelaunch_agent.node import node
+from safelaunch_agent.node.head_contact import HeadContact
+from safelaunch_agent.node.stopping import Stopping
+from safelaunch_agent.node.stuck_ranks import StuckRanks
+from safelaunch_agent.recovery import blame, cures, evidence, next_step
+from safelaunch_agent.recovery.attempt_log import AttemptLog
+from safelaunch_agent.recovery.bad_nodes import BadNodes
+from safelaunch_agent.recovery.cures import Cure
+from safelaunch_agent.recovery.pause import Pause
 from safelaunch_agent.recovery.progress import Progress
 from safelaunch_agent.recovery.time_limit import TimeLimit
 from simulation.world import World
@@ -106,7 +111,7 @@ def a_status_from_the_last_attempt_counts_for_this_one(patch):
 
 @bug("does not end", suffers("the_agent_and_guard_are_killed"))
 def a_silent_node_is_never_given_up(patch):
-    patch.setattr(Membership, "drop_silent_nodes", lambda self: None)
+    patch.setattr(Membership, "drop_silent_nodes", lambda self: False)
 
 
 @bug("success for unfinished work|does not end", suffers("a_partition"))
@@ -307,21 +312,22 @@ def a_restart_does_nothing(patch):
 @bug("asked for is counted", only("a_ctl_restart"))
 def every_restart_counts(patch):
     def decide(original, *arguments):
-        step = original(*arguments)
-        is_restart = isinstance(step, restarts.Restart)
-        return dataclasses.replace(step, counts=True) if is_restart else step
+        return dataclasses.replace(original(*arguments), counts=True)
 
-    wrap(patch, restarts, "decide", decide)
+    wrap(patch, next_step, "decide", decide)
 
 
 @bug("too many restarts", suffers("a_rank_crashes"))
 def one_restart_too_many(patch):
-    wrap(patch, restarts, "decide", lambda decide, ended, made, most: decide(ended, made, most + 1))
+    def decide(original, policy, ended):
+        return original(policy, dataclasses.replace(ended, restarts=ended.restarts - 1))
+
+    wrap(patch, next_step, "decide", decide)
 
 
 @bug("stopped starts again", suffers("a_ctl_stop"))
 def a_stop_is_restarted_like_a_failure(patch):
-    patch.setattr(restarts, "NO_USE_RESTARTING", set())
+    patch.setattr(next_step, "NO_USE_RESTARTING", set())
 
 
 @bug(
@@ -331,10 +337,11 @@ def a_stop_is_restarted_like_a_failure(patch):
     ),
 )
 def the_first_incident_hides_a_stop(patch):
-    def decide(original, ended, *counts):
-        return ended.cause if ended.stop_requested else original(ended, *counts)
+    def decide(original, policy, ended):
+        stop = next_step.NextStep(Cure.STOP, ended.cause)
+        return stop if ended.stop_requested else original(policy, ended)
 
-    wrap(patch, restarts, "decide", decide)
+    wrap(patch, next_step, "decide", decide)
 
 
 def _after_job_with(patch, change):
@@ -356,11 +363,10 @@ def no_job_has_paused(patch):
 
 @bug("another verdict than the head", has_time_limit)
 def nodes_leave_before_the_requeue_is_settled(patch):
-    def finish(original, self, cause):
-        original(self, cause)
-        self.state.awaits_requeue = False
+    def conclude(original, self, verdict, awaits):
+        original(self, verdict, None)
 
-    wrap(patch, Coordinator, "_finish", finish)
+    wrap(patch, JobState, "conclude", conclude)
 
 
 @bug("a requeue is left out", has_time_limit)
@@ -399,10 +405,10 @@ def the_warning_is_repeated(patch):
 
 
 def _overlook_store(patch, stopped):
-    def handle(original, self, event, now):
-        return [] if event == events.StoreSeen(stopped) else original(self, event, now)
+    def handle(original, self, news, now):
+        return [] if news == [events.StoreSeen(stopped)] else original(self, news, now)
 
-    wrap(patch, Coordinator, "handle", handle)
+    wrap(patch, node.Node, "handle", handle)
 
 
 @bug("does not end", suffers("the_store_is_stopped"))
@@ -420,7 +426,7 @@ def a_store_that_goes_on_stays_suspect(patch):
 
 @bug("beside the next attempt", suffers("a_cut_and_a_spare"))
 def only_recover_has_leases(patch):
-    patch.setattr(Fencing, "_could_outlast_a_loss", lambda self: bool(self._state.job.recovery))
+    patch.setattr(Fencing, "_could_outlast_a_loss", lambda self: self._state.terms.policy.recovers)
     patch.setattr(Fencing, "note_loss", lambda *_: None)
 
 
@@ -435,7 +441,7 @@ def a_hang_up_proves_an_agents_death(patch):
         original(self, event)
         original(self, replace(event, refused=True))
 
-    wrap(patch, Membership, "on_hang_up", on_hang_up)
+    wrap(patch, Membership, "hear_hang_up", on_hang_up)
 
 
 @bug("loses its time to save", only("a_lasting_cut"))
@@ -466,7 +472,7 @@ def a_head_that_is_cut_off_goes_on(patch):
 
 @bug("beside the new head's attempt", only("the_head_dies_beside_a_frozen_agent"))
 def a_new_head_starts_at_once(patch):
-    patch.setattr(node.Node, "time_until_leases_end", lambda self, now: 0)
+    patch.setattr(HeadContact, "time_until_leases_end", lambda self, now: 0)
 
 
 # Preemption, a step's end and checkpoints
@@ -479,42 +485,34 @@ def a_preemptions_grace_stays_with_the_head(patch):
 
 @bug("after SLURM's KILL", only("slurm_preempts"))
 def a_preemptions_grace_counts_twice(patch):
-    wrap(patch, Membership, "on_preemption", lambda hear, self, grace: hear(self, 2 * grace))
+    wrap(patch, JobSignals, "grant", lambda grant, self, grace: grant(self, 2 * grace))
 
 
 @bug("preempted starts again|preemption is reported as", suffers("slurm_preempts"))
 def a_preemption_only_lengthens_the_grace(patch):
-    def on_preemption(self, grace):
-        self._state.preemption_grace = grace
-
-    patch.setattr(Membership, "on_preemption", on_preemption)
+    patch.setattr(
+        Coordinator, "_on_preemption", lambda self, grace: self.state.signals.grant(grace)
+    )
 
 
 @bug("a preemption is reported as", only("slurm_preempts", lambda world: world.recovers))
 def the_first_node_to_be_signalled_is_missed_at_once(patch):
-    patch.setattr(JobState, "stop_may_come", False)
-
-
-def _overlook(patch, kind):
-    def hear(original, self, event):
-        return isinstance(event, kind) or original(self, event)
-
-    wrap(patch, Recovering, "hear", hear)
+    patch.setattr(JobSignals, "stop_may_come", lambda self, now: False)
 
 
 @bug("waits for a step that has ended", only("no_agent_can_start"))
 def a_steps_end_goes_unnoticed(patch):
-    _overlook(patch, events.StepEnded)
+    patch.setattr(Exclusions, "hear_steps_end", lambda self, exit_code: None)
 
 
 @bug("step's end and the requeue do not agree", only("no_agent_can_start"))
 def a_step_that_can_start_nowhere_is_requeued(patch):
-    patch.setattr(recovering, "STEP_ABORTED", range(256))
+    patch.setattr(exclusions, "STEP_ABORTED", range(256))
 
 
 @bug("step's end is blamed on a node", only("srun_gives_the_step_up"))
 def nodes_that_go_together_have_each_broken_down(patch):
-    patch.setattr(BadNodes, "find_common_cause", lambda self: None)
+    patch.setattr(BadNodes, "find_common_loss", lambda self, contacts: None)
 
 
 @bug("a job that gets on is stopped", only("crashes_between_checkpoints"))
@@ -524,12 +522,12 @@ def a_checkpoint_is_no_progress(patch):
 
 @bug("counts as progress", only("bad_code_with_checkpoints"))
 def a_save_on_the_way_out_is_progress(patch):
-    def begin_attempt(original, self):
-        saved = self._saved
-        original(self)
-        self._saved = saved
+    def begin(original, self, *arguments):
+        saved = self._latest.saved
+        original(self, *arguments)
+        self._latest.saved = saved
 
-    wrap(patch, Recovering, "begin_attempt", begin_attempt)
+    wrap(patch, AttemptLog, "begin", begin)
 
 
 # --recover
@@ -567,7 +565,7 @@ def a_suspect_is_found_guilty(patch):
         return found and dataclasses.replace(found, blame=blame.Blame.NODE)
 
     wrap(patch, blame, "_fails_again", fails_again)
-    patch.setattr(BadNodes, "clear", lambda self, names: None)
+    patch.setattr(BadNodes, "_clear", lambda self, names: None)
 
 
 @bug("blamed on the code", recovers("an_outage"))
@@ -577,12 +575,17 @@ def an_outage_is_a_failure_like_any_other(patch):
 
 @bug("from outside is blamed on a node", recovers("flaky_storage"))
 def to_try_a_spare_is_a_finding(patch):
-    def carry_out(original, self, attempt, cause, finding, *rest):
-        step = original(self, attempt, cause, finding, *rest)
-        self._bad_nodes.reasons |= dict.fromkeys(finding.nodes, finding.evidence)
-        return step
+    def follow(original, self, step, *rest):
+        original(self, step, *rest)
+        if step.cure is Cure.TRY_SPARE:
+            self._tried = step.finding.nodes
 
-    wrap(patch, Curing, "carry_out", carry_out)
+    def take_news(original, self):
+        self.reasons |= dict.fromkeys(vars(self).pop("_tried", ()), "a spare was tried")
+        return original(self)
+
+    wrap(patch, BadNodes, "follow", follow)
+    wrap(patch, BadNodes, "take_news", take_news)
 
 
 @bug("the pauses do not grow", only("a_lasting_outage"))
@@ -597,22 +600,22 @@ def an_outage_gets_a_minute(patch):
 
 @bug("a pause goes on", only("a_lasting_outage"))
 def nothing_ends_a_pause(patch):
-    patch.setattr(Pause, "end", lambda self, why: None)
+    patch.setattr(Pause, "end", lambda self: None)
 
 
 @bug("warning do not agree", only("a_lasting_outage"))
 def a_warning_in_a_pause_is_lost(patch):
-    patch.setattr(Pause, "left_to_next_allocation", None)
+    patch.setattr(Pause, "left_to_next_allocation", lambda self, now: None)
 
 
 @bug("blamed for the batch host's cut", only("the_batch_host_is_cut_off"))
 def a_head_that_is_cut_off_writes_its_losses_down(patch):
-    wrap(patch, BadNodes, "review", lambda original, self: (original(self), self.record()))
+    wrap(patch, Exclusions, "review", lambda original, self: (original(self), self.record()))
 
 
 @bug("a bad node is given ranks", recovers("a_flaky_node"))
 def a_bad_node_stays(patch):
-    patch.setattr(BadNodes, "send_away", lambda self, member: None)
+    patch.setattr(Exclusions, "_send_away", lambda self, member: None)
 
 
 @bug("goes unnamed|can do without ends it", recovers("a_flaky_node"))

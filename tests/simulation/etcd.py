@@ -21,7 +21,7 @@ class Etcd:
         world, node = self._world, host.machine
         meets_again = world.least < world.size or node.restarts < world.restarts
         if node.has_lost_head and host.verdict.root_cause and meets_again and host.placements:
-            world.after(node.time_until_leases_end(host.clock()), self._new_head_starts)
+            world.after(node.head.time_until_leases_end(host.clock()), self._new_head_starts)
 
     def _new_head_starts(self):
         world = self._world

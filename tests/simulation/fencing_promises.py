@@ -12,7 +12,7 @@ def attempt_starts(world):
 
 
 def ranks_have_started(host, placement):
-    is_late = placement.attempt < host.world.head.machine.state.attempt
+    is_late = placement.attempt < host.world.head.machine.state.attempt_number
     assert not (is_late and host.runs_script), f"{host.name} starts beside the next attempt"
 
 
@@ -27,7 +27,7 @@ def rank_is_killed(rank):
 
 
 def _could_outlast_a_loss(world):
-    if world.head.machine.state.job.agents is not None and not world.recovers:
+    if world.head.machine.state.terms.agents is not None and not world.recovers:
         return world.least < len(world.hosts)
     return world.recovers or world.restarts or world.least < world.size
 

@@ -1,17 +1,19 @@
 """The head's side: a real `Coordinator` and `TimeLimit`, wired as the daemon wires them."""
 
 import signal
+from dataclasses import replace
 
+from safelaunch_agent.head import ctl_requests
+from safelaunch_agent.head.coordinator import Coordinator
+from safelaunch_agent.head.terms import JobTerms
 from safelaunch_agent.model import events
 from safelaunch_agent.model import instructions as do
 from safelaunch_agent.model.ctl_messages import Verb
-from safelaunch_agent.model.job_history import AttemptBegan
 from safelaunch_agent.model.job_spec import SlurmJob
 from safelaunch_agent.model.messages import AgentKilled, NodeStatus
 from safelaunch_agent.model.phases import Phase
-from safelaunch_agent.protocol import ctl_requests
-from safelaunch_agent.protocol.coordinator import Coordinator
-from safelaunch_agent.protocol.job_state import JobTerms, RecoveryTerms
+from safelaunch_agent.model.signals import stops_job
+from safelaunch_agent.recovery.policy import Policy
 from safelaunch_agent.recovery.time_limit import TimeLimit
 from simulation import fencing_promises, hang_promises, promises, recovery_promises, slurm
 
@@ -20,7 +22,7 @@ WARN_BEFORE = 4.0
 
 class Store:
     def __init__(self, owner):
-        self.owner = owner  # the head, or under --recover a host
+        self.owner = owner
         self.is_open, self.stopped_at = True, None
 
     @property
@@ -62,7 +64,7 @@ class Allocation:
                 self.warned = True
                 world.note_fault("the_time_limit", host)
                 world.note_signal(signal.SIGUSR1)
-                host.handle(step.warning)
+                self._head.handle(step.warning)
             world.after(step.next_look, self._look)
 
     def settle(self, verdict):
@@ -84,23 +86,30 @@ class Head:
 
     def __init__(self, world, host):
         self.world, self.host = world, host
-        limits = {"max_restarts": world.restarts, "check": world.check}
-        limits["writes_report"] = world.ranks == 2
-        limits["replaces_head"] = world.has_etcd
-        limits["is_open"] = world.is_open
+        policy, agents = Policy(world.least, world.size, world.restarts, world.check), None
         if world.recovers:
             nodes = tuple(f"node{n + 1}" for n in range(world.size + world.spares))
-            no_requeue = world.random.choice(["", "", "it is forbidden"])
-            limits |= {"agents": len(nodes), "recovery": RecoveryTerms(nodes, "node1", no_requeue)}
+            no_requeue, agents = world.random.choice(["", "", "it is forbidden"]), len(nodes)
+            policy = replace(
+                policy, recovers=True, nodes=nodes, batch_host="node1", no_requeue=no_requeue
+            )
         self.allocation = (
             Allocation(self) if world.random.random() < 0.15 and not world.recovers else None
         )
         if self.allocation:
-            limits["may_requeue"] = self.allocation.job.max_requeues is not None
+            policy = replace(policy, settles_requeue=self.allocation.job.max_requeues is not None)
         self.history, self.places = [], {}
-        job = JobTerms(host.info, world.timeouts, "run", "node0:1", 2, **limits)
-        self.machine = Coordinator(job, host.clock())
-        self.store = Store(self)
+        terms = JobTerms(
+            *("head", "job", host.name, policy, world.timeouts, world.stop_signals),
+            *("run", "node0:1"),
+            beside=None if world.recovers else host.info.id,
+            agents=agents,
+            writes_report=world.ranks == 2,
+            replaces_head=world.has_etcd,
+            is_open=world.is_open,
+        )
+        self.machine = Coordinator(terms, host.clock())
+        self.store = Store(host)  # the latest of any node's
         self.store.is_open = False
         self.exited = self.tick_is_due = False
         self.verdict = self.concluded_at = None
@@ -121,6 +130,8 @@ class Head:
         if not self.running or self.host.defer(self.handle, event):
             return
         world, state = self.world, self.machine.state
+        if isinstance(event, events.Signalled):
+            self.host.has_seen_stop |= stops_job(event, world.stop_signals)
         self.tick_is_due &= not isinstance(event, events.Tick)
         world.log(self, "hears", event)
         if isinstance(event, AgentKilled):
@@ -136,11 +147,13 @@ class Head:
             self.perform(instruction)
         if isinstance(event, NodeStatus):
             world.slurm.hear_status(event)
+        if self.allocation:
+            self.allocation.limit.note_signals(state.signals.for_ranks, world.now)
         world.slurm.head_knows |= isinstance(event, events.Preempted)
         if was_running and state.phase is not Phase.RUNNING:
-            self.stopped_at[state.attempt] = world.now
-            hang_promises.attempt_ends(world, state.attempt, state.incidents.values())
-        if state.has_news and not self.tick_is_due:
+            self.stopped_at[state.attempt_number] = world.now
+            hang_promises.attempt_ends(world, state.attempt_number, state.incidents.all)
+        if self.machine.has_news and not self.tick_is_due:
             self.tick_is_due = True
             world.after(0.02, self.handle, events.Tick())
 
@@ -152,13 +165,13 @@ class Head:
             assert request.verb is not Verb.STOP, "a stop is refused"
             return
         if request.verb is Verb.RESTART:
-            self.restarted_by_ctl = self.machine.state.attempt
+            self.restarted_by_ctl = self.machine.state.attempt_number
         elif request.verb is Verb.STOP or request.signal in self.world.stop_signals:
             self.host.note_stop()
         else:
             self.world.note_signal(request.signal)
         if event := ctl_requests.event_for(request, self.host.name):
-            (self if isinstance(event, events.Fault) else self.host).handle(event)
+            self.handle(event)
 
     def perform(self, instruction):
         world, state = self.world, self.machine.state
@@ -168,36 +181,26 @@ class Head:
                 world.send(self.host, host, host.handle, directive)
             case do.Say():
                 self.notices.append(str(instruction))
-            case do.OpenStore():
-                promises.attempt_starts(world)
+            case do.LendPort():
+                (recovery_promises if world.recovers else promises).attempt_starts(world)
                 fencing_promises.attempt_starts(world)
                 slurm.attempt_starts(world)
-                self.store = Store(self)
-                self.checks |= {state.attempt} if state.checking else set()
-            case do.CloseStore():
-                promises.store_closes(world)
-                world.after(world.moment(), self.store.end)
-            case do.KillStore():
-                promises.store_is_killed(world)
-                world.after(world.moment(), self.store.end)
+                self.checks |= {state.attempt_number} if state.checking else set()
             case do.LookForCheckpoints():
                 world.after(
                     world.moment(), self.handle, events.CheckpointsSeen(world.checkpoints.newest)
                 )
             case do.AddToHistory(entry):
                 self.history.append(entry)
-                if isinstance(entry, AttemptBegan):
-                    recovery_promises.attempt_starts(world)
-                    fencing_promises.attempt_starts(world)
-                    slurm.attempt_starts(world)
-                    self.checks |= {state.attempt} if state.checking else set()
             case do.SettleRequeue(verdict):
                 self.allocation.settle(verdict)
             case do.WriteReport(verdict):
                 self.verdict, self.concluded_at = verdict, world.now
                 promises.head_concludes(world, verdict)
-                if state.job.writes_report:
+                if state.terms.writes_report:
                     world.after(0.1, self.handle, events.ReportWritten())
-            case do.Exit():
+            case do.Exit(verdict):
                 self.exited = True
+                if self.host.machine is None:
+                    self.host.verdict = verdict
                 world.head_is_gone()

@@ -1,15 +1,14 @@
 """One simulated machine: a real `Node`, with made-up ranks and a made-up guard."""
 
-from safelaunch_agent.model import events
+from safelaunch_agent.model import events, signals
 from safelaunch_agent.model import instructions as do
 from safelaunch_agent.model.incidents import Cause, Incident
 from safelaunch_agent.model.lease import GuardsLease
 from safelaunch_agent.model.messages import AgentKilled, Directive
 from safelaunch_agent.model.phases import Phase
 from safelaunch_agent.model.timeouts import IMPATIENT_SILENCE
+from safelaunch_agent.node.node import Node
 from safelaunch_agent.process.guard_process import LOOK_INTERVAL
-from safelaunch_agent.protocol import signals
-from safelaunch_agent.protocol.node import Node
 from simulation import fencing_promises, promises, slurm
 from simulation.head import Store
 from simulation.rank import Rank
@@ -22,9 +21,10 @@ class Host:
         self._asleep = born - world.random.random() * 1000  # no two clocks agree
         self._pauses, self._paused_at, self._deferred = 0, None, []
         head = "node0" if world.hosts else None
-        self.machine = Node(
-            info, head, world.timeouts, world.stop_signals, born - self._asleep, world.recovers
-        )
+        self.machine = None  # if the head runs alone here
+        if head or not world.recovers:
+            now = born - self._asleep
+            self.machine = Node(info, head, world.timeouts, world.stop_signals, now, world.recovers)
         self.ranks, self.placements = [], {}
         self.has_descendants = self.killed = False
         self.guard_was_heard = False
@@ -124,7 +124,9 @@ class Host:
             return
         if isinstance(event, events.Signalled):  # even after its verdict
             self.has_seen_stop |= signals.stops_job(event, self.world.stop_signals)
-        if not self.running:
+            if self.machine is None:
+                self.world.head.handle(event)
+        if not (self.running and self.machine):
             return
         self.world.log(self, "hears", event)
         if isinstance(event, Directive):
@@ -137,8 +139,6 @@ class Host:
         world, head = self.world, self.world.head
         match instruction:
             case do.SendStatus(status):
-                if self is head.host and head.allocation:
-                    head.allocation.limit.note_signals(status.signals, world.now)
                 world.send(self, head.host, head.handle, status)
             case do.OpenStore():
                 self.store = Store(self)
@@ -182,8 +182,8 @@ class Host:
                 world.slurm.note_agents_end(0)
                 if world.etcd:
                     world.etcd.node_concludes(self)
-                self._lose_store()
                 if self is not head.host:
+                    self._lose_store()
                     world.after(
                         world.slowest,
                         world.send,

@@ -15,7 +15,8 @@ def _let_ranks_fail(world, fails, lasting):
     """With the restarts that --recover has by default."""
     state = world.head.machine.state
     world.fails_from_outside, world.restarts = fails, 100
-    state.job = replace(state.job, max_restarts=world.restarts)
+    policy = replace(state.terms.policy, max_restarts=world.restarts)
+    state.terms = replace(state.terms, policy=policy)
     world.last_fault += lasting
 
 
@@ -56,16 +57,16 @@ def _end_a_pause(world):
     )
     (head.obey_ctl if isinstance(way, CtlRequest) else head.host.signal)(way)
     is_warning = isinstance(way, Signalled) and way.source is Source.TIME_LIMIT
-    must_requeue = is_warning and not state.job.recovery.no_requeue
+    must_requeue = is_warning and not state.terms.policy.no_requeue
 
     def check(attempt):
         if len(world.faults) == 2 and world.is_calm:
-            assert head.verdict or state.attempt > attempt, "a pause goes on"
+            assert head.verdict or state.attempt_number > attempt, "a pause goes on"
             requeues = bool(head.verdict and head.verdict.wants_requeue)
             assert requeues == must_requeue, "a pause and the time limit's warning do not agree"
 
     if signal.SIGUSR1 not in world.stop_signals or not is_warning:
-        world.after(TIME_TO_OBEY, check, state.attempt)
+        world.after(TIME_TO_OBEY, check, state.attempt_number)
 
 
 def flaky_storage(world, host):

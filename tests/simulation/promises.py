@@ -84,7 +84,7 @@ def time_limit_warns(world):
 
 def requeue_is_decided(world, verdict):
     head, job = world.head, world.head.allocation.job
-    ranks = world.ranks_of(head.machine.state.attempt)
+    ranks = world.ranks_of(head.machine.state.attempt_number)
     heeding = [rank for rank in ranks if rank.heeds_warning]
     has_paused = verdict.exit_code == EXIT_PAUSED
     if has_paused:
@@ -115,11 +115,11 @@ def head_concludes(world, verdict):
         assert not world.head.host.signalled_in_time, "a stop is ignored"
         return
     if verdict.root_cause.cause is Cause.CUT_SHORT:
-        ranks = world.ranks_of(world.head.machine.state.attempt)
+        ranks = world.ranks_of(world.head.machine.state.attempt_number)
         assert any(rank.lost_work for rank in ranks), "a cut is reported where nothing could run"
     was_stopped = any(host.signalled for host in world.hosts.values())
     assert was_stopped or verdict.root_cause.cause is not Cause.SIGNAL, "nobody asked for this stop"
-    hides_stop = world.head.machine.state.stop_signal and verdict.root_cause.cause in PLANNED
+    hides_stop = world.head.machine.state.signals.stop and verdict.root_cause.cause in PLANNED
     assert not hides_stop, "a stop is reported as a planned restart"
     assert not world.only_fault("a_ctl_restart"), "a restart that was asked for fails the job"
     assert not world.only_victim("a_node_joins"), "a node's joining fails the job"
@@ -175,7 +175,7 @@ def at_the_end(world):
 def _assert_requests_were_met(world):
     head, allocation = world.head, world.head.allocation
     if world.only_fault("a_ctl_restart") and head.restarted_by_ctl is not None:
-        assert head.machine.state.attempt > head.restarted_by_ctl, "a restart is left out"
+        assert head.machine.state.attempt_number > head.restarted_by_ctl, "a restart is left out"
         assert head.machine.state.restarts == 0, "a restart that was asked for is counted"
     for number, sent in world.signals.items() if world.only_fault(*SIGNAL_FAULTS) else ():
         for rank in world.all_ranks:

@@ -20,7 +20,7 @@ def attempt_starts(world):
     assert sorted(now.values()) == list(range(len(now))), "the node ranks have gaps"
     before, head.places = head.places, now
     for member in state.roster.placed:  # one that has become a spare may fill any gap
-        if member.relieved_after == state.attempt - 1:
+        if member.relieved_after == state.attempt_number - 1:
             before.pop(member.node.name, None)
     moved = [name for name, place in before.items() if now.get(name, place) != place < len(now)]
     cures = [each.cure for each in head.history if isinstance(each, AttemptEnded)]
@@ -52,5 +52,5 @@ def at_the_end(world):
             assert verdict.root_cause is None, "a node that the job can do without ends it"
         elif verdict.root_cause and not is_untestable:
             assert victim.name in bad, "a bad node goes unnamed"
-            may_requeue = not head.machine.state.job.recovery.no_requeue
+            may_requeue = not head.machine.state.terms.policy.no_requeue
             assert verdict.wants_requeue == may_requeue, "a job without a spare is not requeued"

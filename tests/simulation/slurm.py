@@ -25,7 +25,7 @@ class Slurm:
     def hear_status(self, status):
         """As the daemon does, the head asks about the first SIGTERM of each kind."""
         world, state = self._world, self._world.head.machine.state
-        occasion = state.attempt, state.stop_signal
+        occasion = state.attempt_number, state.signals.stop
         if status.stop_signal == signal.SIGTERM and occasion != self._asked_on:
             self._asked_on = occasion
             if self.preempted_at is not None:
@@ -36,7 +36,7 @@ class Slurm:
         world = self._world
         if self.step_ended_at is None:
             self.step_ended_at = world.now
-            self.job_had_started = world.head.machine.state.attempt >= 0
+            self.job_had_started = world.head.machine.state.attempt_number >= 0
             world.after(world.moment(), world.head.handle, events.StepEnded(exit_code))
 
     def note_agents_end(self, exit_code):
@@ -109,7 +109,7 @@ def _assert_step_is_missed(world, is_slurms_doing):
         took = head.concluded_at - slurm.step_ended_at
         assert took < TIME_TO_CONCLUDE, "the head waits for a step that has ended"
     if head.verdict.root_cause:
-        is_due = is_slurms_doing and not head.machine.state.job.recovery.no_requeue
+        is_due = is_slurms_doing and not head.machine.state.terms.policy.no_requeue
         assert head.verdict.wants_requeue == is_due, "a step's end and the requeue do not agree"
     if len(tasks(world)) > 1:  # else nothing tells the step's end from the node's
         assert not bad_nodes(head.history), "a step's end is blamed on a node"

@@ -67,7 +67,7 @@ class World:
         if self.trains:
             hang, only_warns = pick([HANG_TIMEOUT, math.inf]), self.random.random() < 0.25
             self.timeouts = replace(TIMEOUTS, hang=hang, only_warns=only_warns)
-        self.recovers = seed % 4 == 3 and self.size <= 8  # then node0 is a head with no ranks
+        self.recovers = seed % 4 == 3 and self.size <= 8  # then the head runs alone on node0
         if self.recovers and seed % 8 == 7:  # a rank's grace then outlasts the head's patience
             self.timeouts = replace(self.timeouts, shutdown=6)
         if seed % 8 == 6 and not self.trains:  # and here a lease
@@ -115,7 +115,7 @@ class World:
             seed % 2 and not self.recovers and "a_node_joins" not in self.planned_faults
         ):  # as in one step of SLURM's
             state = self.head.machine.state
-            state.job = replace(state.job, agents=len(self.hosts))
+            state.terms = replace(state.terms, agents=len(self.hosts))
 
     @property
     def time_awake(self):
@@ -157,7 +157,8 @@ class World:
     def add_host(self, delay):
         name = f"node{len(self.hosts)}"
         info = NodeInfo(name, "job", name, self.least, self.size, self.ranks, sort_key=name)
-        info = msgspec.structs.replace(info, store_port=2 * self.recovers)
+        may_host = self.recovers or not self.hosts
+        info = msgspec.structs.replace(info, store_port=2 * may_host)
         self.hosts[name] = host = Host(self, info, self.now + delay)
         self.after(delay, self.every_tick, host)
         return host

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from safelaunch_agent.daemon.announcer import Announcer
 from safelaunch_agent.daemon.requeueing import NotRequeued, Requeueing
 from safelaunch_agent.daemon.stop_signals import StopSignals
-from safelaunch_agent.model.events import NodeEvent, Preempted
+from safelaunch_agent.model.events import Preempted, Signalled
 from safelaunch_agent.model.incidents import PAUSE, Verdict
 from safelaunch_agent.model.job_history import Requeued
 from safelaunch_agent.model.job_spec import JobSpec
@@ -49,7 +49,7 @@ class AllocationWatch:
         return self._job.max_requeues is not None
 
     async def warn_in_time(
-        self, post: Callable[[NodeEvent], None], is_stopping: Callable[[], bool]
+        self, post: Callable[[Signalled], None], is_stopping: Callable[[], bool]
     ) -> None:
         while self._job.warn_before:
             # Also just before the warning, in case the limit has grown.

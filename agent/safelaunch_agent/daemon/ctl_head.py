@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 
 from safelaunch_agent.daemon import job_views
 from safelaunch_agent.daemon.allocation_watch import AllocationWatch
+from safelaunch_agent.head import ctl_requests
+from safelaunch_agent.head.coordinator import Coordinator
 from safelaunch_agent.model.ctl_messages import CtlQuery, CtlRequest, JobAnswer, NodeAnswer, Verb
 from safelaunch_agent.model.events import Fault, Signalled
 from safelaunch_agent.model.messages import Downward
 from safelaunch_agent.model.rank_messages import SAMPLE_SECONDS
-from safelaunch_agent.protocol import ctl_requests
-from safelaunch_agent.protocol.coordinator import Coordinator
 from safelaunch_agent.system.linux import HOST
 from safelaunch_agent.system.tasks import spawn, wait_at_most, with_pauses
 
@@ -68,7 +68,7 @@ class CtlOnHead:
             self._allocation.refresh_soon()
         if round_.awaited:
             await wait_at_most(
-                round_.complete, ANSWER_TIMEOUT + self._coordinator.state.pace.slack / 2
+                round_.complete, ANSWER_TIMEOUT + self._coordinator.state.roster.pace.slack / 2
             )
         self._rounds.pop(request.id, None)
         left = self._allocation.seconds_left if self._allocation else math.inf

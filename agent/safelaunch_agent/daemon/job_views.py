@@ -7,13 +7,13 @@ from msgspec.structs import replace
 
 from safelaunch_agent.diagnosis.hangs.stall_wording import describe_wait
 from safelaunch_agent.diagnosis.hangs.straggler import find_straggler
+from safelaunch_agent.head.coordinator import Coordinator
+from safelaunch_agent.head.member import Member
 from safelaunch_agent.model.ctl_messages import JobAnswer, NodeAnswer, NodeView
 from safelaunch_agent.model.phases import Phase
 from safelaunch_agent.model.stacks import Folding
 from safelaunch_agent.model.wording import numbered, some_of
 from safelaunch_agent.output.metrics import Figures
-from safelaunch_agent.protocol.coordinator import Coordinator
-from safelaunch_agent.protocol.roster import Member
 from safelaunch_agent.system import clock
 from safelaunch_agent.system.tasks import with_pauses
 
@@ -24,7 +24,7 @@ async def for_ctl(
     state, waits = coordinator.state, _who_waits_for_whom(coordinator)
     ranks = [rank for answer in answers.values() for rank in answer.ranks]
     members = sorted(
-        state.roster.nodes,
+        state.roster.members.values(),
         key=lambda each: each.placement.node_rank if each.placement else math.inf,
     )
     views = [
@@ -37,7 +37,7 @@ async def for_ctl(
     return JobAnswer(
         request_id,
         state.phase.value,
-        max(state.attempt, 0),
+        max(state.attempt_number, 0),
         time_left if time_left < math.inf else None,
         tuple(views),
         find_straggler(
@@ -50,7 +50,7 @@ async def for_ctl(
 
 def for_metrics(coordinator: Coordinator) -> Figures:
     state, roster, now = coordinator.state, coordinator.state.roster, clock.now()
-    nodes = coordinator.snapshots() if state.phase is Phase.RUNNING else []
+    nodes = state.attempt.snapshots() if state.attempt and state.phase is Phase.RUNNING else []
     waits = [
         now - node.on_heads_clock(each.wait_at)
         for node in nodes
@@ -59,13 +59,13 @@ def for_metrics(coordinator: Coordinator) -> Figures:
     ]
     return Figures(
         state.phase,
-        max(state.attempt, 0),
+        max(state.attempt_number, 0),
         state.restarts,
         len(roster.placed),
         len(roster.spares),
         sum(each.node.ranks for each in roster.placed),
         waits,
-        state.verdict.exit_code if state.verdict else None,
+        state.conclusion.verdict.exit_code if state.conclusion else None,
     )
 
 

@@ -1,4 +1,4 @@
-"""From an agent's start to its membership in a job, as the head or as another node."""
+"""From an agent's start to its part in a job: it finds the head, or becomes it."""
 
 import contextlib
 import socket
@@ -13,7 +13,7 @@ from safelaunch_agent.daemon.head import Head
 from safelaunch_agent.model.ctl_messages import CtlQuery, JobAnswer
 from safelaunch_agent.model.events import Fault, NodeEvent
 from safelaunch_agent.model.greeting import Secret
-from safelaunch_agent.model.job_spec import JobSpec
+from safelaunch_agent.model.job_spec import JobSpec, Rendezvous
 from safelaunch_agent.model.launch_error import LaunchError
 from safelaunch_agent.model.messages import Directive, NodeInfo, NodeStatus, TurnedAway
 from safelaunch_agent.model.notices import Sayer
@@ -21,7 +21,7 @@ from safelaunch_agent.model.phases import Stage
 from safelaunch_agent.net import ip
 from safelaunch_agent.net.backend import BackendAdapter
 from safelaunch_agent.net.encryption import HeadKeys, Keys
-from safelaunch_agent.net.head_search import HeadSearch, HeadThere, Mismatch
+from safelaunch_agent.net.head_search import HeadHere, HeadSearch, HeadThere, Mismatch
 from safelaunch_agent.net.node_socket import NodeSocket
 from safelaunch_agent.process import descriptors
 from safelaunch_agent.process.guard_messages import HeadAddress
@@ -33,13 +33,18 @@ HELD_BACKLOG = 1  # once it is full, a probe gets no answer, which is no refusal
 
 @dataclass(frozen=True)
 class Joined:
+    """A node's membership in a job."""
+
     info: NodeInfo
     to_head: NodeSocket
     head_id: str
     endpoint: tuple[str, int] | None
-    head: Head | None = None  # on the head; the next two are for any other node
-    head_name: str | None = None
+    store_listener: socket.socket | None  # if it may have to host the store
+    head_name: str | None = None  # None beside the head, as is the next
     head_address: HeadAddress | None = None
+
+
+MakeHead = Callable[[socket.socket | None, HeadKeys, str | None], Head]
 
 
 class Joining:
@@ -59,12 +64,8 @@ class Joining:
         self._hear_ctl = hear_ctl
         self._cleanup = cleanup
 
-    async def join(
-        self,
-        become_head: Callable[[NodeInfo, socket.socket | None, HeadKeys], Head],
-        store_port: int,
-    ) -> Joined:
-        """`store_port` is 0 unless any node may have to host the store."""
+    async def meet(self, make_head: MakeHead) -> tuple[Head | None, Joined | None]:
+        """The head, if this agent is to run it; and the node's membership, if it has a node."""
         spec, rendezvous = self._spec, self._spec.rendezvous
         sort_key, adapter = rendezvous.local_addr or HOST, None
         if rendezvous.backend:
@@ -80,8 +81,32 @@ class Joining:
         except Mismatch as mismatch:
             await self._explain(mismatch)
             raise
-        address = found.address if isinstance(found, HeadThere) else None
-        info = NodeInfo(
+        if spec.recovery or isinstance(found, HeadHere):  # it may hold a connection for each rank
+            descriptors.raise_limit(spec, rendezvous.min_nodes)
+        info = self._describe_node(rendezvous, sort_key)
+        if isinstance(found, HeadThere):
+            return None, await self._join(found, rendezvous.host, info, secret)
+
+        if found.listener:
+            self._cleanup.callback(found.listener.close)
+        keys = await channel_keys.for_head(spec, self._say)
+        head = make_head(found.listener, keys, None if rendezvous.head_runs_alone else info.id)
+        self._cleanup.callback(head.close)
+        if adapter:
+            spawn(adapter.follow(head.post))
+        if rendezvous.static and rendezvous.max_nodes > 1:
+            self._cleanup.callback(spawn(self._yield_to_rival(search, secret, info, head)).cancel)
+        if head.store_listener is None:
+            return head, None
+        info = replace(info, store_port=ip.port_of(head.store_listener))
+        endpoint = (rendezvous.host, ip.port_of(found.listener)) if found.listener else None
+        to_head = self._connect(None, None, self._post)
+        return head, Joined(info, to_head, head.id, endpoint, head.store_listener)
+
+    def _describe_node(self, rendezvous: Rendezvous, sort_key: str) -> NodeInfo:
+        spec = self._spec
+        known_to_slurm = spec.recovery or spec.per_task
+        return NodeInfo(
             self._node_id,
             rendezvous.job_id,
             HOST,
@@ -91,41 +116,34 @@ class Joining:
             spec.role,
             rendezvous.node_rank,
             sort_key,
-            head_address=address if address and not ip.is_loopback(address) else None,
             past_restarts=spec.past_restarts,
-            slurm_name=spec.per_task.own_node if spec.per_task else "",
+            slurm_name=known_to_slurm.own_node if known_to_slurm else "",
             past_ranks_last=max(rendezvous.past_ranks_end - time.monotonic(), 0.0),
         )
-        if address:
-            own = ip.address_towards(address)
-            own = None if own is None or ip.is_loopback(own) else own
-            info = replace(info, address=own, held_port=store_port or self._hold_port(own))
-        if spec.recovery and address:
-            info = replace(info, slurm_name=spec.recovery.own_node, store_port=store_port)
-            descriptors.raise_limit(spec, rendezvous.min_nodes)
 
-        if isinstance(found, HeadThere):
-            keys = await channel_keys.for_node(found.greeting, spec.secret, secret)
-            return Joined(
-                info,
-                self._connect(found, keys, self._post),
-                found.greeting.head_id,
-                (rendezvous.host, found.port),
-                head_name=rendezvous.host,
-                head_address=HeadAddress(found.control, info.id, (keys.heads_public, keys.own)),
-            )
-        descriptors.raise_limit(spec, rendezvous.min_nodes)
-        if found.listener:
-            self._cleanup.callback(found.listener.close)
-        head = become_head(info, found.listener, await channel_keys.for_head(spec, self._say))
-        self._cleanup.callback(head.close)
-        if adapter:
-            spawn(adapter.follow(head.post))
-        to_head = self._connect(None, None, self._post)
-        if rendezvous.static and rendezvous.max_nodes > 1:
-            self._cleanup.callback(spawn(self._yield_to_rival(search, secret, info, head)).cancel)
-        endpoint = (rendezvous.host, ip.port_of(found.listener)) if found.listener else None
-        return Joined(info, to_head, info.id, endpoint, head)
+    async def _join(self, head: HeadThere, name: str, info: NodeInfo, secret: Secret) -> Joined:
+        spec, own = self._spec, _unless_loopback(ip.address_towards(head.address))
+        # With no node beside the head, any may get node rank 0.
+        may_host = spec.rendezvous.head_runs_alone
+        listener = self._cleanup.enter_context(ip.listen(0)) if may_host else None
+        store_port = ip.port_of(listener) if listener else 0
+        info = replace(
+            info,
+            head_address=_unless_loopback(head.address),
+            address=own,
+            held_port=store_port or self._hold_port(own),
+            store_port=store_port,
+        )
+        keys = await channel_keys.for_node(head.greeting, spec.secret, secret)
+        return Joined(
+            info,
+            self._connect(head, keys, self._post),
+            head.greeting.head_id,
+            (name, head.port),
+            listener,
+            head_name=name,
+            head_address=HeadAddress(head.control, info.id, (keys.heads_public, keys.own)),
+        )
 
     def _hold_port(self, own_address: str | None) -> int:
         """For `death_probe`. Nothing is ever accepted there."""
@@ -149,7 +167,7 @@ class Joining:
         self, search: HeadSearch, secret: Secret, info: NodeInfo, head: Head
     ) -> None:
         """If the named head is another node rank 0, apply to it, so that both hear why not."""
-        if rival := await search.find_rival(info.id):
+        if rival := await search.find_rival(head.id):
 
             def pass_refusal_on(event: NodeEvent) -> None:
                 if isinstance(event, Directive) and event.verdict and event.verdict.root_cause:
@@ -160,3 +178,7 @@ class Joining:
                 keys = await channel_keys.for_node(rival.greeting, self._spec.secret, secret)
                 to_rival = self._connect(rival, keys, pass_refusal_on)
                 to_rival.send(NodeStatus(info))
+
+
+def _unless_loopback(address: str | None) -> str | None:
+    return None if address is None or ip.is_loopback(address) else address

@@ -6,7 +6,7 @@ import signal
 import time
 
 from safelaunch_agent.model.events import Signalled
-from safelaunch_agent.protocol.signals import SAME_SIGNAL_WITHIN
+from safelaunch_agent.model.signals import SAME_SIGNAL_WITHIN
 
 LAST_MOMENT = 2.0  # for what is nearly done
 

@@ -72,14 +72,14 @@ class Source(enum.Enum):
     DIRECT = "the agent's own process"
     GUARD = "the guard, which the ranks take for the launcher"
     LAUNCHER = "the safelaunch that started srun"
-    HEAD = "another node"
+    HEAD = "another node, or the head"
     TIME_LIMIT = "--warn-before"
     CTL_STOP = "safelaunch-ctl stop"
     CTL_SIGNAL = "safelaunch-ctl signal"
 
 
 class Signalled(Struct, frozen=True):
-    """`protocol/signals.py` decides whether it stops the job, or is for the ranks."""
+    """`signals.py` decides whether it stops the job, or is for the ranks."""
 
     number: int
     source: Source = Source.DIRECT
@@ -160,7 +160,6 @@ class Swept(Struct, frozen=True):
 
 RankEvent = RankSaid | SpeakerLeft | RankExited | RankSeen | WorkSeen | StacksTaken | LingerSeen
 StoreEvent = StoreSeen | StoreExited
-RecoveryEvent = NodesUnfit | CheckpointsSeen | StepEnded
 NodeEvent = (
     Tick | Directive | Signalled | HeadGone | Refused | Fault | Swept | RankEvent | StoreEvent
 )
@@ -174,6 +173,8 @@ CoordinatorEvent = (
     | RequeueSettled
     | ReportWritten
     | Fault
-    | StoreEvent
-    | RecoveryEvent
+    | Signalled
+    | NodesUnfit
+    | CheckpointsSeen
+    | StepEnded
 )

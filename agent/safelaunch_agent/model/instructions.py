@@ -37,6 +37,14 @@ class SettleRequeue(Struct, frozen=True):
     verdict: Verdict
 
 
+class LendPort(Struct, frozen=True):
+    """An attempt begins, and its store may be meant to have the named port."""
+
+
+class ReclaimPort(Struct, frozen=True):
+    """That store has closed, and the job gathers again."""
+
+
 class ReleasePorts(Struct, frozen=True):
     pass
 
@@ -141,7 +149,6 @@ RankInstruction = (
     SignalRank | NotifyRank | Release | OrderRank | Inspect | MeasureWork | TakeStacks | ShowHolders
 )
 StoreInstruction = OpenStore | CloseStore | KillStore
-RecoveryInstruction = CheckSpare | StoreInstruction
 NodeInstruction = (
     Say
     | Exit
@@ -149,18 +156,20 @@ NodeInstruction = (
     | StartRanks
     | Sweep
     | RenewLease
+    | CheckSpare
     | RankInstruction
-    | RecoveryInstruction
+    | StoreInstruction
 )
 CoordinatorInstruction = (
     Say
     | Exit
     | SendDirective
+    | LendPort
+    | ReclaimPort
     | ReleasePorts
     | SettleRequeue
     | WriteReport
     | Announce
     | AddToHistory
     | LookForCheckpoints
-    | StoreInstruction
 )

@@ -45,7 +45,7 @@ class Rendezvous:
     listener_fd: int | None = None  # the head's port, if a parent has already bound it
     backend: Backend | None = None
     agents: int | None = None  # how many were started, if no other can ever join
-    head_has_ranks: bool = True
+    head_runs_alone: bool = False  # in a process that has no node
     lost_head: tuple[str, int] | None = None  # if the nodes meet again without it
     past_ranks_end: float = 0.0  # of those under that head, by the monotonic clock
     host_is_slurms: bool = False  # so SLURM may know its address, if DNS does not
@@ -118,7 +118,7 @@ class StepCommand:
 
 @dataclass(frozen=True)
 class Recovery:
-    """`--recover`. The head is then the batch script's `safelaunch`, and has no ranks."""
+    """`--recover`. The head then runs alone, in the batch script's `safelaunch`."""
 
     nodes: tuple[str, ...]  # by SLURM's names, as are the next two
     own_node: str

@@ -1,4 +1,4 @@
-"""A node's side of `protocol/fencing.py`: how much longer its ranks may live.
+"""A node's side of `head/fencing.py`: how much longer its ranks may live.
 
 The head gives a node up some time after it last heard it. The agent knows when that was, but only
 by its own clock, which stands still while the agent is frozen. The guard's clock does not. Both

@@ -46,8 +46,8 @@ class NodeInfo(Struct, frozen=True):
     past_restarts: int = 0  # under a head that was lost
     slurm_name: Name = ""  # under --recover and --per-task
     address: Name | None = None  # its own end of the way to the head, unless that is loopback
-    held_port: int = 0  # open for as long as the agent lives; 0 on the head
-    store_port: int = 0  # under --recover, where any node may have to host the store
+    held_port: int = 0  # open for as long as the agent lives; 0 beside the head
+    store_port: int = 0  # 0 unless it may have to host the store
     past_ranks_last: float = 0.0  # seconds for which ranks may still run under a head that was lost
 
     @property
@@ -153,7 +153,7 @@ class NodeStatus(Struct, frozen=True, tag=True, omit_defaults=True):
     gpus: tuple[Gpu, ...] = ()  # likewise, after a failure
     left_in_shm: tuple[LeftFile, ...] = ()  # likewise
     leased: bool = False  # it has heard that a lease applies
-    hosts_store: bool = False  # under --recover, until it has closed
+    hosts_store: bool = False  # until it has closed
     unfit: Incident | None = None  # what has been found on a spare
 
 
@@ -187,7 +187,7 @@ class Directive(Struct, frozen=True, tag=True, omit_defaults=True):
     stack_request: StackRequest | None = None
     verdict: Verdict | None = None
     pace_for: int = 0  # the `nodes` of the job's `Pace`
-    leased: bool = False  # see `protocol/fencing.py`
+    leased: bool = False  # see `head/fencing.py`
     last_heard: float | None = None  # the `clock` of this node's latest status
     head: str = ""  # its name, which the greeting does not tell
 

@@ -1,4 +1,4 @@
-"""Where a job and a node stand. `protocol/transitions.py` says what may follow what."""
+"""Where a job and a node stand. `head/transitions.py` says what may follow what."""
 
 import enum
 

@@ -37,6 +37,11 @@ class Timeouts:
         return self.hang < float("inf")
 
     @property
+    def wakeable_exit(self) -> float:
+        """In place of `exit`, for a finished rank that a timer or the outside could still wake."""
+        return 10 * self.exit
+
+    @property
     def probe_after(self) -> float:
         """A shorter wait is not looked into, since a look costs every rank a tenth of a second."""
         return min(4.0, self.hang / 4, self.hang_warning / 2)

@@ -78,7 +78,7 @@ class HeadSearch:
         rendezvous = self._rendezvous
         if rendezvous.listener_fd is not None:
             return HeadHere(socket.socket(fileno=rendezvous.listener_fd))
-        if rendezvous.max_nodes == 1 and rendezvous.head_has_ranks:
+        if rendezvous.max_nodes == 1 and not rendezvous.head_runs_alone:
             return HeadHere(self._listen_or_fail() if rendezvous.static else None)
         if rendezvous.is_head and len(rendezvous.ports) > 1:
             return HeadHere(self._listen_or_fail())

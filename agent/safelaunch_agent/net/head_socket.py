@@ -22,7 +22,7 @@ from safelaunch_agent.model.notices import Sayer, warning
 from safelaunch_agent.model.wording import printable
 from safelaunch_agent.net import encryption, ip, newcomers
 from safelaunch_agent.net.channel import Channel, Reader, tcp_address
-from safelaunch_agent.net.node_socket import IN_PROCESS, OWN_ROUTE
+from safelaunch_agent.net.node_socket import IN_PROCESS
 from safelaunch_agent.system import clock
 
 MOST_PER_SECOND = 500  # from one connection; the rest are dropped unread
@@ -34,7 +34,6 @@ class HeadSocket:
     def __init__(
         self,
         keys: encryption.HeadKeys,
-        own_id: str,
         members: Container[str],
         trusts: Callable[[str], bool],
         deliver: Callable[[Upward | HungUp], None],
@@ -45,7 +44,6 @@ class HeadSocket:
         self._say = say
         self._on_join = on_join
         self._deliver = deliver
-        self._own_id = own_id
         self._members = members
         self._trusts = trusts
         self._channel: Channel[Upward] = Channel(zmq.ROUTER, Upward, self._receive, MOST_PER_SECOND)
@@ -87,8 +85,6 @@ class HeadSocket:
             self._complain(printable(f"{message.host} was turned away: {message.why}"))
             return
         node_id = message.node.id if isinstance(message, NodeStatus) else message.node_id
-        if node_id == self._own_id and frame.bytes != OWN_ROUTE:
-            return
         if isinstance(message, AgentKilled):
             self._deliver(message)
         elif self._routes.get(node_id) != frame.bytes:
@@ -106,7 +102,7 @@ class HeadSocket:
             return
         if is_new:
             self._on_join(node)
-        with contextlib.suppress(zmq.ZMQError):  # the head's own node has no descriptor
+        with contextlib.suppress(zmq.ZMQError):  # the node beside the head has no descriptor
             self._connections[frame.get(zmq.SRCFD)] = node.id
 
     def _is_of_job(self, descriptor: int) -> bool:

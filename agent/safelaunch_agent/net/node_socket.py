@@ -1,7 +1,6 @@
 """A node's connection to the head."""
 
 import asyncio
-import secrets
 from collections.abc import Callable
 
 import zmq
@@ -14,7 +13,6 @@ from safelaunch_agent.net.channel import Channel, tcp_address
 from safelaunch_agent.system.tasks import spawn
 
 IN_PROCESS = "inproc://head"
-OWN_ROUTE = secrets.token_hex(16).encode()  # of the head's own node, whose id is no secret
 HANDSHAKE_FAILED = (
     zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
     | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
@@ -34,7 +32,7 @@ class NodeSocket:
         post: Callable[[NodeEvent], None],
         ask: Callable[[CtlQuery | JobAnswer], None] = lambda _: None,
     ) -> None:
-        """`head` is None on the head itself."""
+        """`head` is None beside the head."""
         self._head = head
         self._post = post
         self._ask = ask
@@ -49,8 +47,6 @@ class NodeSocket:
             socket.tcp_maxrt, socket.connect_timeout = UNACKNOWLEDGED_MS, CONNECT_MS
             trouble = zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED | HANDSHAKE_FAILED
             self._channel.watch(trouble, self._on_trouble)
-        else:
-            socket.routing_id = OWN_ROUTE
         socket.connect(tcp_address(*head) if head else IN_PROCESS)
 
     def send(self, message: Upward) -> None:

@@ -1,4 +1,4 @@
-"""The head's handle on the store's process: a new one for each attempt."""
+"""A node's handle on the store's process: a new one for each attempt."""
 
 import asyncio
 import os

@@ -1,5 +1,5 @@
 """What follows an attempt or a job: a restart, a swap, a requeue, or the end.
 
-Under `--recover`, `evidence.py` sums a failed attempt up, `blame.py` finds whose fault it is, and
-`cures.py` picks the cheapest cure. No I/O. It imports only `model`.
+`next_step.py` decides that for every job. Under `--recover` it asks `blame.py` whose fault a
+failure is, and `cures.py` for the cheapest cure. No I/O. It imports only `model`.
 """

@@ -8,6 +8,7 @@ Errors from outside are counted apart from the others: they say nothing about th
 about the node that happens to meet them. A job that gets on is never stopped.
 """
 
+import dataclasses
 import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -15,9 +16,7 @@ from itertools import takewhile
 
 from msgspec.structs import replace
 
-from safelaunch_agent.model.incidents import EXIT_BAD_NODE, EXIT_DO_NOT_RESTART
 from safelaunch_agent.model.job_history import Failure, Sign
-from safelaunch_agent.model.wording import duration, some_of
 
 SAME_ERRORS = 3
 ANY_ERRORS = 5  # with no progress between: ranks that race to fail may each do so in their own way
@@ -36,24 +35,53 @@ class Blame(enum.Enum):
     OUTAGE = "something outside the job, which has not come back"
 
 
+class Ground(enum.Enum):
+    """The evidence for a finding. `cure_wording.py` has the words for each."""
+
+    NONE = enum.auto()
+    OUT_OF_SERVICE = enum.auto()
+    OUT_OF_REACH = enum.auto()  # all nodes at once
+    HARDWARE = enum.auto()
+    SCRIPT_SAYS_STOP = enum.auto()
+    ACCUSED = enum.auto()  # by the script's exit code
+    ACCUSED_TOO = enum.auto()
+    MOST_ACCUSED = enum.auto()
+    SOME_FAIL_EARLY = enum.auto()  # before the script runs
+    ALL_FAIL_EARLY = enum.auto()
+    FAILS_AGAIN = enum.auto()
+    FAILS_AGAIN_STUCK = enum.auto()  # with no progress between
+    STAYS_WITH_NODE = enum.auto()
+    SAME_ERROR = enum.auto()
+    MANY_ERRORS = enum.auto()
+    FROM_OUTSIDE = enum.auto()
+    LONG_OUTAGE = enum.auto()
+
+
 @dataclass(frozen=True)
 class Finding:
     blame: Blame
-    evidence: str  # it completes "since ..."
+    ground: Ground
     nodes: tuple[str, ...] = ()  # the guilty; for the code, those that this clears
-    lacks_progress: bool = False  # it would be wrong if the job got on unseen
+    count: int = 0  # of the failures that it rests on
+    seen_on: tuple[str, ...] = ()  # the nodes that have failed, if none is blamed
+    lasted: float = 0.0  # an outage's seconds
     outages: int = 0  # attempts that errors from outside have ended since the last progress
+
+    @property
+    def lacks_progress(self) -> bool:
+        """It would be wrong if the job got on unseen."""
+        return self.ground in (Ground.SAME_ERROR, Ground.MANY_ERRORS, Ground.LONG_OUTAGE)
 
 
 def judge(failures: Sequence[Failure]) -> Finding:
     """Of the last one."""
     last = failures[-1]
-    nodes, names = tuple(last.nodes), some_of(last.nodes)
+    nodes = tuple(last.nodes)
     if last.sign is Sign.SCRIPT_SAYS_STOP:
-        return Finding(Blame.CODE, f"the script has exited with code {EXIT_DO_NOT_RESTART}")
+        return Finding(Blame.CODE, Ground.SCRIPT_SAYS_STOP)
     singled_out = len(nodes) == 1 or 0 < 2 * len(nodes) <= last.size
     if last.sign is Sign.HARDWARE and singled_out:
-        return Finding(Blame.NODE, f"the fault lies with {names}", nodes)
+        return Finding(Blame.NODE, Ground.HARDWARE, nodes)
     stuck = _since_last_progress(failures)
     if last.sign is Sign.OUTSIDE:
         return _judge_outage(_from_outside(failures), stuck)
@@ -63,12 +91,12 @@ def judge(failures: Sequence[Failure]) -> Finding:
         return found
     if last.sign is Sign.FAILED_CHECK:
         if singled_out:
-            return Finding(Blame.NODE, f"only {names} failed before the script ran", nodes)
-        return Finding(Blame.CODE, "it fails before the script runs, and singles out no node")
+            return Finding(Blame.NODE, Ground.SOME_FAIL_EARLY, nodes)
+        return Finding(Blame.CODE, Ground.ALL_FAIL_EARLY)
     if last.sign is Sign.SCRIPT_BLAMES_NODE:
         return _weigh_accusation(stuck, singled_out)
     found = _fails_again(failures, stuck, Blame.SUSPECT)
-    return found or Finding(Blame.NOBODY, f"nothing points at {names or 'a node'}")
+    return found or Finding(Blame.NOBODY, Ground.NONE, seen_on=nodes)
 
 
 def is_on_trial(failures: Sequence[Failure], places: Mapping[str, int]) -> bool:
@@ -89,12 +117,9 @@ def _judge_outage(failures: Sequence[Failure], all_stuck: Sequence[Failure]) -> 
         return _bad_node(node, places)
     lasted = sum(each.elapsed for each in all_stuck[all_stuck.index(stuck[0]) + 1 :])
     if lasted >= LONGEST_OUTAGE and len(stuck) >= SAME_ERRORS:  # one timeout may take that long
-        attempts = f"{len(stuck)} attempts in {duration(lasted)}"
-        evidence = f"errors from outside have ended {attempts}, with no progress between"
-        return Finding(Blame.OUTAGE, evidence, lacks_progress=True)
-    found = _fails_again(failures, stuck, Blame.HUNCH)
-    found = found or Finding(Blame.NOBODY, "the error came from outside")
-    return Finding(found.blame, found.evidence, found.nodes, outages=len(stuck))
+        return Finding(Blame.OUTAGE, Ground.LONG_OUTAGE, count=len(stuck), lasted=lasted)
+    found = _fails_again(failures, stuck, Blame.HUNCH) or Finding(Blame.NOBODY, Ground.FROM_OUTSIDE)
+    return dataclasses.replace(found, outages=len(stuck))
 
 
 def _from_outside(failures: Sequence[Failure]) -> Sequence[Failure]:
@@ -108,12 +133,11 @@ def _own(failures: Sequence[Failure]) -> Sequence[Failure]:
 def _weigh_accusation(stuck: Sequence[Failure], singled_out: bool) -> Finding:
     """A script that blames node after node would use up all spares and requeues."""
     nodes = tuple(stuck[-1].nodes)
-    said = f"the script has exited with code {EXIT_BAD_NODE} on"
     if not singled_out:
-        return Finding(Blame.NOBODY, f"{said} most nodes, and they cannot all be bad")
+        return Finding(Blame.NOBODY, Ground.MOST_ACCUSED)
     if len(stuck) > 1 and stuck[-2].sign is Sign.SCRIPT_BLAMES_NODE:
-        return Finding(Blame.SUSPECT, f"{said} {some_of(nodes)} too, with no progress", nodes)
-    return Finding(Blame.NODE, f"{said} {some_of(nodes)}", nodes)
+        return Finding(Blame.SUSPECT, Ground.ACCUSED_TOO, nodes)
+    return Finding(Blame.NODE, Ground.ACCUSED, nodes)
 
 
 def _since_last_progress(failures: Sequence[Failure]) -> Sequence[Failure]:
@@ -123,11 +147,9 @@ def _since_last_progress(failures: Sequence[Failure]) -> Sequence[Failure]:
 
 def _crash_loop(stuck: Sequence[Failure], same: Sequence[Failure]) -> Finding | None:
     if (count := min(len(stuck), len(same))) >= SAME_ERRORS:
-        evidence = f"the same error has come {count} times, with no progress between"
-        return Finding(Blame.CODE, evidence, _nodes_of(stuck[-count:]), lacks_progress=True)
+        return Finding(Blame.CODE, Ground.SAME_ERROR, _nodes_of(stuck[-count:]), count)
     if len(stuck) >= ANY_ERRORS:
-        evidence = f"{len(stuck)} attempts have failed, with no progress between"
-        return Finding(Blame.CODE, evidence, _nodes_of(stuck), lacks_progress=True)
+        return Finding(Blame.CODE, Ground.MANY_ERRORS, _nodes_of(stuck), len(stuck))
     return None
 
 
@@ -143,20 +165,19 @@ def _stays_with_node(failures: Sequence[Failure], stuck: Sequence[Failure]) -> F
 
 
 def _bad_node(node: str, places: Sequence[int]) -> Finding:
-    evidence = f"{node} alone has failed {len(places)} times, whichever ranks it had"
-    return Finding(Blame.NODE, evidence, (node,))
+    return Finding(Blame.NODE, Ground.STAYS_WITH_NODE, (node,), len(places))
 
 
 def _fails_again(
     failures: Sequence[Failure], stuck: Sequence[Failure], if_stuck: Blame
 ) -> Finding | None:
-    for window, needed, blame, how in (
-        (stuck, 2, if_stuck, ", with no progress between"),
-        (failures, ON_ONE_NODE, Blame.HUNCH, ""),
+    for window, needed, blame, ground in (
+        (stuck, 2, if_stuck, Ground.FAILS_AGAIN_STUCK),
+        (failures, ON_ONE_NODE, Blame.HUNCH, Ground.FAILS_AGAIN),
     ):
         node, places = _record_of_last_node(window)
         if node and len(places) >= needed and len(set(places)) == 1:
-            return Finding(blame, f"{node} alone has failed {len(places)} times{how}", (node,))
+            return Finding(blame, ground, (node,), len(places))
     return None
 
 

@@ -9,13 +9,21 @@ FIRST_PAUSE, LONGEST_PAUSE = 4.0, 120.0
 
 
 class Cure(enum.Enum):
+    START_SCRIPT = "the nodes have passed their check"
+    CHECK_AGAIN = "the check was cut short, or has new nodes to see"
+    DROP_NODE = "go on without the node that has failed its check"
+    REGROUP = "go on with whichever nodes are there"
     RESTART = "restart in place"
     EXCHANGE = "give the suspect another node's ranks, to see where the error goes"
     TRY_SPARE = "give the suspect's ranks to a spare, and keep it as a spare"
     SWAP = "put a spare in the node's place"
     SHRINK = "go on with fewer nodes"
     REQUEUE = "ask SLURM for other nodes"
-    STOP = "give up"
+    STOP = "the job is over, well or not"
+
+    @property
+    def goes_on(self) -> bool:
+        return self not in (Cure.REQUEUE, Cure.STOP)
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,10 @@ class Progress:
     def is_blind(self) -> bool:
         return self._furthest_step is None and not self._sees_checkpoints
 
+    def start_over(self) -> None:
+        """A failure has been judged."""
+        self.since_last_failure = False
+
     def note(self, step: int | None, saved: bool, trained: float, succeeded: bool = False) -> None:
         """Of an attempt that has ended. `step` is from `safelaunch.heartbeat()`."""
         further = step is not None and (self._furthest_step is None or step > self._furthest_step)

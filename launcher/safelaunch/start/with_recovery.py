@@ -109,5 +109,5 @@ def _rendezvous(options: Options, size: Size, nodes: int, name: str) -> Rendezvo
         run_id=options.rdzv_id or name,
         is_head=True,
         agents=nodes,
-        head_has_ranks=False,
+        head_runs_alone=True,
     )

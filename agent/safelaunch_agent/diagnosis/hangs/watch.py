@@ -54,9 +54,11 @@ class HangWatch:
     def _silent_after(self) -> float:
         return SILENT_AFTER + 2 * self.pace.slack
 
-    def review(self, nodes: Sequence[NodeSnapshot], now: float) -> Say | Incident | None:
-        """An incident ends the attempt."""
-        timeouts = self._timeouts
+    def review(
+        self, nodes: Sequence[NodeSnapshot], now: float, pace: Pace | None = None
+    ) -> Say | Incident | None:
+        """An incident ends the attempt. `pace` is for a job that has grown."""
+        timeouts, self.pace = self._timeouts, pace or self.pace
         now -= self.pace.evidence_lag  # whatever had changed by then has been told
         # A review goes through every rank, so a large job has fewer.
         self._next_review = now + timeouts.beat_interval / 2.5 + self.pace.slack

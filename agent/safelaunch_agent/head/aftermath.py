@@ -1,0 +1,223 @@
+"""Tells `recovery` how an attempt has ended, and carries out the step that it names."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from safelaunch_agent.diagnosis.failures import gpu_health, post_mortem
+from safelaunch_agent.head.exclusions import Exclusions
+from safelaunch_agent.head.fencing import Fencing
+from safelaunch_agent.head.job_attempt import JobAttempt
+from safelaunch_agent.head.job_state import JobState
+from safelaunch_agent.head.member import Member
+from safelaunch_agent.head.membership import Membership
+from safelaunch_agent.model.incidents import EXIT_BAD_NODE, PLANNED, Cause, Incident, Verdict
+from safelaunch_agent.model.notices import Say
+from safelaunch_agent.model.phases import Stage
+from safelaunch_agent.model.stacks import describe_stacks
+from safelaunch_agent.recovery import cure_wording, next_step
+from safelaunch_agent.recovery.attempt_log import AttemptLog
+from safelaunch_agent.recovery.cure_wording import Moves
+from safelaunch_agent.recovery.cures import Cure
+from safelaunch_agent.recovery.evidence import NodeRecord
+from safelaunch_agent.recovery.next_step import EndedAttempt, Lack, NextStep, TrackRecord
+from safelaunch_agent.recovery.pause import Pause
+
+STACKS_SHOWN = 6
+
+
+class Aftermath:
+    def __init__(
+        self, state: JobState, membership: Membership, exclusions: Exclusions, fencing: Fencing
+    ) -> None:
+        self._state = state
+        self._roster = state.roster
+        self._membership = membership
+        self._exclusions = exclusions
+        self._fencing = fencing
+        self.log = AttemptLog(state.terms.policy, state.order, state.now)
+        self._pause = Pause(may_requeue=not state.terms.policy.no_requeue)
+
+    # Before an attempt
+
+    @property
+    def is_paused(self) -> bool:
+        return self._pause.is_on(self._state.now) and not self._state.conclusion
+
+    @property
+    def put_off(self) -> Incident | None:
+        """The last failure, if its retry is left to the next allocation."""
+        return self._pause.left_to_next_allocation(self._state.now)
+
+    def hear_signals(self) -> None:
+        if self._pause.is_ended_by(self._state.signals.for_ranks, self._state.now):
+            self.end_pause("since a signal has come")
+
+    def end_pause(self, why: str) -> None:
+        self._pause.end()
+        self._state.say(f"the next attempt starts now, {why}")
+
+    def after_gathering(self, cause: Incident) -> NextStep:
+        """Too few nodes have come or stayed, or too little time is left."""
+        state, policy, lack = self._state, self._state.terms.policy, None
+        if next_step.seeks_cure(policy, state.incidents.all, has_run=state.attempt_number > 0):
+            if cause is self.put_off:
+                lack = Lack.TIME
+                self._exclusions.record()
+            else:
+                cause, lack = self._exclusions.explain_shortage(cause)
+        step = next_step.without_attempt(policy, cause, lack)
+        return _explained(step, cure_wording.describe_end(step, policy))
+
+    def begin_attempt(self) -> None:
+        places = ((each.node.name, each.place or 0) for each in self._roster.placed)
+        self.log.begin(places, self._state.checking, self._state.now)
+
+    # When it fails
+
+    def lets_others_fail(self) -> bool:
+        """A node that is about to be blamed may only be the first to reach what all reach."""
+        state = self._state
+        accuses_itself = any(each.exit_code == EXIT_BAD_NODE for each in state.incidents.all)
+        is_at_stake = self.log.is_trial or (accuses_itself and state.terms.policy.recovers)
+        if not is_at_stake or state.signals.stop or state.restart_is_planned:
+            return False
+        waited = self.log.time_since_first_failure(state.now)
+        running = (
+            not each.incidents and each.stage < Stage.REAPED for each in self._roster.statuses
+        )
+        return waited < min(state.terms.timeouts.heartbeat / 2, 30.0) and any(running)
+
+    # After it
+
+    def after_attempt(self, attempt: JobAttempt) -> NextStep:
+        state, policy = self._state, self._state.terms.policy
+        cause = self._settle_root_cause(attempt)
+        for member in self._roster.placed if attempt.checking and not cause else ():
+            member.pass_check()
+        culprit = self._find_dispensable(cause) if attempt.checking and cause else None
+        records = list(map(_record_of, attempt.nodes)) if policy.recovers else []
+        ended = EndedAttempt(
+            cause,
+            state.incidents.all,
+            attempt.checking,
+            state.restarts,
+            stop_requested=state.signals.stop is not None,
+            all_checked=self._roster.all_checked(),
+            can_replace_nodes=state.can_replace_nodes,
+            short_for_good=state.is_short_for_good,
+            can_lose_culprit=culprit is not None,
+            veto=self._fencing.veto,
+            cut=attempt.cut,
+            record=self._sum_up(attempt, cause, records) if policy.recovers else None,
+        )
+        step = next_step.decide(policy, ended)
+
+        if culprit and step.cure is Cure.DROP_NODE:
+            self._membership.expel(culprit, Verdict(cause))
+        self._exclusions.follow(step, records, attempt.nodes)
+        notice = cure_wording.describe(
+            step, policy, state.restarts, self._move(step, attempt.nodes)
+        )
+        self._tell(step, cause, notice)
+        self._exclusions.record()
+        self.log.end(step, cause, notice.text if cause else "", state.now)
+        if step.cure.goes_on:
+            self._prepare_restart(step)
+            return step
+        return _explained(step, notice.text, *self.log.doubts_about(step))
+
+    def _settle_root_cause(self, attempt: JobAttempt) -> Incident | None:
+        """As it is to be reported, now that every rank has ended."""
+        state, nodes = self._state, attempt.snapshots()
+        if cause := state.incidents.root_cause:
+            known, has_restarts = state.incidents.all, state.terms.policy.max_restarts > 0
+            cause = post_mortem.explain(
+                cause, known, nodes, state.now, has_restarts, attempt.stop, attempt.checking
+            )
+        state.history.close(cause or attempt.cut, nodes)
+        stacks = state.history.attempts[-1].stacks
+        if cause and cause.cause is Cause.HANG and stacks:
+            state.order(Say(f"the ranks' last stacks:\n{describe_stacks(stacks, STACKS_SHOWN)}"))
+        return cause
+
+    def _find_dispensable(self, cause: Incident) -> Member | None:
+        """The node on which the incident lies, if the job can do without it."""
+        terms, incidents, first = self._state.terms, self._state.incidents, None
+        if cause.rank is None:
+            first = incidents.root_cause
+        reporters = incidents.sources_of(first) if first and first.rank is None else set()
+        for member in self._roster.placed if self._roster.size > terms.policy.min_nodes else ():
+            owns_rank = cause.rank is not None and cause.rank in member.snapshot().ranks
+            if (owns_rank or member.node.id in reporters) and member.node.id != terms.beside:
+                return member
+        return None
+
+    def _sum_up(
+        self, attempt: JobAttempt, cause: Incident | None, records: Sequence[NodeRecord]
+    ) -> TrackRecord:
+        exclusions, snapshots = self._exclusions, attempt.snapshots()
+        exclusions.review()
+        ends = (end for node in snapshots for end in node.status.ends)
+        return TrackRecord(
+            self.log.sum_up(cause, snapshots, records, attempt.checking, self._state.now),
+            size=len(attempt.nodes),
+            fit_nodes=exclusions.fit_nodes(),
+            losses=exclusions.losses_among(attempt.nodes),
+            common_loss=exclusions.find_common_loss(),
+            has_run=attempt.number > 0 or any(end.returncode is not None for end in ends),
+        )
+
+    def _move(self, step: NextStep, nodes: Sequence[Member]) -> Moves:
+        """The roster itself puts spares into the gaps."""
+        roster, partner = self._roster, ""
+        if step.finding is None:
+            return Moves()
+        suspect = next((each for each in nodes if each.node.name in step.finding.nodes), None)
+        if suspect and step.cure is Cure.TRY_SPARE:
+            roster.relieve(suspect)
+        if suspect and step.cure is Cure.EXCHANGE:
+            partner = roster.exchange(suspect).node.name
+        newcomers = [each.node.name for each in roster.choose() if not each.placement]
+        return Moves(newcomers, partner, roster.size)
+
+    def _tell(self, step: NextStep, cause: Incident | None, notice: Say) -> None:
+        state = self._state
+        if step.finding and (cause := step.cause):
+            if step.cure.goes_on:
+                state.say(f"attempt {self.log.number} failed: {cause.in_full()}")
+            state.announce("failure", f"{cause}; {notice.text}", cause)
+            if step.cure in (Cure.SWAP, Cure.SHRINK):
+                state.announce("swap", notice.text, cause, step.finding.nodes)
+        elif cause:
+            if cause.cause not in (*PLANNED, Cause.SIGNAL):
+                state.announce("failure", str(cause), cause)
+            if step.cure.goes_on and cause.cause in (Cause.NODE_LOST, Cause.NODE_LEFT):
+                state.announce("swap", notice.text, cause, [cause.host])
+        if step.cure.goes_on:
+            state.say(notice)
+
+    def _prepare_restart(self, step: NextStep) -> None:
+        if step.cause and step.cause.cause is Cause.NODE_LOST:
+            self._roster.note_loss(step.cause)  # with its advice, should no other node come
+        if step.cause and step.pause:
+            self._pause.begin(self._state.now + step.pause, step.cause)
+
+
+def _explained(step: NextStep, *details: str) -> NextStep:
+    """The root cause of a job that ends says why nothing follows."""
+    cause = step.cause
+    for detail in filter(None, details):
+        cause = cause and cause.adding(detail)
+    return replace(step, cause=cause)
+
+
+def _record_of(member: Member) -> NodeRecord:
+    snapshot = member.snapshot()
+    answered = [gpu for gpu in snapshot.status.gpus if not gpu.silent]  # a slow driver is no proof
+    return NodeRecord(
+        member.node.name,
+        member.place or 0,
+        snapshot.ranks,
+        snapshot.status.incidents,
+        gpu_health.describe_breakdown(answered),
+    )

@@ -1,0 +1,83 @@
+"""Sums the job's state up in one directive, and repeats it to every node."""
+
+import signal
+
+from msgspec.structs import replace
+
+from safelaunch_agent.diagnosis.ranks import demands
+from safelaunch_agent.head.fencing import Fencing
+from safelaunch_agent.head.job_attempt import JobAttempt
+from safelaunch_agent.head.job_state import JobState
+from safelaunch_agent.model.instructions import SendDirective
+from safelaunch_agent.model.job_spec import Check
+from safelaunch_agent.model.messages import Directive
+from safelaunch_agent.model.phases import Phase
+
+
+class Directives:
+    def __init__(self, state: JobState, fencing: Fencing) -> None:
+        self._state = state
+        self._fencing = fencing
+        self._directive = Directive(state.phase)
+        self._sent: Directive | None = None
+        self._sent_at = state.now
+        self._serial = 0
+
+    def compose(self) -> None:
+        state, signals = self._state, self._state.signals
+        stop_signal = signals.stop or (signal.SIGTERM if state.restart_is_planned else None)
+        directive = Directive(
+            state.phase,
+            stop_signal=stop_signal,
+            preemption_grace=signals.preemption_grace,
+            kill_now=signals.kill_now or self._fencing.has_rival,
+            signals=signals.for_ranks,
+            verdict=state.published_verdict,
+            pace_for=state.roster.pace.nodes,
+            leased=self._fencing.leased,
+            head=state.terms.host,
+        )
+        self._directive = self._for_ranks(directive, state.attempt) if state.attempt else directive
+
+    def _for_ranks(self, directive: Directive, attempt: JobAttempt) -> Directive:
+        state, policy, statuses = self._state, self._state.terms.policy, self._state.roster.statuses
+        all_started = len(statuses) == len(state.roster.placed)
+        warned = signal.SIGUSR1 in directive.signals or any(each.warned for each in statuses)
+        wants_stop = warned or directive.stop_signal is not None
+        if wants_stop and all_started and state.phase is not Phase.GATHERING:
+            attempt.agree_on_stop(statuses)
+        may_pause = policy.settles_requeue and warned
+        finishing = any(each.finishing for each in statuses)
+        # They are for finished ranks, and each change in them is a message to every node.
+        wanted = (demand for each in statuses for demand in each.demands) if finishing else ()
+        return replace(
+            directive,
+            attempt=attempt.number,
+            script_follows=may_pause or (attempt.checking and policy.check is Check.FIRST),
+            barrier=min((each.barrier for each in statuses), default=0) if all_started else 0,
+            cleared=min(each.cleared for each in statuses) if all_started and finishing else 0,
+            finishing=finishing,
+            demands=demands.merge(wanted),
+            overdue=attempt.exit_clock.overdue,
+            dismissals=attempt.exit_clock.dismissals,
+            cut=attempt.cut,
+            wants_stop=wants_stop,
+            stop_call=attempt.stop_call,
+            probing=state.phase is Phase.RUNNING and attempt.hang_watch.probing,
+            stack_request=attempt.hang_watch.stack_request,
+        )
+
+    def broadcast(self) -> None:
+        state, directive = self._state, self._directive
+        if directive == self._sent and state.now - self._sent_at < state.roster.pace.interval:
+            return
+        self._serial += directive != self._sent
+        self._sent, self._sent_at = directive, state.now
+        for node_id, member in state.roster.members.items():
+            heard = member.status.clock
+            addressed = replace(
+                directive, serial=self._serial, placement=member.placement, last_heard=heard
+            )
+            if node_id == state.terms.beside and not state.terms.replaces_head:
+                addressed = replace(addressed, leased=False)  # only another head could give it up
+            state.order(SendDirective(node_id, addressed))
