@@ -157,5 +157,7 @@ def test_the_post_mortem_of_a_large_job_knows_who_waited(large):
     train(job, 20, step_at=lambda _: 1, late=2)
     job.nodes[1].exit(-signal.SIGABRT)
     job.wait(30)
-    waits = [bool(each.status.still_ranks[0].waits) for each in job.machine.state.attempt.snapshots()]
+    waits = [
+        bool(each.status.still_ranks[0].waits) for each in job.machine.state.attempt.snapshots()
+    ]
     assert waits == [True, True, False, True]

@@ -14,6 +14,7 @@ from safelaunch_agent.probes import checkpoints
         ("runs/3/checkpoint-500/model.safetensors", True),
         ("out/iter_0010/__0_0.distcp", True),
         ("trainer_state.json", True),
+        ("checkpoints/model.json", True),
         ("checkpoints/config.yaml", False),
         ("steps.log", False),
         ("slurm-1.out", False),
@@ -23,6 +24,7 @@ from safelaunch_agent.probes import checkpoints
     ],
 )
 def test_a_checkpoint_is_told_from_a_log(tmp_path, path, counts):
+    tmp_path /= "run"  # its own name has the test's in it
     file = tmp_path / path
     file.parent.mkdir(parents=True, exist_ok=True)
     file.touch()

@@ -57,6 +57,7 @@ OUTSIDE = {
     "no route": OSError(errno.EHOSTUNREACH, "No route to host"),
     "no name": socket.gaierror(socket.EAI_AGAIN, "Temporary failure in name resolution"),
     "cut short": http.client.IncompleteRead(b""),
+    "half a download": urllib.error.ContentTooShortError("incomplete", None),
     "slow command": subprocess.TimeoutExpired("fetch", 5),
     "503": http_error(503),
     "429": http_error(429),
@@ -129,6 +130,26 @@ def test_an_error_that_is_logged_before_a_bare_exit_counts(lab, error, may_pass)
     """)
     run = lab.launch(script)
     assert run.finish() == 1 and "exited with code 1" in run.notices[-1]
+    assert ("if the fault is transient" in run.output) == may_pass
+
+
+@without_torch
+@pytest.mark.parametrize("helper", ["threading.Thread", "multiprocessing.Process"])
+@pytest.mark.parametrize(("error", "may_pass"), [("TimeoutError", True), ("KeyError", False)])
+def test_so_does_one_that_has_ended_a_thread_or_a_child(lab, helper, error, may_pass):
+    script = lab.script(f"""
+        import multiprocessing, threading
+
+        def fetch():
+            raise {error}
+
+        if __name__ == "__main__":
+            (helper := {helper}(target=fetch)).start()
+            helper.join()
+            raise RuntimeError("no batch has come")
+    """)
+    run = lab.launch(script)
+    assert run.finish() == 1 and "no batch has come" in run.notices[-1]
     assert ("if the fault is transient" in run.output) == may_pass
 
 

@@ -74,7 +74,7 @@ def failures(story, size, elapsed=1):
         ("xA0B1~ xA0B1~ xA0B1~ x~ x~ x~", 2, Blame.NOBODY, ""),
         ("xA1~ xA1~", 4, Blame.HUNCH, "A"),
         ("xA1~ xA1~ xA0~", 4, Blame.NOBODY, ""),
-        ("xA1~ xA1~ xA0~ xA0~ xA0~ xA0~", 4, Blame.NODE, "A"),
+        ("xA1~ xA1~ xA0~ xA0~ xA0~ xA0~", 4, Blame.NOBODY, ""),
         ("xA0~ xA0~ xA0~ xA0~ xA0~ xA0~", 1, Blame.HUNCH, "A"),
         ("xA1~ +xA1~ +xA1~ +xA0~ +xA0~ +xA0~", 4, Blame.NOBODY, ""),
         ("xA1~ xA1~ xA0~ xA0~ yA0", 4, Blame.NOBODY, ""),
@@ -138,10 +138,15 @@ def test_an_outage_gets_a_quarter_of_an_hour_and_three_attempts(story, elapsed, 
     assert (judge(list(failures(story, 2, elapsed))).blame is Blame.OUTAGE) == is_over
 
 
-@pytest.mark.parametrize(("size", "blame"), [(2, Blame.NOBODY), (3, Blame.NODE)])
+@pytest.mark.parametrize(("size", "blame"), [(2, Blame.OUTAGE), (3, Blame.NODE)])
 def test_a_broken_link_between_the_only_two_nodes_is_not_held_against_one(size, blame):
-    story = failures("xA1~ xA1~ xA0~ xA0~ xA0~ xA0~", size)
+    story = failures("xA1~ xA1~ xA0~ xA0~ xA0~ xA0~", size, elapsed=180)
     assert judge([replace(each, in_transport=True) for each in story]).blame is blame
+
+
+@pytest.mark.parametrize(("elapsed", "blame"), [(179, Blame.NOBODY), (180, Blame.NODE)])
+def test_an_outage_that_only_one_node_meets_gets_its_quarter_of_an_hour_too(elapsed, blame):
+    assert judge(list(failures("xA1~ xA1~ xA0~ xA0~ xA0~ xA0~", 2, elapsed))).blame is blame
 
 
 def test_the_pauses_grow_until_the_job_gets_on():

@@ -41,7 +41,7 @@ def test_a_script_that_starts_late_gets_time_to_set_its_handler():
 @pytest.mark.parametrize(
     ("fields", "verdict", "stopped", "since_signal", "exit_code", "is_requeued", "last_words"),
     [
-        ({}, HEEDED, False, 60, 96, True, "paused with work left"),
+        ({}, HEEDED, False, 60, 96, True, "perhaps with work left"),
         ({}, HEEDED, True, 60, 96, False, "is not requeued, since the job was told to stop"),
         ({"requeues": 2}, HEEDED, False, 60, 96, False, "not requeued, since --max-requeues is 2"),
         ({}, HEEDED, False, 3600, 0, False, "succeeded"),

@@ -613,6 +613,11 @@ def a_head_that_is_cut_off_writes_its_losses_down(patch):
     wrap(patch, Exclusions, "review", lambda original, self: (original(self), self.record()))
 
 
+@bug("beside the next allocation", only("the_batch_host_is_cut_off"))
+def a_head_that_is_cut_off_from_slurm_goes_on(patch):
+    patch.setattr(Fencing, "_could_requeue_unseen", lambda self, member: False)
+
+
 @bug("a bad node is given ranks", recovers("a_flaky_node"))
 def a_bad_node_stays(patch):
     patch.setattr(Exclusions, "_send_away", lambda self, member: None)

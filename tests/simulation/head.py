@@ -126,6 +126,10 @@ class Head:
     def phase(self):
         return self.machine.state.phase
 
+    @property
+    def policy(self):
+        return self.machine.state.terms.policy
+
     def handle(self, event):
         if not self.running or self.host.defer(self.handle, event):
             return
@@ -186,6 +190,8 @@ class Head:
                 fencing_promises.attempt_starts(world)
                 slurm.attempt_starts(world)
                 self.checks |= {state.attempt_number} if state.checking else set()
+            case do.AskSlurm():
+                world.slurm.answer()
             case do.LookForCheckpoints():
                 world.after(
                     world.moment(), self.handle, events.CheckpointsSeen(world.checkpoints.newest)

@@ -9,6 +9,7 @@ from safelaunch_agent.model.job_history import AttemptEnded, NodesJudged, bad_no
 
 PATIENCE = 900.0
 TIME_TO_OBEY = 1.0
+TIME_TO_REQUEUE = 18.0  # a lease and a little
 
 
 def _let_ranks_fail(world, fails, lasting):
@@ -85,7 +86,7 @@ def flaky_storage(world, host):
 
 def a_stale_mount(world, host):
     if world.size + world.spares > 1:  # else it is an outage like any other
-        _let_ranks_fail(world, lambda rank: rank.host is host, 200)
+        _let_ranks_fail(world, lambda rank: rank.host is host, 2 * PATIENCE)
 
 
 def the_batch_host_is_cut_off(world, host):
@@ -95,8 +96,22 @@ def the_batch_host_is_cut_off(world, host):
         others = world.hosts.keys() - {"node0", "node1"}
         world.for_good |= {way for each in others for way in [(each, "node0"), ("node0", each)]}
         world.cuts |= world.for_good
+        world.slurm.is_out_of_reach = True
+        for rank in world.hosts["node1"].live_ranks:
+            rank.outlast_leases()
+        survivors = [each for each in world.hosts.values() if each.name in others]
+        has_joined = any(each.name in world.head.machine.state.roster.members for each in survivors)
+        world.after(TIME_TO_REQUEUE, _the_next_allocation_starts, world, has_joined)
 
-    world.after(world.random.random() * 2, cut)
+    world.last_fault += 2 * TIME_TO_REQUEUE
+    world.after(world.random.random() * world.random.choice([2, 4]), cut)
+
+
+def _the_next_allocation_starts(world, has_survivor):
+    may_requeue = has_survivor and not world.head.policy.no_requeue
+    if world.only_fault("the_batch_host_is_cut_off") and may_requeue:
+        assert not world.hosts["node1"].runs_script, "a rank runs beside the next allocation"
+    world.slurm.is_out_of_reach = False
 
 
 OUTAGES = [an_outage, a_lasting_outage, flaky_storage, a_stale_mount]

@@ -20,7 +20,17 @@ class Slurm:
         self.preempted_at = self.step_ended_at = None
         self.head_knows = False  # of the preemption
         self.job_had_started = False  # when the step ended
+        self.is_out_of_reach = False  # for the head
         self._asked_on = None
+
+    def answer(self):
+        world = self._world
+        if not self.is_out_of_reach:
+            world.after(
+                world.random.random() * TIME_TO_ANSWER, world.head.handle, events.SlurmAnswered()
+            )
+        elif world.head.running:
+            world.after(1, self.answer)
 
     def hear_status(self, status):
         """As the daemon does, the head asks about the first SIGTERM of each kind."""

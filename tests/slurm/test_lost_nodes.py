@@ -17,7 +17,7 @@ from recovering import (
     submit,
 )
 
-from harness import CTL, without_torch
+from harness import CASES, CTL, without_torch
 
 pytestmark = [without_torch, on_four_nodes]
 
@@ -136,6 +136,29 @@ def test_the_survivors_of_the_batch_host_have_the_job_requeued(slurm, fault):
     assert finish(slurm, run) == 0
     assert "requeued: node01: the batch host was lost" in history(slurm, run)
     assert bad_nodes(slurm, run) == ["node01"]
+
+
+def test_a_batch_host_that_is_cut_off_from_its_spare_writes_nothing_beside_the_requeued_job(slurm):
+    run = submit(slurm, SOON, "--nnodes=1", code=DEAF, nodes=2)
+    assert places(run, 1) == {0: "node01"}
+    slurm.control("cut", "node01")
+    run.expect("rank 0 of 1 on node02")
+    assert finish(slurm, run) == 0
+    starts = dict(map(str.split, (slurm.lab.folder / "starts").read_text().splitlines()))
+    assert (slurm.lab.folder / "pulse-node01").stat().st_mtime < float(starts["node02"])
+    assert bad_nodes(slurm, run) == ["node01"]
+
+
+def test_a_job_stays_on_a_draining_node_if_slurm_has_no_other(slurm):
+    gate = slurm.lab.gate()
+    line = f"exec safelaunch --recover --nnodes 4 {CASES / 'recovering_job.py'} pass"
+    run = slurm.sbatch(f"{HEADING}\necho allocated; cat {gate}\n{line}", "--nodes=4")
+    run.expect("allocated")
+    slurm.set_state("node03", "drain")
+    gate.write_text("")
+    run.expect("warning: staying on node03 for want of better nodes")
+    assert finish(slurm, run) == 0
+    assert "succeeded, after 1 attempt in 1 allocation" in run.notices[-1]
 
 
 def test_the_one_node_that_had_joined_is_not_excluded_with_the_batch_host(slurm):

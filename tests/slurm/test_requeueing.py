@@ -76,7 +76,8 @@ def test_a_job_that_pauses_and_is_not_requeued_says_so_everywhere(slurm, option,
     follower = slurm.submit(*after, "--wrap=touch followed")
     slurm.ask("scancel", "--signal=USR1", run.job)
     assert run.finish() == 96 and (lab.folder / "codes").read_text().split() == ["96", "96"]
-    last = f"stopped: the script has paused with work left, and is not requeued, since {why}"
+    pause = "the script has ended after the warning, perhaps with work left"
+    last = f"stopped: {pause}, and is not requeued, since {why}"
     assert run.notices[-1] == f"safelaunch: {last}"
     report = json.loads((lab.folder / "report").read_text())
     assert (report["outcome"], report["exit_code"]) == ("stopped", 96)
@@ -85,6 +86,19 @@ def test_a_job_that_pauses_and_is_not_requeued_says_so_everywhere(slurm, option,
     assert (end["event"], end["exit_code"], end["text"]) == ("end", 96, last)
     follower.finish()
     assert "CANCELLED" in shown(slurm, follower.job) and not (lab.folder / "followed").exists()
+
+
+def test_a_script_that_takes_the_warning_with_sigwait_has_paused_too(slurm):
+    script = slurm.lab.script("""
+        import signal
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+        print("ready")
+        signal.sigwait([signal.SIGUSR1])
+    """)
+    run = slurm.sbatch(f"exec safelaunch --requeue --max-requeues 0 {script}", "--nodes=1")
+    run.expect("ready")
+    slurm.ask("scancel", "--batch", "--signal=USR1", run.job)
+    assert run.finish() == 96
 
 
 def test_the_history_of_a_job_that_may_not_be_requeued_ends_in_its_pause(slurm):

@@ -136,7 +136,12 @@ class Attempt:
             dead = printed_errors.find_the_dead(stderr)
             dead += stack_dumps.of_crashed_children(rank.crash_file)
             error = self._find_error(rank, returncode, stderr, crashed=crash is not None)
-            exited = replace(exited, fatal_error=error, dead=dead)
+            exited = replace(
+                exited,
+                fatal_error=error,
+                dead=dead,
+                dead_from_outside=printed_errors.has_lost_helper_to_outside(stderr),
+            )
         self._post(exited)
 
     def _find_error(

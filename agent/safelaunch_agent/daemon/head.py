@@ -101,7 +101,11 @@ class Head:
         if beside:
             shares_port = listener and rendezvous.static
             self.store_listener = listener if shares_port else ip.listen(0, self._only_on)
-        self._recovery = RecoveryHead(spec, self.post, console.say) if spec.recovery else None
+        self._recovery: RecoveryHead | None = None
+        if spec.recovery:
+            self._recovery = RecoveryHead(
+                spec, lambda: self.announcer.bad_nodes, self.post, console.say
+            )
 
     def _terms(
         self, listener: socket.socket | None, keys: HeadKeys, beside: str | None
@@ -278,6 +282,8 @@ class Head:
                     self.announcer.record(entry)
                 case instructions.LookForCheckpoints() if self._recovery:
                     self._recovery.look_for_checkpoints()
+                case instructions.AskSlurm() if self._recovery:
+                    self._recovery.ask_slurm()
                 case instructions.Exit(verdict) if not self._verdict.done():
                     self._verdict.set_result(verdict)
 

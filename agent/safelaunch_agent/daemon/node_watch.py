@@ -1,9 +1,13 @@
-"""Under `--recover`, the head asks SLURM which of the job's nodes are out of service."""
+"""Under `--recover`, the head asks SLURM how the job's nodes are, and whether it still runs."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Collection
 
-from safelaunch_agent.model.events import NodesUnfit
+from safelaunch_agent.daemon.requeueing import find_other_nodes
+from safelaunch_agent.model.events import NodesUnfit, SlurmAnswered
+from safelaunch_agent.model.job_spec import JobSpec
 from safelaunch_agent.model.notices import Sayer
 from safelaunch_agent.model.slurm_states import NODES_POLL, NodeState, QueueState
 from safelaunch_agent.slurm import commands
@@ -16,16 +20,35 @@ SHORTEST_POLL = 3.0
 class NodeWatch:
     def __init__(
         self,
-        job_id: str,
-        nodes: Sequence[str],
-        post: Callable[[NodesUnfit], None],
+        spec: JobSpec,
+        known_bad: Callable[[], Collection[str]],
+        post: Callable[[NodesUnfit | SlurmAnswered], None],
         say: Sayer,
     ) -> None:
-        self._job_id = job_id
-        self._nodes = nodes
+        assert spec.slurm_job and spec.recovery
+        self._job = spec.slurm_job
+        self._recovery = spec.recovery
+        self._nodes = spec.recovery.nodes
+        self._least = spec.rendezvous.min_nodes
+        self._known_bad = known_bad
         self._post = post
         self._say = say
         self._has_news = asyncio.Event()
+        self._can_do_without = functools.cache(self._ask_for_others)  # a drain lasts for hours
+
+    async def ask_until_answered(self) -> None:
+        """If the job has been requeued, there is no answer, and SLURM ends this process."""
+        while True:
+            try:
+                job = await in_thread(commands.job, self._job.id)
+                if job.requeues == self._job.requeues:
+                    self._post(SlurmAnswered())
+                return
+            except NoAnswer:
+                await asyncio.sleep(SHORTEST_POLL)
+            except SlurmError:  # a survivor would be refused alike
+                self._post(SlurmAnswered())
+                return
 
     def look_soon(self) -> None:
         self._has_news.set()
@@ -41,26 +64,35 @@ class NodeWatch:
             except SlurmError as error:
                 self._say(f"SLURM does not say how the nodes are ({error}), so {loss}")
 
-    async def _keep_asking(self, ask: Callable[[], dict[str, str]]) -> None:
+    async def _keep_asking(self, ask: Callable[[], NodesUnfit]) -> None:
         while True:
             self._has_news.clear()
-            try:
-                if unfit := await in_thread(ask):
-                    self._post(NodesUnfit(unfit))
-            except NoAnswer:
-                pass
+            with contextlib.suppress(NoAnswer):
+                if (unfit := await in_thread(ask)).reasons:
+                    self._post(unfit)
             await asyncio.sleep(SHORTEST_POLL)
             await wait_at_most(self._has_news, NODES_POLL - SHORTEST_POLL)
 
-    def _ask_for_nodes(self) -> dict[str, str]:
-        return {
-            each.name: f"SLURM has it {each.state.value} ({each.reason})"
-            for each in commands.nodes(self._nodes)
-            if each.state is not NodeState.UP
-        }
+    def _ask_for_nodes(self) -> NodesUnfit:
+        unfit = [each for each in commands.nodes(self._nodes) if each.state is not NodeState.UP]
+        reasons = {each.name: f"SLURM has it {each.state.value} ({each.reason})" for each in unfit}
+        bad = frozenset({*self._known_bad(), *reasons})
+        could_stay = unfit and all(each.state is not NodeState.DOWN for each in unfit)
+        needs_others = len(set(self._nodes) - bad) < self._least
+        return NodesUnfit(reasons, not (could_stay and needs_others) or self._can_do_without(bad))
 
-    def _ask_for_job(self) -> dict[str, str]:
+    def _ask_for_others(self, bad: frozenset[str]) -> bool:
+        """In doubt the job stays, since a draining node lets it finish."""
+        try:
+            return find_other_nodes(self._job.id, self._recovery, bad, self._least)[2] is not None
+        except NoAnswer:
+            raise
+        except SlurmError:
+            return False
+
+    def _ask_for_job(self) -> NodesUnfit:
         """For sites that hide their nodes. A job loses any that is set DOWN."""
-        job = commands.job(self._job_id)
+        job = commands.job(self._job.id)
         kept = set(job.nodes if job.state is QueueState.RUNNING else self._nodes)
-        return {name: "SLURM has taken it from the job" for name in self._nodes if name not in kept}
+        taken = (name for name in self._nodes if name not in kept)
+        return NodesUnfit(dict.fromkeys(taken, "SLURM has taken it from the job"))

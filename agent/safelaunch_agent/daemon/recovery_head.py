@@ -5,7 +5,7 @@ import contextlib
 import os
 import signal
 import subprocess
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from safelaunch_agent.daemon.node_watch import NodeWatch
 from safelaunch_agent.daemon.stop_signals import StopSignals
@@ -21,11 +21,17 @@ TIME_TO_FLUSH = 2.0
 
 
 class RecoveryHead:
-    def __init__(self, spec: JobSpec, post: Callable[[CoordinatorEvent], None], say: Sayer) -> None:
+    def __init__(
+        self,
+        spec: JobSpec,
+        known_bad: Callable[[], Collection[str]],
+        post: Callable[[CoordinatorEvent], None],
+        say: Sayer,
+    ) -> None:
         recovery = spec.recovery
-        assert recovery and recovery.step and spec.slurm_job
+        assert recovery and recovery.step
         self._post = post
-        self._nodes = NodeWatch(spec.slurm_job.id, recovery.nodes, post, say)
+        self._nodes = NodeWatch(spec, known_bad, post, say)
         self._timeouts = spec.timeouts
         self._checkpoints = checkpoints.Checkpoints(checkpoints.places(spec.command.arguments[1:]))
         self._looking = asyncio.Lock()
@@ -45,6 +51,9 @@ class RecoveryHead:
 
     def look_for_checkpoints(self) -> None:
         spawn(self._look())
+
+    def ask_slurm(self) -> None:
+        spawn(self._nodes.ask_until_answered())
 
     def note_hang_up(self) -> None:
         self._nodes.look_soon()  # for the administrator's reason

@@ -12,7 +12,7 @@ from safelaunch_agent.model.wording import counted, some_of
 from safelaunch_agent.recovery import next_allocation
 from safelaunch_agent.recovery.time_limit import TOLD_TO_STOP
 from safelaunch_agent.slurm import commands
-from safelaunch_agent.slurm.answers import NoAnswer, SlurmError
+from safelaunch_agent.slurm.answers import Needs, NoAnswer, SlurmError
 from safelaunch_agent.system.tasks import first_of, in_thread, within
 
 T = TypeVar("T")
@@ -24,6 +24,20 @@ TIME_TO_ANSWER = 3.0  # after a stop signal, which may be the one that our own r
 
 class NotRequeued(Exception):
     """Its text says why, and can follow "since"."""
+
+
+def find_other_nodes(
+    job_id: str, recovery: Recovery, bad: Collection[str], least: int
+) -> tuple[Needs, NodesWanted, NodesWanted | None]:
+    """What the job has asked for, and what it could get without the `bad` ones. It blocks."""
+    job = commands.job(job_id)
+    old, needs = job.nodes_wanted(recovery.allocated), job.needs(recovery.allocated)
+    partitions = cache(partial(commands.partitions, job))
+
+    def can_serve(new: NodesWanted) -> bool:
+        return commands.can_serve(partitions(), needs, old, new)
+
+    return needs, old, next_allocation.choose(old, recovery.nodes, bad, least, can_serve)
 
 
 class Requeueing:
@@ -81,14 +95,7 @@ class Requeueing:
         """In doubt SLURM is told nothing. The next allocation keeps the bad nodes out by itself."""
         without = f"without {some_of(self._bad)}"
         try:
-            job = commands.job(self._job.id)
-            old, needs = job.nodes_wanted(recovery.allocated), job.needs(recovery.allocated)
-            partitions = cache(partial(commands.partitions, job))
-
-            def can_serve(new: NodesWanted) -> bool:
-                return commands.can_serve(partitions(), needs, old, new)
-
-            new = next_allocation.choose(old, recovery.nodes, self._bad, self._least, can_serve)
+            needs, old, new = find_other_nodes(self._job.id, recovery, self._bad, self._least)
         except NoAnswer:
             raise
         except SlurmError as error:

@@ -37,7 +37,7 @@ class Coordinator:
         self._membership = Membership(
             state, self._fencing, lambda member, loss: self._exclusions.note_loss(member, loss)
         )
-        self._exclusions: Exclusions = Exclusions(state, self._membership)
+        self._exclusions: Exclusions = Exclusions(state, self._membership, self._fencing)
         self._outsiders = Outsiders(state, self._membership)
         self._gathering = Gathering(state, self._fencing)
         self._aftermath = Aftermath(state, self._membership, self._exclusions, self._fencing)
@@ -86,8 +86,10 @@ class Coordinator:
                 self._aftermath.end_pause("as safelaunch-ctl has asked")
             case events.Fault(incident):
                 self._report(incident)
-            case events.NodesUnfit(reasons):
-                self._exclusions.hear_slurm(reasons)
+            case events.SlurmAnswered():
+                self._fencing.hear_slurm()
+            case events.NodesUnfit():
+                self._exclusions.hear_slurm(event)
             case events.StepEnded(exit_code):
                 self._exclusions.hear_steps_end(exit_code)
             case events.CheckpointsSeen(newest):
@@ -145,11 +147,14 @@ class Coordinator:
             state.order(instructions.Exit(state.conclusion.verdict))
 
     def _gather(self) -> None:
-        aftermath = self._aftermath
-        obstacle = self.state.incidents.root_cause or self._fencing.veto or aftermath.put_off
+        state, aftermath = self.state, self._aftermath
+        obstacle = state.incidents.root_cause or self._fencing.veto or aftermath.put_off
         outcome = obstacle or self._gathering.is_complete()
         if isinstance(outcome, Incident):
             self._finish(aftermath.after_gathering(outcome))
+        elif outcome and self._fencing.awaits_slurm:
+            if state.reminder.due(state.now):
+                state.order(Say("waiting for SLURM, which may have requeued the job without us"))
         elif outcome and not (aftermath.is_paused or aftermath.log.awaits_evidence):
             self._start()
 

@@ -1,10 +1,12 @@
 """Keeps the nodes that `recovery` finds bad out of the job. Only `--recover` finds any."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
+from safelaunch_agent.head.fencing import Fencing
 from safelaunch_agent.head.job_state import JobState
 from safelaunch_agent.head.member import Member
 from safelaunch_agent.head.membership import Membership
+from safelaunch_agent.model.events import NodesUnfit
 from safelaunch_agent.model.incidents import Cause, Incident, Verdict
 from safelaunch_agent.model.instructions import AddToHistory
 from safelaunch_agent.model.notices import warning
@@ -20,10 +22,11 @@ STEP_ABORTED = range(129, 255)
 
 
 class Exclusions:
-    def __init__(self, state: JobState, membership: Membership) -> None:
+    def __init__(self, state: JobState, membership: Membership, fencing: Fencing) -> None:
         self._state = state
         self._roster = state.roster
         self._membership = membership
+        self._fencing = fencing
         self._bad = BadNodes(state.terms.policy, state.terms.host)
         self._losses: list[tuple[Member, Incident]] = []  # since the last review
         self._step_failed = False
@@ -34,9 +37,9 @@ class Exclusions:
         if self._state.terms.policy.recovers and not self._state.conclusion:
             self._losses.append((member, loss))
 
-    def hear_slurm(self, unfit: Mapping[str, str]) -> None:
+    def hear_slurm(self, unfit: NodesUnfit) -> None:
         if kept := self._bad.hear_slurm(unfit):
-            names, why = some_of(kept), unfit[kept[0]]
+            names, why = some_of(kept), unfit.reasons[kept[0]]
             self._state.say(warning(f"staying on {names} for want of better nodes: {why}"))
 
     def hear_steps_end(self, exit_code: int) -> None:
@@ -115,7 +118,8 @@ class Exclusions:
         return explained, Lack.STEP if self._step_failed else Lack.SPARE
 
     def record(self) -> None:
-        if news := self._bad.take_news():
+        """Not while the head may be cut off: a survivor would requeue without healthy nodes."""
+        if not self._fencing.awaits_slurm and (news := self._bad.take_news()):
             self._state.order(AddToHistory(news))
 
     def _contacts(self) -> Contacts:

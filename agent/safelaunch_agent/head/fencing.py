@@ -6,18 +6,23 @@ after that does the head give it up. Without a lease, a node that is cut off has
 save, and so no attempt may follow its loss.
 
 To grant that time in every job was rejected: each loss would idle all other nodes for as long.
+
+The head may be the one that is cut off, and the silent node may get the job a new head: through
+etcd, or by having SLURM requeue it. So the head lets ranks run only if it still reaches those.
 """
 
 import math
 
 from safelaunch_agent.head.job_state import JobState
 from safelaunch_agent.head.member import Member
-from safelaunch_agent.model.incidents import Incident
+from safelaunch_agent.model.incidents import Cause, Incident
+from safelaunch_agent.model.instructions import AskSlurm
 from safelaunch_agent.model.messages import NodeInfo
 from safelaunch_agent.model.phases import Phase, Stage
 
 MAY_STILL_RUN = "no other attempt follows, since the ranks on that node may still be running"
 MAY_BE_REPLACED = "etcd does not answer either, so the other nodes may go on under a new head"
+CUT_OFF = "the head has lost touch with a spare and with SLURM"
 
 
 class Fencing:
@@ -25,10 +30,22 @@ class Fencing:
         self._state = state
         self._is_lifted = False
         self._backend_heard = state.now
+        self._slurm_heard = self._slurm_needed = -math.inf
+        self._is_asking_slurm = False
         self.leased = False
         self.veto: Incident | None = None  # why no attempt may follow
-        self.has_rival = False  # another head may be about to start ranks, so ours must die now
+        self._is_replaced = False
         self.past_ranks_end = -math.inf  # of those under a head that was lost
+
+    @property
+    def awaits_slurm(self) -> bool:
+        """To learn that the job has not been requeued without us."""
+        return self._slurm_heard < self._slurm_needed
+
+    @property
+    def has_rival(self) -> bool:
+        """Another head may be about to start ranks, so ours must die now."""
+        return self._is_replaced or self.awaits_slurm
 
     def review(self) -> None:
         """Within an attempt a lease is never granted twice, so that a node's word on it holds."""
@@ -47,14 +64,28 @@ class Fencing:
     def hear_backend(self) -> None:
         self._backend_heard = self._state.now
 
+    def hear_slurm(self) -> None:
+        self._slurm_heard, self._is_asking_slurm = self._state.now, False
+
+    def note_silence(self, member: Member) -> None:
+        """It asks early, so that the answer is in before the node is given up."""
+        if self._could_requeue_unseen(member) and not self._is_asking_slurm:
+            self._is_asking_slurm = True
+            self._state.order(AskSlurm())
+
     def hear_newcomer(self, node: NodeInfo) -> None:
         self.past_ranks_end = max(self.past_ranks_end, self._state.now + node.past_ranks_last)
 
     def note_loss(self, member: Member, loss: Incident) -> None:
+        if self._could_requeue_unseen(member):
+            self.note_silence(member)
+            self._slurm_needed = max(self._slurm_needed, self._missed_since(member))
+            if self._state.phase is Phase.RUNNING and not member.placement:
+                self._state.incidents.report(self._state.terms.id, self._cut_off())
         if not member.placement or member.killed:
             return
         if self.leased and self._may_be_replaced():
-            self.has_rival = True
+            self._is_replaced = True
             self.veto = self.veto or loss.adding(MAY_BE_REPLACED)
         is_over = member.stage >= Stage.CLEAR or member.refused or (self.leased and member.leased)
         if not is_over and not self._state.checking:  # the check writes nothing
@@ -67,6 +98,25 @@ class Fencing:
         if state.terms.agents is not None:  # any that it can do without is a spare, or will be
             return state.agents_left > policy.min_nodes
         return state.can_replace_nodes or state.restarts < policy.max_restarts
+
+    def _could_requeue_unseen(self, member: Member) -> bool:
+        """A live agent on another host does that, if SLURM too has lost ours."""
+        state, policy = self._state, self._state.terms.policy
+        is_over = state.signals.stop or state.phase in (Phase.SWEEPING, Phase.FINISHED)
+        if not policy.recovers or policy.no_requeue or is_over:
+            return False
+        is_silent = state.now - member.heard >= state.terms.timeouts.heartbeat / 2
+        may_live = not (member.refused or member.killed)
+        is_elsewhere = member.node.name != policy.batch_host
+        unanswered = self._slurm_heard < self._missed_since(member)
+        return is_silent and may_live and is_elsewhere and unanswered
+
+    def _missed_since(self, member: Member) -> float:
+        """An answer from before then may have come before the cut."""
+        return member.heard + 2 * self._state.roster.pace.interval
+
+    def _cut_off(self) -> Incident:
+        return Incident(Cause.NODE_LOST, self._state.terms.host, CUT_OFF, from_outside=True)
 
     def _may_be_replaced(self) -> bool:
         """The head may be the one that is cut off. As long as it reaches etcd, it has no rival."""

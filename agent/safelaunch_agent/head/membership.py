@@ -61,6 +61,7 @@ class Membership:
         recently = state.now - pace.silence_limit(impatient=True)
         members = roster.members.values()
         for member in [each for each in members if each.heard < recently or each.refused]:
+            self._fencing.note_silence(member)
             if self._is_lost(member, impatient):
                 what = (
                     "the agent is gone"

@@ -50,10 +50,15 @@ class BackendAnswered(Struct, frozen=True):
     """So a node that asks the rendezvous backend is told of this head."""
 
 
+class SlurmAnswered(Struct, frozen=True):
+    """And has not requeued the job."""
+
+
 class NodesUnfit(Struct, frozen=True):
     """SLURM has them down or draining."""
 
     reasons: Mapping[str, str]  # by the node's name
+    may_requeue: bool = True  # False if they still run the job, and no others could
 
 
 class CheckpointsSeen(Struct, frozen=True):
@@ -124,6 +129,7 @@ class RankExited(Struct, frozen=True):
     memory_kill: str | None = None  # the cgroup's figures, if it has had a process killed
     fatal_error: ScriptError | None = None  # native code's, or those of a Python beneath the rank
     dead: tuple[ThreadStack, ...] = ()  # its threads and children that have failed, the latest last
+    dead_from_outside: bool = False  # such an error has ended one of them
 
 
 class RankSeen(Struct, frozen=True):
@@ -169,6 +175,7 @@ CoordinatorEvent = (
     | AgentKilled
     | HungUp
     | BackendAnswered
+    | SlurmAnswered
     | Preempted
     | RequeueSettled
     | ReportWritten

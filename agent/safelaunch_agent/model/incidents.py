@@ -97,7 +97,9 @@ def stop_request(host: str, number: int, by_ctl: bool) -> Incident:
     return Incident(Cause.SIGNAL, host, f"{how} {signal_name(number)}", 128 + number)
 
 
-PAUSE = Incident(Cause.PAUSED, "", "the script has paused with work left", EXIT_PAUSED)
+PAUSE = Incident(
+    Cause.PAUSED, "", "the script has ended after the warning, perhaps with work left", EXIT_PAUSED
+)
 
 
 class Verdict(Struct, frozen=True):

@@ -65,6 +65,10 @@ class LookForCheckpoints(Struct, frozen=True):
     """Answer with `CheckpointsSeen`."""
 
 
+class AskSlurm(Struct, frozen=True):
+    """Keep asking it about the job, until there is a `SlurmAnswered`."""
+
+
 class CheckSpare(Struct, frozen=True):
     """Answer with a `Fault` if the node is unfit."""
 
@@ -172,4 +176,5 @@ CoordinatorInstruction = (
     | Announce
     | AddToHistory
     | LookForCheckpoints
+    | AskSlurm
 )

@@ -18,7 +18,7 @@ from safelaunch_agent.model.torch_errors import (
 
 TYPES = re.compile(
     r"(Connect|Connection(Refused|Reset|Aborted)?|Disconnected|BrokenPipe|IncompleteRead|Transport"
-    r"|Timeout|ServiceUnavailable|gaierror|SSLEOF)(Error|Exception|Expired)?$"
+    r"|Timeout|ServiceUnavailable|gaierror|SSLEOF|ContentTooShort)(Error|Exception|Expired)?$"
 )
 ERRNOS = {
     *(errno.ECONNREFUSED, errno.ECONNRESET, errno.ECONNABORTED, errno.EPIPE, errno.ETIMEDOUT),

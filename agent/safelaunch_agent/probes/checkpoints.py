@@ -16,7 +16,9 @@ SAVED = re.compile(
     r"|ckpt|checkpoint|snapshot|state|resum|latest|step|epoch|progress",
     re.IGNORECASE,
 )
+SAVED_IN = re.compile(r"ckpt|checkpoint|snapshot", re.IGNORECASE)  # a folder's name
 NOT_SAVED = re.compile(r"\.(log|out|err|csv|jsonl|pyc?)$|tfevents")
+SETTINGS = re.compile(r"\.(ya?ml|toml|ini|cfg)$|config|args")  # each start may write them
 SKIPPED_FOLDERS = re.compile(r"\..*|__pycache__|site-packages|wandb|node_modules")
 
 
@@ -67,7 +69,7 @@ def _find(paths: Iterable[str]) -> Iterator[tuple[str, os.stat_result]]:
         with contextlib.suppress(OSError):
             if os.path.isdir(path):
                 folders.append((-time.time_ns(), path))
-            elif _is_checkpoint(os.path.basename(path)):
+            elif _is_checkpoint(path):
                 yield path, os.stat(path)
     heapq.heapify(folders)
     while folders and time.monotonic() < deadline:
@@ -78,9 +80,11 @@ def _find(paths: Iterable[str]) -> Iterator[tuple[str, os.stat_result]]:
                 with contextlib.suppress(OSError):
                     if entry.is_dir() and not SKIPPED_FOLDERS.fullmatch(entry.name):
                         heapq.heappush(folders, (-entry.stat().st_mtime_ns, entry.path))
-                    elif _is_checkpoint(entry.name) and entry.is_file():
+                    elif _is_checkpoint(entry.path) and entry.is_file():
                         yield entry.path, entry.stat()
 
 
-def _is_checkpoint(name: str) -> bool:
-    return bool(SAVED.search(name)) and not NOT_SAVED.search(name)
+def _is_checkpoint(path: str) -> bool:
+    folder, name = os.path.split(path)
+    is_in_place = SAVED_IN.search(os.path.basename(folder)) and not SETTINGS.search(name)
+    return bool(SAVED.search(name) or is_in_place) and not NOT_SAVED.search(name)

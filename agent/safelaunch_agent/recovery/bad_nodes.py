@@ -1,10 +1,11 @@
 """Which nodes a job under `--recover` does without, and why."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from safelaunch_agent.model import job_history
+from safelaunch_agent.model.events import NodesUnfit
 from safelaunch_agent.model.incidents import Cause, Incident
 from safelaunch_agent.model.job_history import NodesJudged
 from safelaunch_agent.model.messages import NodeStatus
@@ -77,15 +78,16 @@ class BadNodes:
         self._lost.append(contact)
         self.blame(contact.status.node.name, reason)
 
-    def hear_slurm(self, unfit: Mapping[str, str]) -> list[str]:
+    def hear_slurm(self, found: NodesUnfit) -> list[str]:
         """SLURM lets a job finish on a draining node, so that is left only for a better one.
 
         Returns those that the job stays on, unless they have been returned before.
         """
-        policy = self._policy
+        policy, unfit = self._policy, found.reasons
         is_maintenance = len(unfit) > 1 and 2 * len(unfit) > len(policy.nodes)
         fit_nodes = len(set(policy.nodes) - self.reasons.keys() - unfit.keys())
-        if (fit_nodes >= policy.min_nodes or not policy.no_requeue) and not is_maintenance:
+        may_requeue = found.may_requeue and not policy.no_requeue
+        if (fit_nodes >= policy.min_nodes or may_requeue) and not is_maintenance:
             self.reasons |= unfit
         news = unfit.keys() - self._put_up_with - self.reasons.keys()
         self._put_up_with |= news

@@ -23,7 +23,6 @@ ANY_ERRORS = 5  # with no progress between: ranks that race to fail may each do 
 ON_ONE_NODE = 3  # with progress between; without, 2 are enough
 OVER_FAIR_SHARE = 4  # of a large job's failures, where a node's need not come in a row
 LONGEST_OUTAGE = 900.0
-ON_ONE_NODE_FROM_OUTSIDE = 6  # in a row, with no progress between
 
 
 class Blame(enum.Enum):
@@ -110,13 +109,14 @@ def is_on_trial(failures: Sequence[Failure], places: Mapping[str, int]) -> bool:
 
 def _judge_outage(failures: Sequence[Failure], all_stuck: Sequence[Failure]) -> Finding:
     stuck = _from_outside(all_stuck)
-    node, places = _record_of_last_node(stuck[-ON_ONE_NODE_FROM_OUTSIDE:])
-    stays = len(places) == ON_ONE_NODE_FROM_OUTSIDE and len(set(places)) > 1
-    # Of two nodes with a broken link between them, it may always be the same that finds out.
-    if node and stays and not (stuck[-1].in_transport and stuck[-1].size == 2):
-        return _bad_node(node, places)
     lasted = sum(each.elapsed for each in all_stuck[all_stuck.index(stuck[0]) + 1 :])
     if lasted >= LONGEST_OUTAGE and len(stuck) >= SAME_ERRORS:  # one timeout may take that long
+        # Not sooner, since only one node may need the server, as when its cache is cold.
+        node, places = _record_of_last_node(stuck)
+        stays = len(places) == len(stuck) and len(set(places)) > 1
+        # Of two nodes with a broken link between them, it may always be the same that finds out.
+        if node and stays and not (stuck[-1].in_transport and stuck[-1].size == 2):
+            return _bad_node(node, places)
         return Finding(Blame.OUTAGE, Ground.LONG_OUTAGE, count=len(stuck), lasted=lasted)
     found = _fails_again(failures, stuck, Blame.HUNCH) or Finding(Blame.NOBODY, Ground.FROM_OUTSIDE)
     return dataclasses.replace(found, outages=len(stuck))

@@ -52,7 +52,9 @@ def describe(step: NextStep, policy: Policy, restarts: int, moves: Moves) -> Say
         return Say(describe_end(step, policy))
     count = f"restart {restarts + 1} of {policy.max_restarts}"
     if step.finding:
-        text = f"{_describe_cure(step, step.finding, moves)}, since {describe_ground(step.finding)}"
+        only_waits = step.cure is Cure.RESTART and step.finding.outages  # so it names no node
+        ground = GROUNDS[Ground.FROM_OUTSIDE] if only_waits else describe_ground(step.finding)
+        text = f"{_describe_cure(step, step.finding, moves)}, since {ground}"
         text += f" ({count})" * step.counts
         return Say(text + (f"; the next attempt starts in {step.pause:g} s" if step.pause else ""))
     cause = step.cause

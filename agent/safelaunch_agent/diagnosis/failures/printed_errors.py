@@ -28,6 +28,7 @@ _CHAINS_START = re.compile(
     r"(?:\+ Exception Group |(?<!Group )(?<!\| ))Traceback \(most recent call last\):$",
     re.MULTILINE,
 )
+_HELPER = re.compile(r'/(threading|multiprocessing/process)\.py", line \d+, in _bootstrap')
 _THREAD = re.compile(r"Exception in thread (.*):$")
 
 
@@ -76,6 +77,12 @@ def find_the_dead(stderr: str) -> tuple[ThreadStack, ...]:
             frames = tuple(each.frames[1:][-DEEPEST_STACK:])
             dead.append(ThreadStack(each.thread, frames, died_of=each.text))
     return tuple(dict.fromkeys(dead))[-MOST_DEAD:]
+
+
+def has_lost_helper_to_outside(stderr: str) -> bool:
+    """Whether an error from outside has ended a thread or a child, which the rank then missed."""
+    chains = _CHAINS_START.split(_DECORATION.sub("", stderr))
+    return any(outside_errors.any_from_outside(each) for each in chains if _HELPER.search(each))
 
 
 def _read(stderr: str) -> list[Traceback]:

@@ -43,6 +43,7 @@ def failure_of(rank: RankState) -> Incident | None:
     from_outside = (
         error.from_outside
         or native.from_outside  # a script may log its error, and only later exit with a bare code
+        or rank.exit.dead_from_outside
         or gpu_faults.is_networks_fault(error.gpu_fault)
     )
     return Incident(

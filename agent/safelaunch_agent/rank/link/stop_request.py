@@ -59,4 +59,7 @@ class StopRequest:
     def heeds_warning(self) -> bool:
         """Otherwise a script that ends after a warning has simply finished."""
         deaf = (signal.SIG_DFL, signal.SIG_IGN, self._on_warning)
-        return self._is_true or signal.getsignal(signal.SIGUSR1) not in deaf
+        # With sigwait() or a signalfd, it is blocked, and taken without a handler.
+        taken = signal.pthread_sigmask(signal.SIG_BLOCK, ()) - signal.sigpending()
+        has_handler = signal.getsignal(signal.SIGUSR1) not in deaf
+        return self._is_true or has_handler or signal.SIGUSR1 in taken
