@@ -7,7 +7,7 @@ import signal
 import psutil
 import pytest
 
-from harness import CASES, is_running, without_torch
+from harness import CASES, free_port, is_running, without_torch
 
 DRAWS = """
     import random, numpy, torch
@@ -53,7 +53,8 @@ def test_each_rank_and_attempt_reads_all_of_a_file_that_the_import_has_opened(la
         DATA = open("data")
         DATA.readline()
     """
-    lab.script(common, "common.py")
+    lab.script(common, "site-packages/common.py")
+    lab.env["PYTHONPATH"] += f":{lab.folder}/site-packages"
     script = lab.script("""
         import os, common
         print(sum(1 for line in common.DATA))
@@ -73,16 +74,41 @@ def test_each_rank_and_attempt_reads_all_of_a_file_that_the_import_has_opened(la
     [
         ("VALUE = 1", "pathlib.Path('common.py').write_text('VALUE = 2  ')", "common.py"),
         ("VALUE = open('step').read()", "pathlib.Path('step').write_text('2')", "step"),
-        ("import os; VALUE = 1 + os.path.exists('saved')", "os.mkdir('saved')", "saved"),
-        ("import glob; VALUE = len(glob.glob('step*'))", "os.mkdir('step2')", ""),
-        ("import os; VALUE = 1 + os.path.exists('ran'); open('ran', 'w').close()", "pass", "ran"),
+        ("import os; VALUE = 1 + os.path.exists('saved')", "os.mkdir('saved')", "py:1"),
+        ("import glob; VALUE = len(glob.glob('step*'))", "os.mkdir('step2')", "py:1"),
+        ("import os; VALUE = 1 + os.path.exists('ran'); open('ran', 'w').close()", "pass", "py:1"),
+        (
+            "import os; VALUE = 1 + os.path.realpath('link').endswith('step2')",
+            "os.symlink('step2', 'link')",
+            "common.py:1",
+        ),
+        (
+            "import sqlite3; base = sqlite3.connect('base')\n"
+            "VALUE = 1 + base.execute('pragma user_version').fetchone()[0]; base.close()",
+            "common.sqlite3.connect('base').execute('pragma user_version = 1')",
+            "common.py:1",
+        ),
+        (
+            "try: from saved import VALUE\nexcept ImportError: VALUE = 1",
+            "pathlib.Path('saved.py').write_text('VALUE = 2')",
+            "common.py:1",
+        ),
+        (
+            "import os\ndef __getattr__(name): return len(os.path.realpath('link').split('step'))\n"
+            "from common import COUNT as VALUE",
+            "os.symlink('step2', 'link')",
+            "common.py:2",
+        ),
         (
             "import os; VALUE = 1 + int(os.getenv('TORCHELASTIC_RESTART_COUNT', 0))",
             "pass",
             "TORCHELASTIC_RESTART_COUNT",
         ),
     ],
-    ids=["source", "file", "absent file", "listing", "its own mark", "variable"],
+    ids=[
+        *("source", "file", "absent file", "listing", "its own mark", "link", "compiled code"),
+        *("absent module", "no call in sight", "variable"),
+    ],
 )
 def test_a_restart_sees_what_has_changed_since_the_import(lab, source, change, named):
     lab.script(source, "common.py")
@@ -94,9 +120,71 @@ def test_a_restart_sees_what_has_changed_since_the_import(lab, source, change, n
 
 
 @without_torch
+def test_a_restart_forks_from_a_module_that_only_imports_and_defines(lab):
+    common = """
+        import os
+        VALUE = 1
+        class Model(dict):
+            def load(self):
+                return os.listdir()
+        if __name__ == "__main__":
+            Model().load()
+    """
+    lab.script(common, "common.py")
+    run = lab.launch("--max-restarts=1", "--preload=common", lab.script(RESTARTS.format("pass")))
+    assert run.finish() == 0 and "--preload" not in run.output
+
+
+@without_torch
+def test_a_node_that_joins_later_sees_what_the_job_has_done_since_its_import(lab):
+    common = "import os; VALUE = os.path.realpath('link').endswith('saved'); print('imported')"
+    lab.script(common, "common.py")
+    script = lab.script("""
+        import common, signal
+        print("sees", common.VALUE)
+        common.VALUE or signal.pause()
+    """)
+    meeting = "--nnodes=1:2", "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}"
+    options = *meeting, "--max-restarts=1", "--preload=common"
+    late = lab.launch(*options, "--rdzv-conf=is_host=0", "--rdzv-id=job", script)
+    late.expect("imported")
+    late.signal(signal.SIGSTOP)
+    head = lab.launch(
+        *options, "--rdzv-conf=is_host=1,last_call_timeout=0", "--rdzv-id=job", script
+    )
+    head.expect("sees False")
+    (lab.folder / "link").symlink_to("saved")
+    late.signal(signal.SIGCONT)
+    assert late.expect(r"sees (\w+)") == ["True"]
+    assert [head.finish(), late.finish()] == [0, 0]
+
+
+@without_torch
+@pytest.mark.parametrize(
+    ("value", "names"),
+    [
+        ("tempfile.mktemp()", 2),
+        ("tempfile.NamedTemporaryFile().name", 2),
+        ("lib.rng.getrandbits(64)", 2),
+        ("tempfile.gettempdir()", 1),
+    ],
+)
+def test_what_a_library_draws_for_a_module_is_each_ranks_own(lab, value, names):
+    library = lab.script("import random; rng = random.Random()", "site-packages/lib.py")
+    lab.env["PYTHONPATH"] += f":{library.parent}"
+    lab.script(f"import lib, tempfile; VALUE = {value}", "common.py")
+    script = lab.script("import common; print('sees', common.VALUE)")
+    run = lab.launch("--nproc-per-node=2", "--preload=common", script)
+    assert run.finish() == 0
+    assert len(set(run.expect("sees (.*)", count=2))) == names
+    assert len(run.notices) == names - 1
+
+
+@without_torch
 def test_a_restart_has_the_folder_that_the_import_makes_and_an_exit_handler_removes(lab):
     common = "import atexit, os; os.makedirs('scratch', 0o700, True); VALUE = 1\n"
-    lab.script(common + "atexit.register(os.rmdir, 'scratch')", "common.py")
+    lab.script(common + "atexit.register(os.rmdir, 'scratch')", "site-packages/common.py")
+    lab.env["PYTHONPATH"] += f":{lab.folder}/site-packages"
     script = lab.script(RESTARTS.format("pass") + "    os.stat('scratch')")
     assert lab.launch("--max-restarts=1", "--preload=common", script).finish() == 0
 

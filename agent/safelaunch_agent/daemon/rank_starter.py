@@ -10,7 +10,7 @@ import psutil
 from msgspec.structs import replace
 
 from safelaunch_agent.model.incidents import EXIT_BAD_INPUT
-from safelaunch_agent.model.job_spec import JobSpec
+from safelaunch_agent.model.job_spec import Check, JobSpec
 from safelaunch_agent.model.launch_error import LaunchError
 from safelaunch_agent.model.messages import Placement
 from safelaunch_agent.model.rank_messages import RankConfig
@@ -86,6 +86,7 @@ class RankStarter:
                 shares_console=config.console is not None,
                 fresh=placement.checking,
                 begins_attempt=rank.local_rank == 0,
+                is_restart=placement.attempt > int(spec.check is Check.FIRST),
                 descriptor_limit=self._descriptor_limit,
                 script_arguments=len(command.arguments) - 1,
             )

@@ -63,7 +63,7 @@ class ForkingGuard(GuardProcess):
     def _may_fork(self, request: messages.Spawn) -> bool:
         if request.begins_attempt:
             self._unfit = self._preloaded.unfit_for_attempt(request)
-        if reason := self._unfit or self._preloaded.unfit_for_rank(request):
+        if reason := self._preloaded.unfit_for_rank(request) or self._unfit:
             self._link.send(messages.NotForked(printable(reason)))
         return not reason
 

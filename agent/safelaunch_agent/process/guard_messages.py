@@ -14,6 +14,7 @@ class Spawn(Struct, tag=True):
     shares_console: bool
     fresh: bool  # even under `--preload`
     begins_attempt: bool
+    is_restart: bool  # the script may have run before, if only on other nodes
     descriptor_limit: int
     script_arguments: int  # how many of `argv`, from its end, are the script's own
 

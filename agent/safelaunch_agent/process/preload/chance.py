@@ -1,7 +1,8 @@
 """The random generators of an import. Each fork seeds anew those that nobody has seeded.
 
 A number that was drawn from one of those during the import would be the same in every rank, so it
-gets the module refused, unless the generator is a library's own.
+gets the module refused, unless the generator is a library's own. If that draws for the user's
+module, as for a temporary name, the module may have kept the result, so ranks start afresh.
 """
 
 import contextlib
@@ -9,10 +10,11 @@ import gc
 import pickle
 import random
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
 from safelaunch_agent.process.preload.authors import Objections, own_line
@@ -38,6 +40,7 @@ class Chance:
         self._pythons_global = random.seed.__self__  # type: ignore[attr-defined]
         self._pythons_state = random.getstate()
         self._patches: contextlib.ExitStack | None = None
+        self.own_draw: str | None = None  # the user's line that has had a library's generator draw
 
     @contextlib.contextmanager
     def watch(self) -> Iterator[None]:
@@ -66,6 +69,14 @@ class Chance:
             if not (each.is_librarys or each.is_seeded() or each.is_untouched()):
                 self._objections.to(DRAWS, None)
 
+    def note_call(self, caller: FrameType, builtin: Any) -> None:
+        if builtin.__name__ in ("random", "getrandbits") and not self.own_draw:
+            generator = self._generators.get(id(builtin.__self__))
+            callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(caller))
+            # `gettempdir()` tries whether it can write a file, and forgets the name.
+            if generator and generator.is_librarys and "_get_default_tempdir" not in callers:
+                self.own_draw = own_line()
+
     def reseed(self) -> None:
         random.setstate(self._pythons_state)  # any fork has reseeded it, even if it had a seed
         for each in self._generators.values():
@@ -83,7 +94,7 @@ class Chance:
         if self._patches and seed is not None:
             self._generators.pop(id(generator), None)
         elif self._patches:
-            # `tempfile` has one that only tries out names, and replaces it in a fork.
+            # `tempfile` makes its own for whoever first asks, and replaces it in a fork.
             is_tempfiles = sys._getframe(3).f_globals.get("__name__") == "tempfile"
             is_global = generator is self._pythons_global
             self._add_python(generator, is_tempfiles or not (is_global or own_line()))

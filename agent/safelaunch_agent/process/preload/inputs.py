@@ -7,13 +7,14 @@ those, and `torch.compile` knows `time.time` by its identity.
 
 import contextlib
 import functools
+import inspect
 import os
 import sys
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any
 
-from safelaunch_agent.process.preload import authors, chance
+from safelaunch_agent.process.preload import authors, chance, deeds
 from safelaunch_agent.process.preload.chance import Chance
 from safelaunch_agent.process.preload.files import Files
 from safelaunch_agent.process.preload.variables import Variables
@@ -28,8 +29,7 @@ CLOCKS = [
 OWN_CALLS = dict.fromkeys(CLOCKS, "reads the clock") | {"getpid": "reads its process id"}
 ENTROPY = ("urandom", "getrandom", "Generator.seed")
 SEEDINGS = ("Generator.manual_seed",)
-LOOKS = ("stat", "lstat", "access")
-NAMES = {each.rpartition(".")[2] for each in (*OWN_CALLS, *ENTROPY, *SEEDINGS, *LOOKS)}
+NAMES = {each.rpartition(".")[2] for each in (*OWN_CALLS, *ENTROPY, *SEEDINGS)}
 
 STARTS = ("subprocess.Popen", "os.system", "os.fork", "os.forkpty", "os.posix_spawn")
 CONNECTS = ("socket.connect", "socket.bind", "socket.sendto")
@@ -44,7 +44,16 @@ class Inputs:
         self.files = Files()
         self.variables = Variables(objections)
         self.has_read_arguments = False
+        self._own_files: list[str] = []
+        self._own_function: str | None = None  # the first that has run, as a metaclass may
         self._is_listening = False
+
+    def own_deeds(self) -> Iterator[str]:
+        """The places where the user's modules have done more than import and define."""
+        for file in self._own_files:
+            yield from deeds.in_file(file)
+        if self._own_function:
+            yield self._own_function
 
     @contextlib.contextmanager
     def watch(self) -> Iterator[None]:
@@ -83,9 +92,12 @@ class Inputs:
             case "exec", [CodeType(co_name="<module>", co_filename=file)] if file[:1] != "<":
                 self.files.note_read(file)
                 if authors.is_own_file(file):
+                    self._own_files.append(file)
                     sys.setprofile(self._see_call)
             case "import", [_, str(extension), *_]:
                 self.files.note_read(extension)
+                if authors.is_own_file(extension):
+                    self._own_files.append(extension)
             case "open", [path, _, flags] if not is_importing:
                 if flags & os.O_ACCMODE != os.O_WRONLY and not flags & os.O_TRUNC:
                     self.files.note_read(path)
@@ -93,8 +105,6 @@ class Inputs:
                     self.files.note_made(path)
             case ("os.mkdir", [path, *_]) | ("os.rename", [_, path, *_]) if not is_importing:
                 self.files.note_made(path)
-            case "os.listdir" | "os.scandir", [path] if caller and _is_own_listing(caller):
-                self.files.note_listed(path)
             case "tempfile.mkdtemp" | "tempfile.mkstemp", [path]:
                 self._temporary.append(os.path.abspath(os.fsdecode(path)))
             case "os.putenv" | "os.unsetenv", [name, *_]:
@@ -108,8 +118,15 @@ class Inputs:
         if event == "c_call":
             if function.__name__ in NAMES:
                 self._see_builtin(frame, function.__qualname__)
-        elif event == "call" and "argv" in frame.f_code.co_names and authors.own_line():
-            self.has_read_arguments = True
+            else:
+                self.chance.note_call(frame, function)
+        elif event == "call":
+            code = frame.f_code
+            if "argv" in code.co_names and authors.own_line():
+                self.has_read_arguments = True
+            is_first = code.co_flags & inspect.CO_OPTIMIZED and not self._own_function
+            if is_first and code.co_filename in self._own_files:
+                self._own_function = f"{code.co_filename}:{code.co_firstlineno}"
 
     def _see_builtin(self, caller: FrameType, name: str) -> None:
         if caller.f_globals.get("__name__", "").startswith(__package__):
@@ -120,11 +137,6 @@ class Inputs:
             self._objections.to_own(chance.DRAWS)
         elif name in SEEDINGS:
             self.chance.check()
-        elif name in LOOKS and authors.own_line():
-            # We are not shown the argument, so take all that it may be.
-            for each in (*caller.f_locals.values(), *caller.f_code.co_consts):
-                if issubclass(type(each), str | os.PathLike):
-                    self.files.note_read(each)
 
 
 def _load_unprofiled(load: Callable[[object], object], spec: object) -> object:
@@ -135,9 +147,3 @@ def _load_unprofiled(load: Callable[[object], object], spec: object) -> object:
         return load(spec)
     finally:
         sys.setprofile(importers)
-
-
-def _is_own_listing(caller: FrameType) -> bool:
-    """To find a package's version, `importlib` lists the script's folder, where results go."""
-    is_importlibs = str(caller.f_globals.get("__name__")).startswith("importlib")
-    return not is_importlibs and bool(authors.own_line())

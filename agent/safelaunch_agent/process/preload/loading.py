@@ -46,11 +46,18 @@ class Preloaded:
         """Why none of its ranks may be a fork, if so. It looks at every file of the import."""
         script = os.fsdecode(request.argv[-request.script_arguments - 1])
         variables = self._inputs.variables.before
-        changed, self._has_had_ranks = self._inputs.files.changed(self._has_had_ranks), True
+        is_restart, self._has_had_ranks = request.is_restart or self._has_had_ranks, True
+        changed, draw = self._inputs.files.changed(is_restart), self._inputs.chance.own_draw
         reasons = itertools.chain(
             prologue.shadowed(self._folder, self._earlier_modules),
             prologue.late_variables(script, self._folder, self._modules, variables),
             (f"{file} has changed since the import" for file in changed),
+            [f"{draw} draws a name or number, which must be each rank's own"] if draw else (),
+            (
+                f"{place} runs code at import, which may read what an earlier attempt has left; "
+                "preload only the libraries that it imports"
+                for place in (self._inputs.own_deeds() if is_restart else ())
+            ),
         )
         return next(reasons, None)
 
