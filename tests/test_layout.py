@@ -40,3 +40,21 @@ def test_the_files_that_the_architecture_names_exist():
     named = re.findall(r"`([\w/]+\.py)`", (ROOT / "docs/architecture.md").read_text())
     roots = (*PACKAGES, ROOT)
     assert named and [n for n in named if not any((each / n).exists() for each in roots)] == []
+
+
+def test_each_field_of_the_state_machines_is_written_by_one_module():
+    """Namely its own: the only others that a module may assign to are those of `self`."""
+    folders = {"head", "node", "recovery", "model", "diagnosis"}
+    pure = {file: tree for file, tree in TREES.items() if folders & set(file.parts[-3:-1])}
+    trespasses = []
+    for file, tree in pure.items():
+        classes = (node for node in ast.walk(tree) if isinstance(node, ast.ClassDef))
+        fields = (each for node in classes for each in node.body if isinstance(each, ast.AnnAssign))
+        own = {each.target.id for each in fields}
+        trespasses += [
+            f"{file.name}: {ast.unparse(node)}"
+            for node in ast.walk(tree)
+            if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+            if ast.unparse(node.value) != "self" and node.attr not in own
+        ]
+    assert pure and trespasses == []

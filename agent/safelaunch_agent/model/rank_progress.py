@@ -55,6 +55,20 @@ class RankProgress:
             }
             self.progress_at = now
 
+    def forget_work(self) -> None:
+        self.work = None
+
+    def assume_work(self, now: float) -> None:
+        """While only a busy peer is measured."""
+        self.work, self.work_at = None, now
+
+    def note_init(self, now: float) -> None:
+        self.inits += 1
+        self.advance(now)
+
+    def lose_speaker(self) -> None:
+        self.has_speaker = False
+
     def start_over(self) -> None:
         """Beneath a wrapper, one Python may follow another."""
         self._sections, self._section_changes = {}, 0

@@ -10,7 +10,6 @@ from safelaunch_agent.diagnosis.ranks import demands
 from safelaunch_agent.model.instructions import NodeInstruction, Release
 from safelaunch_agent.model.messages import EVERY_BARRIER, Demand, Directive
 from safelaunch_agent.model.notices import Say
-from safelaunch_agent.model.outlook import Outlook
 from safelaunch_agent.model.rank_state import RankState, living
 from safelaunch_agent.model.timeouts import Timeouts
 from safelaunch_agent.model.wording import SAME_STEPS, numbered
@@ -44,7 +43,7 @@ class Barrier:
         A rank with collectives pending holds it shut, so that we see who owes them.
         """
         reached = (
-            rank.barrier - (rank.pending and not self._stopping.begun)
+            rank.barrier.number - (rank.barrier.pending and not self._stopping.begun)
             for rank in living(self._ranks)
         )
         return min(reached, default=EVERY_BARRIER)
@@ -52,10 +51,12 @@ class Barrier:
     def cleared(self, now: float) -> int:
         """The last one that no rank lags behind, inside an operation."""
         lagging = (rank for rank in living(self._ranks) if self._may_be_in_operation(rank, now))
-        return min((rank.barrier - rank.pending for rank in lagging), default=EVERY_BARRIER)
+        return min(
+            (rank.barrier.number - rank.barrier.pending for rank in lagging), default=EVERY_BARRIER
+        )
 
     def _may_be_in_operation(self, rank: RankState, now: float) -> bool:
-        progress, evidence = rank.progress, rank.evidence
+        progress, evidence = rank.progress, rank.waits.latest
         heard_at = progress.heard_at
         if heard_at is None or now - heard_at >= STALE_BEATS * self._timeouts.beat_interval:
             return True
@@ -66,15 +67,15 @@ class Barrier:
     def open(self, directive: Directive, now: float) -> None:
         timeout, gave_up = self._timeouts.barrier, []
         for rank in living(self._ranks):
-            if rank.waiting_since is None:
+            if rank.barrier.waiting_since is None:
                 continue
-            waited = now - rank.waiting_since
-            all_there = rank.barrier <= directive.barrier
+            waited = now - rank.barrier.waiting_since
+            all_there = rank.barrier.number <= directive.barrier
             # After a mere signal, a peer that is still saving may yet complete what is pending.
             no_more_to_come = all_there or self._stopping.after_failure
-            if rank.pending and no_more_to_come and waited >= GPUS_LAST_CHANCE:
+            if rank.barrier.pending and no_more_to_come and waited >= GPUS_LAST_CHANCE:
                 self.release(rank, now, in_vain=self._stopping.begun)
-            elif not rank.pending and (all_there or self._stopping.signalled):
+            elif not rank.barrier.pending and (all_there or self._stopping.signalled):
                 self.release(rank, now)
             elif waited >= timeout or self._is_held_for_nothing(rank, waited, directive):
                 gave_up += [rank.rank] if waited >= timeout else []
@@ -86,8 +87,8 @@ class Barrier:
 
     def _is_held_for_nothing(self, rank: RankState, waited: float, directive: Directive) -> bool:
         all_waits_show = waited >= BEATS_TO_SHOW * self._timeouts.beat_interval
-        nobody_lags = all_waits_show and rank.barrier <= directive.cleared
-        return nobody_lags and not (rank.exiting or rank.pending)
+        nobody_lags = all_waits_show and rank.barrier.number <= directive.cleared
+        return nobody_lags and not (rank.barrier.exiting or rank.barrier.pending)
 
     def check_debts(self, directive: Directive, now: float) -> None:
         """A peer may wait for something that a finished rank will never send."""
@@ -95,10 +96,10 @@ class Barrier:
             self._check_debts(rank, directive.demands, now)
 
     def _check_debts(self, rank: RankState, wanted: tuple[Demand, ...], now: float) -> None:
-        in_destroy = rank.destroying and not rank.waiting
-        evidence = rank.at_last_barrier if in_destroy else rank.evidence
-        at_barrier = rank.waiting and evidence.at_barrier
-        waited = 0.0 if rank.waiting_since is None else now - rank.waiting_since
+        in_destroy = rank.barrier.destroying and not rank.barrier.waiting
+        evidence = rank.waits.at_last_barrier if in_destroy else rank.waits.latest
+        at_barrier = rank.barrier.waiting and evidence.at_barrier
+        waited = 0.0 if rank.barrier.waiting_since is None else now - rank.barrier.waiting_since
         just_arrived = waited < STALE_BEATS * self._timeouts.beat_interval
         for demand in sorted(wanted, key=demands.is_vague):
             if demand.rank == rank.rank or not demands.may_be_owed(demand, evidence):
@@ -121,6 +122,5 @@ class Barrier:
             return
 
     def release(self, rank: RankState, now: float, in_vain: bool = False) -> None:
-        rank.moments["released"] = now
-        rank.waiting_since, rank.outlook, rank.pending = None, Outlook(), False
+        rank.release(now)
         self._emit(Release(rank.local_rank, in_vain))

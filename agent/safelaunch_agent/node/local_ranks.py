@@ -10,7 +10,6 @@ from msgspec.structs import replace
 from safelaunch_agent.diagnosis.failures.rank_failure import end_of, failure_of
 from safelaunch_agent.diagnosis.ranks import demands
 from safelaunch_agent.diagnosis.ranks.probing import Prober
-from safelaunch_agent.diagnosis.ranks.recording import record
 from safelaunch_agent.model.events import RankEvent, RankSaid, StacksTaken, Swept
 from safelaunch_agent.model.incidents import Incident
 from safelaunch_agent.model.instructions import NodeInstruction, NotifyRank, Sweep
@@ -71,11 +70,13 @@ class LocalRanks:
     def add_to(self, status: NodeStatus, job_is_finishing: bool, now: float) -> NodeStatus:
         alive = self._alive
         lingering = [rank for rank in alive if rank.lingering]
-        wanted = (demands.of_rank(rank.rank, rank.evidence, rank.destroying) for rank in alive)
+        wanted = (
+            demands.of_rank(rank.rank, rank.waits.latest, rank.barrier.destroying) for rank in alive
+        )
         return replace(
             self._add_evidence_to(status, job_is_finishing, now),
             stage=self.stage,
-            unfinished=tuple(rank.rank for rank in alive if not rank.waiting),
+            unfinished=tuple(rank.rank for rank in alive if not rank.barrier.waiting),
             finishing=self._finishing,
             demands=demands.merge(chain.from_iterable(wanted)),
             hold=max((rank.outlook.hold for rank in lingering), default=Hold.NOTHING),
@@ -99,14 +100,14 @@ class LocalRanks:
             still_ranks=self.prober.still_ranks,
             stacks_taken=self.prober.stacks_taken,
             stacks=self.prober.stacks(),
-            cut=next((rank.cut for rank in self._ranks if rank.cut), None),
-            warned=any(rank.warned for rank in self._ranks),
+            cut=next((rank.treatment.cut for rank in self._ranks if rank.treatment.cut), None),
+            warned=any(rank.stop_calls.warned for rank in self._ranks),
             furthest_call=self._stop_agreement.furthest_call,
         )
 
     @property
     def _finishing(self) -> bool:
-        return any(rank.waiting or rank.lingering for rank in self._alive)
+        return any(rank.barrier.waiting or rank.lingering for rank in self._alive)
 
     @property
     def _alive(self) -> list[RankState]:
@@ -118,7 +119,7 @@ class LocalRanks:
         rank = self._ranks[event.local_rank]
         if not rank.alive:
             return
-        record(rank, event, self.stopping.begun, now)
+        rank.record(event, self.stopping.begun, now)
         match event:
             case RankSaid(report=AsksForStop()):
                 self._stop_agreement.tell(rank)
@@ -132,8 +133,9 @@ class LocalRanks:
         """A rank whose script has returned is spared: its handlers go when it finalises."""
         for rank in self._alive:
             if rank.status is None:
-                rank.warned |= number == signal.SIGUSR1
-                gentle = rank.asks_for_stop and number == signal.SIGUSR1
+                if number == signal.SIGUSR1:
+                    rank.stop_calls.note_warning()
+                gentle = rank.stop_calls.asks and number == signal.SIGUSR1
                 self._emit(NotifyRank(rank.local_rank, number, only_if_caught=gentle))
 
     def advance(self, directive: Directive, now: float) -> None:
@@ -145,8 +147,9 @@ class LocalRanks:
         self._barrier.check_debts(directive, now)
         for rank in self._ranks:
             # Its peers would have failed by now, so it is no suspect for whatever comes later.
-            if not self.stopping.begun and rank.alive and now - rank.left_at > SUSPECT_FOR:
-                rank.left_early = None
+            is_past = rank.departure and now - rank.departure.at > SUSPECT_FOR
+            if is_past and rank.alive and not self.stopping.begun:
+                rank.excuse_departure()
             self._note_incident(rank)
 
     def sweep(self, spare_workers: bool, kill_now: bool) -> None:

@@ -21,7 +21,8 @@ class StopAgreement:
 
     def advance(self, directive: Directive) -> None:
         for rank in self._ranks if signal.SIGUSR1 in directive.signals else ():
-            rank.warned |= rank.asks_for_stop  # even if the signal came before this attempt
+            if rank.stop_calls.asks:  # even if the signal came before this attempt
+                rank.stop_calls.note_warning()
         if directive.stop_call:
             order = Order.STOP_AT_CALL, directive.stop_call
         else:
@@ -29,7 +30,7 @@ class StopAgreement:
         if order != self._order:
             self._order = order
             for rank in self._ranks:
-                if rank.alive and rank.asks_for_stop:
+                if rank.alive and rank.stop_calls.asks:
                     self.tell(rank)
 
     def tell(self, rank: RankState) -> None:
@@ -38,10 +39,10 @@ class StopAgreement:
     @property
     def furthest_call(self) -> int | None:
         """None until every rank that may still call has answered."""
-        asking = [rank for rank in self._ranks if rank.asks_for_stop]
-        silent = (rank for rank in asking if rank.calls_made is None)
+        asking = [rank for rank in self._ranks if rank.stop_calls.asks]
+        silent = (rank for rank in asking if rank.stop_calls.made is None)
         if self._order[0] is Order.CARRY_ON or any(
             each.alive and each.status is None for each in silent
         ):
             return None
-        return max((rank.calls_made or 0 for rank in asking), default=0)
+        return max((rank.stop_calls.made or 0 for rank in asking), default=0)

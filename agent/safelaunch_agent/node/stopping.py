@@ -4,7 +4,6 @@ import signal
 from collections.abc import Callable, Sequence
 
 from safelaunch_agent.diagnosis.ranks.probing import Prober
-from safelaunch_agent.model.incidents import Cause
 from safelaunch_agent.model.instructions import NodeInstruction, SignalRank
 from safelaunch_agent.model.messages import Directive
 from safelaunch_agent.model.notices import Say, warning
@@ -69,7 +68,7 @@ class Stopping:
                 self.send(rank, signal.SIGKILL)
 
     def send(self, rank: RankState, number: int, only_if_caught: bool = False) -> None:
-        rank.signals_sent.add(number)
+        rank.treatment.note_signal(number)
         self._emit(SignalRank(rank.local_rank, number, only_if_caught))
 
     def advance(self, directive: Directive, now: float) -> None:
@@ -91,8 +90,7 @@ class Stopping:
             if now - self._killed_at >= UNKILLABLE_AFTER:
                 self._emit(warning(f"{who} survived SIGKILL; the node may need a reboot"))
                 for rank in left:
-                    rank.fail("survived SIGKILL", Cause.NODE_BROKEN)
-                    rank.alive = False
+                    rank.give_up()
         elif now - self._began >= grace:
             if not self._doomed:
                 self._doomed = True
@@ -117,7 +115,7 @@ class Stopping:
                 continue
             self._dealt_with.add(rank.local_rank)
             # These are on their way out. A signal would cut their handlers short and hide the code.
-            leaving = rank.exiting or rank.status or rank.left_early
-            if rank.failure_found or not leaving:
-                will_hear = rank.asks_for_stop and self._requested == signal.SIGTERM
+            leaving = rank.barrier.exiting or rank.status or rank.departure
+            if rank.treatment.failure or not leaving:
+                will_hear = rank.stop_calls.asks and self._requested == signal.SIGTERM
                 self.send(rank, self._requested or signal.SIGTERM, only_if_caught=will_hear)

@@ -33,6 +33,8 @@ class StuckRanks:
         self._timeouts = timeouts
         self._emit = emit
         self._dismissals = 0
+        self._holders_shown: set[int] = set()  # by rank, as is the next
+        self._spared_for: dict[int, str] = {}  # the last failure that was only warned of
 
     def advance(self, directive: Directive, now: float) -> None:
         self._dismiss_lingerers(directive)
@@ -63,34 +65,38 @@ class StuckRanks:
                 self.end_hang(rank, "is stuck in destroy_process_group()", advice=DESTROY_ADVICE)
             return
         who = f"rank {rank.rank} on {rank.host}"
-        if rank.status == 0 and rank.outlook.hold is Hold.WAKEABLE and not rank.cut:
-            rank.cut = _cut_short(rank)
+        cut = None
+        if rank.status == 0 and rank.outlook.hold is Hold.WAKEABLE and not rank.treatment.cut:
+            cut = _cut_short(rank)
             self._emit(warning(f"ending {who}, although it might still do work"))
-        elif not rank.dismissals:
+        elif not rank.treatment.dismissals:
             self._emit(warning(f"ending {who}; its script's status, {rank.status}, stands"))
-        rank.dismissals += 1
-        if rank.finalizing or rank.dismissals > 2:
+        rank.treatment.note_dismissal(cut)
+        if rank.finalizing or rank.treatment.dismissals > 2:
             self._stopping.send(rank, signal.SIGKILL)
         else:
-            order = Order.STOP_WAITING if rank.dismissals == 1 else Order.EXIT_NOW
+            order = Order.STOP_WAITING if rank.treatment.dismissals == 1 else Order.EXIT_NOW
             self._emit(OrderRank(rank.local_rank, order))
 
     def show_holders(self, rank: RankState, problem: str) -> None:
-        if not rank.holders_shown:
-            rank.holders_shown = True
+        if rank.rank not in self._holders_shown:
+            self._holders_shown.add(rank.rank)
             heading = f"rank {rank.rank} on {rank.host} {problem}. It is held by:"
             self._emit(ShowHolders(rank.local_rank, heading))
 
     def _check_liveness(self, rank: RankState, now: float) -> None:
         """Missing beats prove nothing, since a healthy C call may hold the GIL for hours."""
         limits = self._timeouts
-        if rank.stopped_since is not None and now - rank.stopped_since >= limits.heartbeat:
+        if (
+            rank.kernel.stopped_since is not None
+            and now - rank.kernel.stopped_since >= limits.heartbeat
+        ):
             what = f"was stopped by a signal for {limits.heartbeat:g} s"
             if limits.ends_stopped_ranks:
                 self.end_hang(rank, what, advice=ADVICE[Activity.FROZEN])
             else:
                 self._warn(rank, what, "the job waits for a SIGCONT")
-        since = rank.uninterruptible_since
+        since = rank.kernel.uninterruptible_since
         if since is not None and now - since >= limits.uninterruptible:
             what = f"was stuck in the kernel for {limits.uninterruptible:g} s"
             self.end_hang(rank, what, Cause.NODE_BROKEN)
@@ -104,8 +110,8 @@ class StuckRanks:
             rank.fail(what, cause, advice)
 
     def _warn(self, rank: RankState, what: str, consequence: str) -> None:
-        if what != rank.spared_for:
-            rank.spared_for = what
+        if what != self._spared_for.get(rank.rank):
+            self._spared_for[rank.rank] = what
             self._emit(warning(f"rank {rank.rank} on {rank.host} {what}; {consequence}"))
 
 

@@ -19,13 +19,13 @@ SAME_TEXT = 100  # characters; both texts may have been cut short
 
 
 def failure_of(rank: RankState) -> Incident | None:
-    if rank.failure_found:
-        return rank.failure_found
+    if rank.treatment.failure:
+        return rank.treatment.failure
     returncode = _own_returncode(rank)
     if not returncode:
-        if rank.left_early:
-            kind = Cause.MAY_HAVE_LEFT_EARLY if rank.left_on_a_guess else Cause.LEFT_EARLY
-            return Incident(kind, rank.host, rank.left_early, rank=rank.rank)
+        if departure := rank.departure:
+            kind = Cause.MAY_HAVE_LEFT_EARLY if departure.on_a_guess else Cause.LEFT_EARLY
+            return Incident(kind, rank.host, departure.what, rank=rank.rank)
         return None
     crash = rank.exit.crash.frames if rank.exit.crash else ()
     native = rank.exit.fatal_error or ScriptError(describe_end(returncode))
@@ -38,7 +38,7 @@ def failure_of(rank: RankState) -> Incident | None:
         details += (
             f"the kernel has killed a process for want of memory ({rank.exit.memory_kill})",
         )
-    if cause is Cause.RANK_FAILED and rank.signals_sent - {signal.SIGKILL}:
+    if cause is Cause.RANK_FAILED and rank.treatment.signals - {signal.SIGKILL}:
         cause = Cause.FAILED_WHILE_STOPPING
     from_outside = (
         error.from_outside
@@ -81,7 +81,7 @@ def _follow_into_child(error: ScriptError, dead: Sequence[ThreadStack]) -> Scrip
 def _own_returncode(rank: RankState) -> int | None:
     """The process's code, unless we had a hand in it: then the script's."""
     returncode = rank.exit.returncode
-    ended_by_us = rank.dismissals or -(returncode or 0) in rank.signals_sent
+    ended_by_us = rank.treatment.dismissals or -(returncode or 0) in rank.treatment.signals
     return rank.status if ended_by_us or not returncode else returncode
 
 
@@ -89,12 +89,12 @@ def end_of(rank: RankState) -> RankEnd:
     returncode = rank.exit.returncode
     if returncode is None:
         how = "was not seen to end"
-    elif -returncode in rank.signals_sent:
+    elif -returncode in rank.treatment.signals:
         how = f"{describe_end(returncode)} from safelaunch"
     else:
         error = rank.error or rank.exit.fatal_error
         how = error.text if error and returncode else describe_end(returncode)
-    heeded, step = rank.warned and rank.heeds_warning, rank.progress.beat.step
+    heeded, step = rank.stop_calls.warned and rank.stop_calls.heeds_warning, rank.progress.beat.step
     interruption = _interruption(rank)
     return RankEnd(
         rank.rank, returncode, how, rank.moments, heeded, rank.last_progress, step, interruption
@@ -103,7 +103,7 @@ def end_of(rank: RankState) -> RankEnd:
 
 def _interruption(rank: RankState) -> Interruption:
     number = -(rank.exit.returncode or 0)
-    if signal.SIGKILL in {number, *rank.signals_sent}:  # a wrapper may have ended before that
+    if signal.SIGKILL in {number, *rank.treatment.signals}:  # a wrapper may have ended before that
         return Interruption.KILLED
     if number <= 0:
         return Interruption.NONE

@@ -13,7 +13,7 @@ def choose_to_measure(ranks: Sequence[RankState], after: float, now: float) -> l
     busy = next((rank for rank in alive if rank.progress.work and rank.progress.work.working), None)
     for rank in alive:
         if busy and rank is not busy:
-            rank.progress.work, rank.progress.work_at = None, now
+            rank.progress.assume_work(now)
     return [busy] if busy else alive
 
 

@@ -17,7 +17,7 @@ from safelaunch_agent.model.instructions import (
     TakeStacks,
 )
 from safelaunch_agent.model.messages import Directive, StackRequest
-from safelaunch_agent.model.rank_messages import Evidence, Order
+from safelaunch_agent.model.rank_messages import Order
 from safelaunch_agent.model.rank_snapshot import RankSnapshot
 from safelaunch_agent.model.rank_state import RankState, living
 from safelaunch_agent.model.stacks import Stacks, ThreadStack, fold
@@ -87,7 +87,7 @@ class Prober:
     def _amend(self, rank: RankState, sealed: RankSnapshot) -> RankSnapshot:
         """The news of an exception or a crash may have been on its way to us at the time."""
         late = self._snapshot(rank, sealed.wait_at)
-        if (rank.broken_wait or late.timed_out) and not sealed.waits:
+        if (rank.waits.broken or late.timed_out) and not sealed.waits:
             return late
         return replace(sealed, timed_out=late.timed_out, aborted=late.aborted)
 
@@ -109,11 +109,11 @@ class Prober:
         interval = self._timeouts.beat_interval
         if not (probing or finishing or self._stopping):
             for rank in alive:
-                rank.evidence = Evidence()
+                rank.waits.forget()
         if not (still or finishing):
             self._next_look = None
             for rank in alive:
-                rank.progress.work = None
+                rank.progress.forget_work()
             return
         if self._next_look is None:  # most endings are over before that
             self._next_look = now if still else now + interval / 2
@@ -135,7 +135,7 @@ class Prober:
         for rank in filter(_can_answer, self._ranks):
             self._awaited.add(rank.local_rank)
             # Neither its children nor its native frames say anything of a rank that waits.
-            deeply = deep and not rank.evidence.is_held
+            deeply = deep and not rank.waits.latest.is_held
             self._emit(TakeStacks(rank.local_rank, fatal, deeply, quick))
 
     def take_last_stacks(self, now: float, quick: bool) -> None:

@@ -17,21 +17,21 @@ UNSEEN_WAIT = Wait(WaitKind.UNKNOWN, "a collective", on_device=True)
 
 
 def snapshot_of(rank: RankState, now: float, beat_interval: float) -> RankSnapshot:
-    progress, broken = rank.progress, rank.broken_wait
-    evidence = (broken and broken.evidence) or rank.evidence
-    if rank.destroy_waits and rank.last_gpu_wait and not broken:
-        evidence = replace(rank.last_gpu_wait, on_gpu=True)
+    progress, broken = rank.progress, rank.waits.broken
+    evidence = (broken and broken.evidence) or rank.waits.latest
+    if rank.barrier.destroy_waits and rank.waits.last_on_gpu and not broken:
+        evidence = replace(rank.waits.last_on_gpu, on_gpu=True)
     fatal = rank.exit.fatal_error
     watchdog_fired = fatal is not None and fatal.kind is Cause.TIMED_OUT
     if watchdog_fired and not evidence.waits:
-        evidence = rank.last_gpu_wait or replace(evidence, waits=(UNSEEN_WAIT,), in_wait=True)
+        evidence = rank.waits.last_on_gpu or replace(evidence, waits=(UNSEEN_WAIT,), in_wait=True)
     failed = bool(rank.status or rank.exit.returncode)
     answers = (
         progress.heard_at is not None and now - progress.heard_at < SILENT_BEATS * beat_interval
     )
     # Evidence grows stale while a rank is silent, but a failed one's last stands.
     waits = evidence.waits if failed or broken or (rank.alive and answers) else ()
-    groups = rank.at_last_barrier.groups | (evidence.groups if rank.alive and answers else {})
+    groups = rank.waits.at_last_barrier.groups | (evidence.groups if rank.alive and answers else {})
     wait_at = now if progress.wait_at is None else progress.wait_at
     aborted = rank.exit.returncode == -signal.SIGABRT
     limits = [wait.timeout for wait in waits if wait.timeout is not None]
@@ -73,9 +73,9 @@ def _activity(rank: RankState, evidence: Evidence) -> Activity:
     work = rank.progress.work
     for activity, applies in [
         (Activity.ENDED, not rank.alive),
-        (Activity.IN_DEBUGGER, rank.traced or evidence.in_debugger),
-        (Activity.FROZEN, rank.stopped_since is not None),
-        (Activity.AT_BARRIER, rank.waiting and not rank.destroy_waits),
+        (Activity.IN_DEBUGGER, rank.kernel.traced or evidence.in_debugger),
+        (Activity.FROZEN, rank.kernel.stopped_since is not None),
+        (Activity.AT_BARRIER, rank.barrier.waiting and not rank.barrier.destroy_waits),
         (Activity.IN_KERNEL, rank.progress.in_kernel),
         (Activity.ON_GPU, evidence.on_gpu),
         (Activity.WORKING, work and work.working),
