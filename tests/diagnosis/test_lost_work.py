@@ -2,11 +2,13 @@
 
 import contextlib
 import fcntl
+import gzip
 import json
 import os
 import socket
 import subprocess
 import sys
+import zipfile
 
 import pytest
 
@@ -35,6 +37,7 @@ source, sink = os.pipe()
 subprocess.run("(sleep 7; echo) &", shell=True, stdout=sink)
 in_daemon(lambda: os.read(source, 1))
 """
+ON_CHILDS_END = "signal.signal(signal.SIGCHLD, deliver); child = subprocess.Popen(['sleep', '7'])"
 SAVE = "open('result', 'w').write('all of it')"
 long = pytest.mark.long
 
@@ -61,8 +64,9 @@ def leaving(lab, place, code):
         pytest.param("in_daemon(lambda: subprocess.run(['sleep', '7']))", marks=long),
         pytest.param("signal.signal(signal.SIGALRM, deliver); signal.alarm(7)", marks=long),
         pytest.param(FROM_ORPHAN, marks=long),
+        pytest.param(ON_CHILDS_END, marks=long),
     ],
-    ids=["sleep", "timer", "child", "alarm", "orphan"],
+    ids=["sleep", "timer", "child", "alarm", "orphan", "signal"],
 )
 def test_a_saver_waits_for_a_sleep_that_outlasts_every_limit(lab, fetch):
     run = lab.launch("--exit-timeout=0.2", lab.script(SAVER + fetch))
@@ -89,6 +93,51 @@ print("started")
     assert report["root_cause"]["frames"][-1]["function"] == "retry"
 
 
+def test_a_timer_that_sets_itself_again_is_named(lab):
+    script = lab.script("""
+        import threading
+        def flush(): threading.Timer(0.2, flush).start()
+        flush()
+    """)
+    run = lab.launch("--exit-timeout=0.1", script)
+    assert run.finish() == 95
+    assert "Timer" in run.output and line_of(script, "def flush") in run.output
+
+
+def test_the_archives_of_a_thread_that_is_left_behind_come_out_whole(lab):
+    script = lab.script("""
+        import gzip, threading, zipfile
+
+        def write():
+            with gzip.open("a.gz", "wt") as text, zipfile.ZipFile("a.zip", "w") as archive:
+                text.write("all of it")
+                archive.writestr("result", "all of it")
+                threading.Event().wait()
+
+        threading.Thread(target=write).start()
+    """)
+    assert lab.launch("--exit-timeout=0.3", script).finish() == 0
+    assert gzip.decompress((lab.folder / "a.gz").read_bytes()) == b"all of it"
+    with zipfile.ZipFile(lab.folder / "a.zip") as archive:
+        assert archive.read("result") == b"all of it"
+
+
+def test_to_cut_a_child_with_a_file_of_its_own_is_no_success(lab):
+    script = lab.script("""
+        import multiprocessing, threading
+        log = open("log", "w")
+
+        def write():
+            with open("result", "w") as file:
+                file.write("all of it")
+                threading.Event().wait()
+
+        multiprocessing.get_context("fork").Process(target=write).start()
+    """)
+    run = lab.launch("--exit-timeout=0.2", script)
+    assert run.finish() == 95 and f"{lab.folder}/result open for writing" in run.output
+
+
 def test_idle_pools_and_loops_can_wake_nobody(lab):
     script = lab.script(f"""
 import asyncio, concurrent.futures, multiprocessing
@@ -97,12 +146,15 @@ processes.map(abs, range(4))
 threads = concurrent.futures.ThreadPoolExecutor(2)
 threads.submit(int).result()
 both_ways = multiprocessing.Pipe()
+managed = multiprocessing.get_context("fork").Manager().Queue()
 {SAVER}
 in_daemon(asyncio.new_event_loop().run_forever)
 in_daemon(both_ways[0].recv)
+threading.Thread(target=managed.get).start()
 """)
     run = lab.launch("--exit-timeout=1", script)
     assert run.finish() == 0 and "its script's status, 0, stands" in run.output
+    assert "Traceback" not in run.output
 
 
 def test_a_thread_that_an_exit_handler_wakes_may_finish(lab):
@@ -127,16 +179,30 @@ def test_time_spent_behind_a_slow_reader_does_not_count(lab, place):
     assert (run.finish(), run.lines, result(lab)) == (0, ["49999"], "all of it")
 
 
+RETRY = """
+import fcntl, time
+{before}
+while True:
+    try: fcntl.flock({file}, fcntl.LOCK_EX | fcntl.LOCK_NB); break
+    except OSError: time.sleep({pause})
+"""
+LOCKING = {
+    "lock": "import fcntl; fcntl.flock(lock := open('lock'), fcntl.LOCK_EX)",
+    "retried lock": RETRY.format(before="lock = open('lock')", file="lock", pause=1),
+    "reopened lock": RETRY.format(before="", file="open('lock')", pause=0.05),
+}
+
+
 @contextlib.contextmanager
 def outsider(lab, kind):
     """Yields code that waits for something outside the job, and what ends that wait."""
     if kind == "fifo":
         gate = lab.gate()
         yield "open('gate').read()", lambda: os.close(os.open(gate, os.O_WRONLY | os.O_NONBLOCK))
-    elif kind == "lock":
+    elif kind in LOCKING:
         with open(lab.folder / "lock", "w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            yield "import fcntl; fcntl.flock(lock := open('lock'), fcntl.LOCK_EX)", lock.close
+            yield LOCKING[kind], lock.close
     else:
         family = socket.AF_UNIX if kind == "unix" else socket.AF_INET
         address = f"\0{lab.folder.name}{os.getpid()}" if kind == "unix" else ("127.0.0.1", 0)
@@ -147,7 +213,7 @@ def outsider(lab, kind):
 
 
 @pytest.mark.parametrize(
-    "kind", ["unix", *(pytest.param(each, marks=long) for each in ("tcp", "lock", "fifo"))]
+    "kind", ["unix", *(pytest.param(each, marks=long) for each in ("tcp", "fifo", *LOCKING))]
 )
 def test_a_descendant_gets_the_exit_timeout_for_an_answer(lab, kind):
     with outsider(lab, kind) as (wait, answer):
@@ -176,18 +242,21 @@ def test_a_descendant_gets_one_sleep(lab):
     assert run.finish() == 0 and "uploaded" in run.lines and "sleep 500" in run.notices[-1]
 
 
+IDLE, POLLED = "ending what the ranks left idle", "which still slept or polled"
+
+
 @pytest.mark.parametrize(
-    "monitor",
+    ("monitor", "notice"),
     [
-        "while true; do nvidia-smi; sleep 0.5; done",
-        pytest.param("while true; do head -c 4000 /dev/zero; sleep 10; done", marks=long),
-        pytest.param("sh monitor.sh", marks=long),
-        pytest.param("nvidia-smi -l | tee log", marks=long),
-        pytest.param(f"{sys.executable} -m http.server --bind 127.0.0.1 0", marks=long),
+        ("while true; do nvidia-smi; sleep 0.5; done", IDLE),
+        pytest.param("while true; do head -c 4000 /dev/zero; sleep 10; done", POLLED, marks=long),
+        pytest.param("sh monitor.sh", IDLE, marks=long),
+        pytest.param("nvidia-smi -l | tee log", IDLE, marks=long),
+        pytest.param(f"{sys.executable} -m http.server --bind 127.0.0.1 0", POLLED, marks=long),
     ],
     ids=["loop", "unknown loop", "script", "repeating", "server"],
 )
-def test_a_forgotten_monitor_does_not_get_the_exit_timeout(lab, monitor):
+def test_a_forgotten_monitor_does_not_get_the_exit_timeout(lab, monitor, notice):
     table = "print('|' * 4000, flush=True); time.sleep(0.1)"
     source = f"#!{sys.executable}\nimport sys, time\n{table}\nwhile sys.argv[1:]: {table}"
     lab.script(source, "bin/nvidia-smi").chmod(0o755)
@@ -195,4 +264,4 @@ def test_a_forgotten_monitor_does_not_get_the_exit_timeout(lab, monitor):
     script = lab.script(f"import subprocess; subprocess.Popen({monitor!r}, shell=True)")
     path = {"PATH": f"{lab.folder}/bin:{lab.env['PATH']}"}
     run = lab.launch("--exit-timeout=600", script, env=path, stdout=subprocess.DEVNULL)
-    assert run.finish() == 0 and "ending what the ranks left idle" in run.notices[-1]
+    assert run.finish() == 0 and notice in run.notices[-1]

@@ -1,5 +1,6 @@
 """Who could still wake a finished rank or its descendants, as tables of what was seen."""
 
+import bisect
 import itertools
 
 import pytest
@@ -92,6 +93,15 @@ def test_a_drivers_nameless_thread_can_wake_only_native_code(in_lock, hold):
     assert outlook(*parts, drivers_name="python").hold is hold
 
 
+@pytest.mark.parametrize(
+    ("its_child", "hold"),
+    [(child(TIMER), Hold.WAKEABLE), (child(PROCESS), Hold.BLOCKED), (WORKER, Hold.BLOCKED)],
+    ids=["asleep", "blocked", "a loader's"],
+)
+def test_a_child_can_reach_a_signal_handler(its_child, hold):
+    assert outlook(SAVER, its_child, handles_signals=True).hold is hold
+
+
 def test_the_longest_sleep_counts_unless_it_means_for_ever():
     sleepers = thread(TIMER, sleep=20), child(TIMER, sleep=900), thread(TIMER, sleep=1e9)
     assert outlook(SAVER, *sleepers).asleep_for == 900
@@ -130,6 +140,43 @@ def ended_at(behaviour, held_up_until=0):
 )
 def test_when_descendants_are_ended(behaviour, end):
     assert ended_at(behaviour) == end
+
+
+def sleeper_ended_at(lengths, age=0.0, reads=0, writes=0):
+    """It sleeps for each of `lengths` in turn, and moves those bytes in between."""
+    patience = OrphanPatience(exit_timeout=60, now=0)
+    ends = list(itertools.accumulate(lengths))
+    for now in range(int(ends[-1])):
+        count = bisect.bisect(ends, now)
+        left, moved = ends[count] - now, {"read": reads * count, "written": writes * count}
+        waiter = Waiter(2, 2, TIMER, left, left, "", count, age + now, only_sleeps=True, **moved)
+        if not patience.lasts(Orphans([Program(2, 1, "sh", "sh")], [waiter]), False, now):
+            return now
+    return None
+
+
+@pytest.mark.parametrize(
+    ("lengths", "traits", "end"),
+    [
+        ([1, 2, 4, 8, 16, 32], {}, None),
+        ([1, 2, 4, 8], {"age": 900}, None),
+        ([4, 8], {}, None),
+        ([4, 8, 8, 8], {}, 13),
+        ([4, 30, 30], {"age": 900}, 5),
+        ([1] * 99, {}, 5),
+        ([0.5] * 999, {}, 5),
+        ([0.05] * 9999, {}, 60),
+        ([0.1] * 999, {"reads": 16}, 60),
+        ([0.1] * 999, {"reads": 2000}, 5),
+        ([0.1] * 999, {"writes": 10}, 5),
+    ],
+)
+def test_a_retry_is_told_from_a_monitor(lengths, traits, end):
+    assert sleeper_ended_at(lengths, **traits) == end
+
+
+def test_a_late_answer_leaves_time_to_show_work():
+    assert ended_at(lambda now: (OUTSIDE if now <= 30 else TIMER, 0, False)) == 35
 
 
 def test_time_in_which_we_hold_their_output_up_does_not_count():

@@ -97,6 +97,7 @@ class Evidence(Struct, frozen=True, tag=True):
     guarded_lines: tuple[tuple[bytes, int], ...] = ()  # where a timeout's error might be caught
     threads: tuple[ThreadView, ...] = ()
     with_stacks: bool = False
+    managers: tuple[int, ...] = ()  # the children that serve a `multiprocessing.Manager()`
 
     @property
     def is_held(self) -> bool:

@@ -1,7 +1,8 @@
-"""Finds who holds the other end of a pipe or a socket: one of the given processes, or not."""
+"""Finds who holds the other end of a pipe, a socket or a lock: a given process, or not."""
 
 import contextlib
 import os
+import re
 import socket
 import stat
 import struct
@@ -17,6 +18,8 @@ SHOW_PEER, UNIX_DIAG_PEER = 4, 2
 TCP_REPLY = struct.Struct("=BB2x2s2s16s16s28xI")  # inet_diag_msg: family, state, both ends, inode
 MAPPED_IPV4 = bytes(10) + b"\xff\xff"
 WITHIN_PROCESS = ("anon_inode:[eventfd]", "anon_inode:[signalfd]")
+LASTING_FILE = re.compile(r"/(?!dev/(?!shm/)|proc/|sys/|.* \(deleted\)$)")
+WRITE_LOCK = re.compile(r"\d+: (\w+ +\w+ +WRITE \S+ \w+:\w+:(\d+) .*)")  # and its file's inode
 
 Peers = dict[str, str | None]  # for each socket the one at its other end, or None if it listens
 
@@ -46,6 +49,20 @@ class FarEnds:
             return Waker.PROCESS if target == "anon_inode:[pidfd]" else Waker.OUTSIDE
         return Waker.PROCESS if far_end in self._held else Waker.OUTSIDE
 
+    def is_locked_out(self, pid: int) -> bool:
+        """Whether an outsider has locked a file that it has open."""
+        inodes = (procfs.fields(pid, "fdinfo", each).get("ino") for each in _files(pid))
+        return any(each in self._locked_by_outsiders for each in inodes)
+
+    @cached_property
+    def _locked_by_outsiders(self) -> set[str]:
+        """Inodes without their device, which only a stat would give, and that may hang on NFS."""
+        locks = set(WRITE_LOCK.findall(procfs.read("locks")))
+        for pid in self._pids:  # the pid in a lock's line need not be its present holder's
+            for descriptor in _files(pid):
+                locks -= set(WRITE_LOCK.findall(procfs.read(pid, "fdinfo", descriptor)))
+        return {inode for _, inode in locks}
+
     @cached_property
     def _held(self) -> set[tuple[str, bool]]:
         return {
@@ -57,6 +74,16 @@ class FarEnds:
     @cached_property
     def _peers(self) -> Peers:
         return _unix_peers() | _tcp_peers()
+
+
+def files_written_by(pid: int) -> set[str]:
+    return {path for descriptor, path in _files(pid).items() if _is_writable(pid, descriptor)}
+
+
+def _files(pid: int) -> dict[int, str]:
+    """Those that it has open, and that outlast it."""
+    paths = {each: procfs.target_of(pid, each) for each in procfs.numbered_entries(pid, "fd")}
+    return {each: path for each, path in paths.items() if LASTING_FILE.match(path)}
 
 
 def _is_writable(pid: int, descriptor: int) -> bool:

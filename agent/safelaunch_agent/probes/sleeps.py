@@ -80,25 +80,36 @@ def outlasts_signal(pid: int, thread: int) -> bool:
 def _waiters_of(process: process_tree.Process, ends: FarEnds) -> Iterator[Waiter]:
     pid = process.pid
     for thread in procfs.numbered_entries(pid, "task"):
-        call, soonest, latest = _SystemCall.of(pid, thread), 0.0, 0.0
+        call, soonest, latest, age = _SystemCall.of(pid, thread), 0.0, 0.0, 0.0
         try:
-            waker = call.waker(ends)
+            waker, age = call.waker(ends), time.time() - process.create_time()
             if timeout := call.timeout():
-                waker, (soonest, latest) = max(waker, Waker.TIMER), _time_left(process, *timeout)
+                waker, (soonest, latest) = max(waker, Waker.TIMER), _time_left(age, *timeout)
         except (OSError, OverflowError, struct.error, psutil.Error):
             waker = Waker.OUTSIDE
         status = procfs.fields(pid, "task", thread, "status")
         if status.get("State", "Z")[0] not in "ZX":
             sleeps = int(status.get("voluntary_ctxt_switches", 0))
-            yield Waiter(pid, thread, waker, soonest, latest, status["Name"], sleeps)
+            io = procfs.fields(pid, "task", thread, "io")
+            yield Waiter(
+                pid,
+                thread,
+                waker,
+                soonest,
+                latest,
+                status["Name"],
+                sleeps,
+                age,
+                call.only_sleeps,
+                read=int(io.get("rchar", 0)),
+                written=int(io.get("wchar", 0)),
+            )
 
 
-def _time_left(
-    process: process_tree.Process, seconds: float, clock: int | None
-) -> tuple[float, float]:
+def _time_left(age: float, seconds: float, clock: int | None) -> tuple[float, float]:
     """A length may have counted from any moment since the process started."""
     if clock is None:
-        return seconds - (time.time() - process.create_time()), seconds
+        return seconds - age, seconds
     left = max(seconds - time.clock_gettime(clock), 0)
     return left, left
 
@@ -114,8 +125,15 @@ class _SystemCall:
         number, *words = procfs.read(pid, "task", thread, "syscall").split() or [""]
         return cls(pid, _NAMES.get(number, ""), [int(word, 16) for word in words])
 
+    @property
+    def only_sleeps(self) -> bool:
+        selects_nothing = self.name in ("select", "pselect6") and not self.arguments[0]
+        return selects_nothing or self.name in ("nanosleep", "clock_nanosleep")
+
     def waker(self, ends: FarEnds) -> Waker:
         """Apart from its timeout."""
+        if self.only_sleeps and ends.is_locked_out(self.pid):  # it sleeps between two tries
+            return Waker.OUTSIDE
         match self.name:
             case "":
                 return Waker.OUTSIDE

@@ -56,7 +56,7 @@ async def _let_workers_finish(
     while (orphans := await in_thread(watch.look)).programs:
         commands = {each.pid: each.command for each in orphans.programs}
         if not patience.lasts(orphans, output_is_held_up(), clock.now()):
-            _announce_end(orphans, commands, say)
+            _announce_end(orphans, commands, exit_timeout, say)
             return
         if reminder.due(clock.now()):
             say(f"waiting for work left running on {HOST}: {_describe(commands.items())}")
@@ -67,10 +67,18 @@ async def _let_workers_finish(
             await in_thread(watch.glance)
 
 
-def _announce_end(orphans: Orphans, commands: dict[int, str], say: Sayer) -> None:
+def _announce_end(
+    orphans: Orphans, commands: dict[int, str], exit_timeout: float, say: Sayer
+) -> None:
     waiting = {each.pid for each in orphans.waiters if each.waker is Waker.OUTSIDE}
-    if idle := _describe(each for each in commands.items() if each[0] not in waiting):
+    polling = orphans.polling(exit_timeout) - waiting
+    if idle := _describe(each for each in commands.items() if each[0] not in waiting | polling):
         say(f"ending what the ranks left idle on {HOST}: {idle}; --keep-descendants would leave it")
+    if cut := _describe(each for each in commands.items() if each[0] in polling):
+        say(
+            f"warning: ending {cut} on {HOST}, which still slept or polled; "
+            "if it has work left, wait for it in the script"
+        )
     if cut := _describe(each for each in commands.items() if each[0] in waiting):
         say(
             warning(

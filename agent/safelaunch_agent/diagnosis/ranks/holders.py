@@ -1,6 +1,6 @@
 """Works out what keeps a finished rank alive, and who could still wake that."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -30,11 +30,16 @@ class Holders:
     children: Sequence[Program] = ()
     drivers_name: str | None = None  # a GPU's driver gives some threads no name of their own
     dumped: Mapping[int, tuple[Frame, ...]] = field(default_factory=dict)  # by pid
+    handles_signals: bool = False  # with handlers of the script's
+    monitors: Collection[int] = ()
+    managers: Collection[int] = ()  # multiprocessing's, which only the rank's own family can call
+    open_files: Mapping[int, str] = field(default_factory=dict)  # a child's own, for writing
 
     @property
     def outlook(self) -> Outlook:
         """For a rank that does no work just now."""
         first = liveliest(each for each in self._concerned if each.may_run_again)
+        first = first or next(self._writers, None)
         if first is None:
             return Outlook(Hold.BLOCKED, inert=self._inert)
         held = (each for each in self._holding if each is not first)
@@ -81,6 +86,20 @@ class Holders:
         return {view.id: view for view in self.views}
 
     @cached_property
+    def _likenesses(self) -> dict[int, ThreadView]:
+        """For words alone. The views are a look old, and a thread may since have had an heir."""
+        alive = {each.id for each in self._threads}
+        gone = [view for view in self.views if view.id not in alive]
+        newest = sorted(alive - self._views.keys(), reverse=True)
+        return self._views | dict(zip(newest, reversed(gone), strict=False))
+
+    @property
+    def _writers(self) -> Iterator[Waiter]:
+        """A child will not run again to write out its buffers, and we cannot do it for it."""
+        pids = {each.pid for each in self.awaited_children} & self.open_files.keys()
+        return (each for each in self._concerned if each.pid in pids)
+
+    @cached_property
     def _threads(self) -> list[Waiter]:
         own = (each for each in self.waiters if each.pid == self.pid)
         return [_as_python_knows(each, self._views.get(each.id)) for each in own]
@@ -104,10 +123,18 @@ class Holders:
             if each.id in self._views
             or not (each.name in ignored or each.name.startswith(NATIVE_HOUSEKEEPING))
         ]
-        if all(each.waker is Waker.THREAD for each in threads):  # no child can reach those
-            return threads
         children = {each.pid for each in self.children} - self.bystanders
-        return threads + [each for each in self.waiters if each.pid in children]
+        if all(each.waker is Waker.THREAD for each in threads):  # only a signal can reach those
+            children = children.difference(self.monitors) if self.handles_signals else set()
+        return threads + [self._as_served(each) for each in self.waiters if each.pid in children]
+
+    def _as_served(self, waiter: Waiter) -> Waiter:
+        """A manager listens, and looks each second whether to stop. Other threads do its work."""
+        if waiter.pid in self.managers and (
+            waiter.id == waiter.pid or waiter.waker is Waker.CLIENT
+        ):
+            return Waiter(waiter.pid, waiter.id, Waker.PROCESS)
+        return waiter
 
     @property
     def _inert(self) -> bool:
@@ -119,17 +146,19 @@ class Holders:
     def _name(self, waiter: Waiter) -> str:
         if child := next((each for each in self.children if each.pid == waiter.pid), None):
             return f"child {child.pid} ({child.command[:LONGEST_COMMAND]})"
-        view = self._views.get(waiter.id)
+        view = self._likenesses.get(waiter.id)
         return f"thread {view.stack.name if view else waiter.name!r}"
 
     def _doing(self, waiter: Waiter) -> str:
         if (view := self._views.get(waiter.id)) and view.in_destroy:
             return "in destroy_process_group()"
         is_long = waiter.latest >= SLEEP_WORTH_SAYING
-        return DOING[waiter.waker] + f" for up to {duration(waiter.latest)}" * is_long
+        doing = DOING[waiter.waker] + f" for up to {duration(waiter.latest)}" * is_long
+        file = self.open_files.get(waiter.pid)
+        return f"{doing}, with {file} open for writing" if file else doing
 
     def _frames(self, waiter: Waiter) -> tuple[Frame, ...]:
-        view, is_child = self._views.get(waiter.id), waiter.pid != self.pid
+        view, is_child = self._likenesses.get(waiter.id), waiter.pid != self.pid
         return (view.stack.frames if view else ()) or self.dumped.get(
             waiter.pid if is_child else waiter.id, ()
         )

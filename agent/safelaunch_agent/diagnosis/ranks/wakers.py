@@ -45,6 +45,10 @@ class Waiter:
     latest: float = 0.0
     name: str = ""
     sleeps: int = 0  # how often it has slept so far
+    age: float = 0.0  # of its process
+    only_sleeps: bool = False  # its call waits for nothing but the time
+    read: int = 0  # bytes, so far
+    written: int = 0
 
     @property
     def may_run_again(self) -> bool:

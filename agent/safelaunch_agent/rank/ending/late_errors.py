@@ -22,11 +22,11 @@ def hide(is_ours: Callable[[Any], bool]) -> None:
     hooks.add(Hook.THREAD_ERROR, report_others)
 
 
-def hide_those_of(module: str) -> None:
+def hide_those_of(module: str, kind: type[BaseException] = BaseException) -> None:
     def passed_through(failure: Any) -> bool:
         trace = failure.exc_traceback
         while trace and trace.tb_frame.f_globals.get("__name__") != module:
             trace = trace.tb_next
-        return trace is not None
+        return trace is not None and issubclass(failure.exc_type, kind)
 
     hide(passed_through)

@@ -1,5 +1,6 @@
 """The rank's side of the ending: returned, barrier, destroy, settle, finalise."""
 
+import _thread
 import contextlib
 import faulthandler
 import os
@@ -28,6 +29,7 @@ from safelaunch_agent.rank.link.agent_link import AgentLink
 from safelaunch_agent.rank.link.stop_request import StopRequest
 
 DESTROY_TIMEOUT = 10.0
+CLOSE_TIMEOUT = 10.0
 STOP_WAITING_SIGNAL = signal.SIGRTMIN + 8  # the one before it takes stacks
 
 
@@ -55,6 +57,7 @@ class Ending:
         self.destroy_deadline = float("inf")
         self._destroying = False
         self._interruptible = False
+        self._has_stopped_waiting = False
         self._peers_are_gone = False
         self._abandoned: AbandonedThreads | None = None
 
@@ -79,6 +82,8 @@ class Ending:
             join_threads()
         except StoppedWaiting:
             self._abandoned = AbandonedThreads()
+            # An exit handler ends the managers, in which such a thread may wait.
+            late_errors.hide_those_of("multiprocessing.managers", EOFError)
         self.joining_threads = False
 
     def _report_return(self) -> None:
@@ -115,6 +120,8 @@ class Ending:
         with contextlib.suppress(BaseException):  # a signal handler of the script's ends the wait
             if self._abandoned:
                 self._abandoned.join_the_woken()
+            if self._has_stopped_waiting:  # Python never finalises what a thread still refers to
+                flush.close_archives()
             if self.status == 0 and self._groups.spans_job():
                 _cancel_scripts_timers()
                 self._meet(exiting=True)
@@ -143,6 +150,7 @@ class Ending:
 
     def stop_waiting(self) -> None:
         """Leave the threads behind, so that the exit handlers and the finalisation still run."""
+        self._has_stopped_waiting = True
         flush.open_files()
         if self._interruptible:
             signal.pthread_kill(background.main_ident, STOP_WAITING_SIGNAL)
@@ -154,6 +162,16 @@ class Ending:
 
     def exit_now(self) -> NoReturn:
         flush.open_files()
+        closed = _thread.allocate_lock()
+        closed.acquire()
+
+        def close() -> None:
+            flush.close_archives()
+            closed.release()
+
+        with contextlib.suppress(RuntimeError):  # some Pythons start no thread as they exit
+            background.start_thread(close)  # a stuck thread may hold an archive's lock
+            closed.acquire(timeout=CLOSE_TIMEOUT)
         os._exit(self.status or 0)
 
 

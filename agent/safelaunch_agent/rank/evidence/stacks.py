@@ -6,7 +6,7 @@ import signal
 import threading
 import traceback
 from collections.abc import Iterable
-from types import FrameType
+from types import CodeType, FrameType
 
 from safelaunch_agent.model.rank_messages import MOST_THREADS, ThreadView
 from safelaunch_agent.model.stacks import DEEPEST_STACK, Frame, ThreadStack
@@ -37,7 +37,7 @@ def view_threads(joining_threads: bool) -> tuple[ThreadView, ...]:
         ThreadView(
             thread.native_id or 0,
             ThreadStack(
-                printable(thread.name),
+                printable(_name_of(thread)),
                 to_frames((frame, frame.f_lineno) for frame in reversed(stack)),
                 _describe_handled(errors.get(thread.ident or 0)),
             ),
@@ -48,6 +48,14 @@ def view_threads(joining_threads: bool) -> tuple[ThreadView, ...]:
         )
         for thread, stack in stacks.items()
     )
+
+
+def _name_of(thread: threading.Thread) -> str:
+    """A timer that waits has none of the user's code on its stack."""
+    function = thread.function if isinstance(thread, threading.Timer) else None
+    if not isinstance(code := getattr(function, "__code__", None), CodeType):
+        return thread.name
+    return f"{thread.name} (Timer for {Frame(code.co_filename, code.co_firstlineno, code.co_name)})"
 
 
 def _in_python_lock(stack: list[FrameType]) -> bool:

@@ -21,7 +21,7 @@ from safelaunch_agent.model.rank_messages import (
 from safelaunch_agent.model.wording import printable
 from safelaunch_agent.rank import background, progress
 from safelaunch_agent.rank.ending.sequence import DESTROY_TIMEOUT, Ending
-from safelaunch_agent.rank.evidence import sampling, stacks
+from safelaunch_agent.rank.evidence import managers, sampling, stacks
 from safelaunch_agent.rank.evidence.dump_files import DumpFiles
 from safelaunch_agent.rank.evidence.meter import Meter
 from safelaunch_agent.rank.evidence.waits import WaitFinder
@@ -144,4 +144,5 @@ class Heartbeat:
         wants_threads = with_stacks or self._ending.begun
         threads = stacks.view_threads(self._ending.joining_threads) if wants_threads else ()
         evidence = self._waits.look(self._ending.at_barrier, now=with_stacks)
-        return replace(evidence, threads=threads, with_stacks=with_stacks)
+        servers = managers.private_managers() if self._ending.begun else ()
+        return replace(evidence, threads=threads, with_stacks=with_stacks, managers=servers)
