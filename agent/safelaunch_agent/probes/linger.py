@@ -3,6 +3,8 @@
 import signal
 from dataclasses import replace
 
+from msgspec import structs
+
 from safelaunch_agent.diagnosis.ranks.bystanders import Monitors
 from safelaunch_agent.diagnosis.ranks.holders import Holders
 from safelaunch_agent.diagnosis.ranks.work import Usage, did_work
@@ -60,7 +62,9 @@ class LingerWatch:
             seen = holders.outlook
         # A look takes time, and may miss a thread that hands over to another. A second one tells.
         last, self._seen = self._seen, seen
-        return last if seen.hold is Hold.BLOCKED and last.hold is not Hold.BLOCKED else seen
+        if seen.hold is Hold.BLOCKED and last.hold is not Hold.BLOCKED:
+            return structs.replace(last, inert=seen.inert)
+        return seen
 
     def describe(self) -> str:
         """Fills in the stacks that the rank's heartbeat thread could not give."""
