@@ -106,6 +106,15 @@ def test_a_rank_with_lines_left_is_held_only_for_a_peer_that_lags(reports, lags,
     assert job.notices == []
 
 
+def test_a_rank_whose_destroy_would_wait_for_a_collective_stays_where_that_can_be_seen():
+    job = SimulatedJob()
+    pending = Wait(WaitKind.COLLECTIVE, "all_reduce", "group", "", ((0, 2, 1),), 5, 5)
+    job.nodes[0].say(Arrived(1, exiting=False))
+    job.nodes[0].say(Evidence(True, 0, AT_FOUR, waits=(pending,)))
+    let_peer_run(job, lambda n: [Beat()], 10)
+    assert not job.nodes[0].was_told(Release)
+
+
 @pytest.mark.parametrize("gone", [False, True], ids=["in its destroy", "gone"])
 def test_a_rank_that_was_let_go_is_still_known_to_owe_a_later_collective(gone):
     job = SimulatedJob()

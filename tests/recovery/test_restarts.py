@@ -115,7 +115,7 @@ def test_another_job_on_the_endpoint_is_refused_and_harms_nothing(lab, static):
     wait_for_greeting(first[0])  # a static job's store answers only once it has imported torch
     second = Nodes(node("--rdzv-id=second", *place) for place in places)
     assert second.finish() == [1, 1]
-    assert "in use by the job with --rdzv-id 'first'" in second.verdict
+    assert "in use by a job with another --rdzv-id than 'second'" in second.verdict
     (lab.folder / "finish").touch()
     assert first.finish() == [0, 0]
 

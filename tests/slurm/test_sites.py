@@ -146,7 +146,7 @@ def with_changed_answers(slurm, edit):
                 "noticed only by its silence",
                 "when the allocation ends",
                 "whether the job still runs",
-                "whether the job can do without node02",
+                "whether the job can do without node01",
             ],
         ),
         ("s/ExitCode=/Status=/", []),
@@ -156,9 +156,13 @@ def with_changed_answers(slurm, edit):
 )
 def test_answers_that_cannot_be_read_stop_no_job(slurm, edit, lost):
     heading = f"{HEADING} --time=60\n{with_changed_answers(slurm, edit)}"
-    code = "requeues or time.sleep(600 * rank) or sys.exit(94)"
+    gate = slurm.lab.gate()
+    code = f"requeues or time.sleep(600 * rank) or open('{gate}').read() or sys.exit(94)"
     options = "--heartbeat-timeout=5", "--warn-before=60"
     run = submit(slurm, *options, code=code, nodes=2, heading=heading)
+    run.expect("rank . of 2", 2)
+    slurm.set_state("node01", "drain")  # a job that cannot read its answers excludes no node
+    gate.write_text("")
     run.expect("rank . of 2", 4)
     first = run.output.partition("job 1 is requeued")[0]
     assert finish(slurm, run) == 0

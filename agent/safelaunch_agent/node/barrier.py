@@ -88,7 +88,9 @@ class Barrier:
     def _is_held_for_nothing(self, rank: RankState, waited: float, directive: Directive) -> bool:
         all_waits_show = waited >= BEATS_TO_SHOW * self._timeouts.beat_interval
         nobody_lags = all_waits_show and rank.barrier.number <= directive.cleared
-        return nobody_lags and not (rank.barrier.exiting or rank.barrier.pending)
+        # Inside the destroy it would wait for these, and could no longer say so.
+        has_own_waits = rank.barrier.pending or rank.waits.latest.waits
+        return nobody_lags and not (rank.barrier.exiting or has_own_waits)
 
     def check_debts(self, directive: Directive, now: float) -> None:
         """A peer may wait for something that a finished rank will never send."""

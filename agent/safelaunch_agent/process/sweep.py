@@ -76,8 +76,10 @@ def _announce_end(
         say(f"ending what the ranks left idle on {HOST}: {idle}; --keep-descendants would leave it")
     if cut := _describe(each for each in commands.items() if each[0] in polling):
         say(
-            f"warning: ending {cut} on {HOST}, which still slept or polled; "
-            "if it has work left, wait for it in the script"
+            warning(
+                f"ending {cut} on {HOST}, which still slept or polled; "
+                "if it has work left, wait for it in the script"
+            )
         )
     if cut := _describe(each for each in commands.items() if each[0] in waiting):
         say(

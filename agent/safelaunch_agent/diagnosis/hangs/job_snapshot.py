@@ -16,8 +16,14 @@ from safelaunch_agent.model.wording import some_of
 
 class JobSnapshot:
     def __init__(
-        self, nodes: Sequence[NodeSnapshot], now: float, silent_after: float = float("inf")
+        self,
+        nodes: Sequence[NodeSnapshot],
+        now: float,
+        silent_after: float = float("inf"),
+        later: Sequence[NodeSnapshot] = (),
     ) -> None:
+        """The stacks are those of the `later` snapshots, if there are any."""
+        self._later = later
         self.now = now
         self._nodes = sorted(nodes, key=lambda node: node.ranks.start)
         self.world_size = max((node.ranks.stop for node in nodes), default=0)
@@ -63,7 +69,7 @@ class JobSnapshot:
 
     @cached_property
     def stacks(self) -> tuple[Stacks, ...]:
-        return fold(each for node in self._nodes for each in node.status.stacks)
+        return fold(each for node in self._later or self._nodes for each in node.status.stacks)
 
     @cached_property
     def _threads(self) -> dict[int, tuple[ThreadStack, ...]]:

@@ -14,7 +14,6 @@ from safelaunch_agent.model.node_snapshot import NodeSnapshot
 from safelaunch_agent.model.notices import Say, warning
 from safelaunch_agent.model.pace import Pace
 from safelaunch_agent.model.rank_snapshot import Activity
-from safelaunch_agent.model.stacks import fold
 from safelaunch_agent.model.wording import SPARED
 
 SILENT_AFTER = 3.0  # three beats, at their slowest
@@ -105,8 +104,7 @@ class HangWatch:
         answers: Sequence[NodeSnapshot],
     ) -> Incident:
         """Judged as things stood before the stacks were taken, which continues a stopped rank."""
-        job = JobSnapshot(nodes, then, self._silent_after)
-        job.stacks = fold(each for node in answers for each in node.status.stacks)
+        job = JobSnapshot(nodes, then, self._silent_after, later=answers)
         found = limits.find_breach(job, find_stalls(job), self._timeouts, self._excused)
         return found or breach
 
