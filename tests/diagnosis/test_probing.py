@@ -29,7 +29,7 @@ def test_what_a_late_rank_does_is_still_known_when_its_peer_is_slow_to_report_a_
         job.wait(1)
     node.say(Returned(1, ScriptError("timed out")), 1)
     job.wait(3)
-    (snapshot,) = job.machine.snapshots()
+    (snapshot,) = job.machine.state.attempt.snapshots()
     assert snapshot.status.still_ranks[0].activity is Activity.IDLE
 
 

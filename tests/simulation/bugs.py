@@ -210,7 +210,7 @@ def those_who_wait_are_blamed(patch):
 
 @bug("a long wait is silent", only("a_rank_stalls", lambda world: not ends_hangs(world)))
 def nobody_looks_into_a_long_wait(patch):
-    patch.setattr(watch.HangWatch, "review", lambda self, nodes, now: None)
+    patch.setattr(watch.HangWatch, "review", lambda self, nodes, now, pace: None)
 
 
 @bug("still works is told to exit", suffers("a_rank_lingers"))
@@ -613,7 +613,10 @@ def a_head_that_is_cut_off_writes_its_losses_down(patch):
     wrap(patch, Exclusions, "review", lambda original, self: (original(self), self.record()))
 
 
-@bug("beside the next allocation", only("the_batch_host_is_cut_off"))
+@bug(
+    "beside the next allocation",
+    only("the_batch_host_is_cut_off", lambda world: len(world.hosts) == 3),
+)
 def a_head_that_is_cut_off_from_slurm_goes_on(patch):
     patch.setattr(Fencing, "_could_requeue_unseen", lambda self, member: False)
 
