@@ -48,9 +48,16 @@ def test_the_batch_scripts_that_are_shown_are_those_that_the_tests_run():
 def test_every_page_is_listed_and_every_link_leads_somewhere():
     pages = list(ROOT.glob("docs/*.md"))
     assert SHOWN and all(f"(docs/{page.name})" in README for page in pages)
-    for page in (ROOT / "README.md", *pages):
-        for target in re.findall(r"\]\(([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+    for page in (*ROOT.glob("*.md"), *pages):
+        for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page.name} links to {path}"
+            assert not anchor or anchor in anchors_of(target), f"{page.name} links to #{anchor}"
+
+
+def anchors_of(page):
+    headings = re.findall(r"(?m)^#+ (.*)", page.read_text().lower())
+    return {re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings}
 
 
 def test_every_hook_is_listed_with_its_reason():

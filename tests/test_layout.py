@@ -37,7 +37,8 @@ def test_slurms_variables_are_read_in_one_folder():
 
 
 def test_the_files_that_the_architecture_names_exist():
-    named = re.findall(r"`([\w/]+\.py)`", (ROOT / "docs/architecture.md").read_text())
+    pages = (ROOT / "docs/architecture.md").read_text() + (ROOT / "CONTRIBUTING.md").read_text()
+    named = re.findall(r"`([\w/]+\.py)`", pages)
     roots = (*PACKAGES, ROOT)
     assert named and [n for n in named if not any((each / n).exists() for each in roots)] == []
 
