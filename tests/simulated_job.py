@@ -28,7 +28,7 @@ class SimulatedNode:
         self.placements, self.done = [], []
         self.verdict, self.statuses_sent = None, 0
         self.connected = self.running = True
-        self.sweeps_at_once = True
+        self.sweeps_at_once = self.closes_store = True
 
     def handle(self, event):
         self.job.queue.append((self, event))
@@ -64,7 +64,7 @@ class SimulatedNode:
             case do.OpenStore():
                 assert not job.store_open
                 job.store_open = True
-            case do.CloseStore():
+            case do.CloseStore() if self.closes_store:
                 reachable = [node for node in job.nodes if node.connected and node.running]
                 assert not any(node.alive for node in reachable), "the store closes under a rank"
                 job.store_open = False

@@ -8,6 +8,7 @@ from safelaunch_agent.model.events import HeadGone, HungUp, Preempted, RankSeen,
 from safelaunch_agent.model.incidents import Cause
 from safelaunch_agent.model.instructions import Release, SignalRank
 from safelaunch_agent.model.messages import AgentKilled
+from safelaunch_agent.model.phases import Phase
 from safelaunch_agent.model.rank_messages import Arrived, Beat, Initialising, Returned, ScriptError
 from simulated_job import SimulatedJob
 
@@ -252,3 +253,27 @@ def test_a_preempted_node_that_loses_the_head_ends_its_ranks_before_the_store_go
     assert job.nodes[1].alive
     job.wait(4)
     assert not job.nodes[1].alive
+
+
+@pytest.mark.parametrize(("later", "blamed"), [(30, "rank 0"), (3600, "rank 1")])
+def test_a_rank_that_left_early_is_no_suspect_for_what_comes_much_later(later, blamed):
+    job = SimulatedJob()
+    job.nodes[0].say(Arrived(1, exiting=False, unwinding=ScriptError("KeyError")))
+    job.wait(later)
+    job.nodes[1].say(Returned(1, LOST_PEER))
+    job.nodes[1].exit(1)
+    job.wait(40)
+    assert job.root_cause.startswith(blamed)
+
+
+@pytest.mark.parametrize("returncode", [0, 1])
+def test_a_node_that_loses_the_head_while_the_store_closes_knows_of_the_success(returncode):
+    job = SimulatedJob()
+    first, other = job.nodes
+    first.closes_store = False
+    other.exit(0)
+    first.exit(returncode)
+    job.wait(5)
+    assert job.machine.state.phase is Phase.CLOSING
+    other.handle(HeadGone())
+    assert other.verdict.exit_code == returncode

@@ -142,15 +142,15 @@ class Aftermath:
 
     def _find_dispensable(self, cause: Incident) -> Member | None:
         """The node on which the incident lies, if the job can do without it."""
-        terms, incidents, first = self._state.terms, self._state.incidents, None
-        if cause.rank is None:
-            first = incidents.root_cause
-        reporters = incidents.sources_of(first) if first and first.rank is None else set()
-        for member in self._roster.placed if self._roster.size > terms.policy.min_nodes else ():
-            owns_rank = cause.rank is not None and cause.rank in member.snapshot().ranks
-            if (owns_rank or member.node.id in reporters) and member.node.id != terms.beside:
-                return member
-        return None
+        terms, incidents = self._state.terms, self._state.incidents
+        if self._roster.size <= terms.policy.min_nodes:
+            return None
+        others = (each for each in self._roster.placed if each.node.id != terms.beside)
+        if cause.rank is not None:
+            return next((each for each in others if cause.rank in each.snapshot().ranks), None)
+        reported = incidents.root_cause  # as it was before the post-mortem
+        reporters = incidents.sources_of(reported) if reported and reported.rank is None else ()
+        return next((each for each in others if each.node.id in reporters), None)
 
     def _sum_up(
         self, attempt: JobAttempt, cause: Incident | None, records: Sequence[NodeRecord]
@@ -182,7 +182,8 @@ class Aftermath:
 
     def _tell(self, step: NextStep, cause: Incident | None, notice: Say) -> None:
         state = self._state
-        if step.finding and (cause := step.cause):
+        if step.finding and step.cause:
+            cause = step.cause  # the judgement may have found a better one
             if step.cure.goes_on:
                 state.say(f"attempt {self.log.number} failed: {cause.in_full()}")
             state.announce("failure", f"{cause}; {notice.text}", cause)

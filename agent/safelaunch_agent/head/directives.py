@@ -53,6 +53,7 @@ class Directives:
         return replace(
             directive,
             attempt=attempt.number,
+            succeeded=state.phase in (Phase.SWEEPING, Phase.CLOSING) and attempt.stop is None,
             script_follows=may_pause or (attempt.checking and policy.check is Check.FIRST),
             barrier=min((each.barrier for each in statuses), default=0) if all_started else 0,
             cleared=min(each.cleared for each in statuses) if all_started and finishing else 0,

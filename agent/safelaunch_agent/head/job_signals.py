@@ -17,7 +17,8 @@ class JobSignals:
         self.stop: int | None = None  # the one that stops the job
         self.kill_now = False  # Ctrl-C has come twice
         self.preemption_grace = 0.0
-        self._stopped_nodes: dict[str, float] = {}  # by id: when each had its stop signal
+        self._counted: set[str] = set()  # nodes that have had a stop signal, by id
+        self._lately: dict[str, float] = {}  # the latest of them, each with the time
         self._stop_may_come_until = -math.inf
 
     @property
@@ -46,11 +47,12 @@ class JobSignals:
     def grant(self, preemption_grace: float) -> None:
         self.preemption_grace = preemption_grace
 
-    def makes_a_majority(self, node_id: str, roster: Roster, now: float) -> bool:
-        """Counts a node's stop signal. Once most nodes have had one, it was meant for the job."""
-        times = self._stopped_nodes
-        if node_id in times:  # it has been counted
+    def count_stop(self, node_id: str, roster: Roster, now: float) -> bool:
+        """Counts a node's stop signal. True if that makes most nodes, so it was for the job."""
+        if node_id in self._counted:
             return False
+        self._counted.add(node_id)
+        times = self._lately
         times[node_id], self._stop_may_come_until = now, now + TIME_TO_TELL
         while now - times[oldest := next(iter(times))] > ONE_SIGNAL_WITHIN:
             del times[oldest]

@@ -53,6 +53,13 @@ class KnownIncidents:
         """`source` is the id of a node or of the head. Its later word replaces its earlier."""
         self._known[source, incident.rank, incident.cause] = incident
 
+    def excuse(self, source: str, before: Iterable[Incident], now: Iterable[Incident]) -> None:
+        """A node takes a rank's departure back once no peer has failed for it."""
+        still_suspect = {each.rank for each in now}
+        for each in before:
+            if each.cause in DEPARTURES and each.rank not in still_suspect:
+                self._known.pop((source, each.rank, each.cause), None)
+
     def note(self, node: NodeInfo, cause: Cause, what: str) -> Incident:
         """Of a node. The first one of each kind stands."""
         return self._known.setdefault((node.id, None, cause), Incident(cause, node.host, what))

@@ -93,14 +93,15 @@ class Membership:
             attempt.hear(member)
 
     def _hear_news(self, member: Member, status: NodeStatus) -> None:
-        state = self._state
+        state, old = self._state, member.status
         if status.stage is Stage.LEAVING:  # it no longer repeats how its ranks ended
-            old = member.status
             status = replace(status, still_ranks=old.still_ranks, stacks=old.stacks, ends=old.ends)
         self._record(member, status)
         if member.current and state.phase is not Phase.GATHERING:
             for incident in status.incidents:
                 state.incidents.report(status.node.id, incident)
+        if member.current and state.phase is Phase.RUNNING:
+            state.incidents.excuse(status.node.id, old.incidents, status.incidents)
         if member.placement or not state.terms.is_open:
             state.signals.catch_up(status.signals, state.now)
         if status.stop_signal is not None:
@@ -132,7 +133,7 @@ class Membership:
         state, node = self._state, member.node
         request = stop_request(node.host, number, member.status.stopped_by_ctl)
         self._roster.note_leaving(member)
-        if not self._can_leave_alone(member):
+        if self._stops_job(member):
             state.signals.stop_job(number, member.status.kill_now)
             state.incidents.report(node.id, request)
             return
@@ -142,15 +143,16 @@ class Membership:
         if is_idle and state.signals.stop is None and not state.conclusion:
             self.expel(member, Verdict(request))
 
-    def _can_leave_alone(self, member: Member) -> bool:
+    def _stops_job(self, member: Member) -> bool:
+        """Counts the node's stop signal. False if the node can leave alone."""
         state, signals, node_id = self._state, self._state.signals, member.node.id
         if node_id == state.terms.beside:
-            return False
+            return True
         if state.terms.policy.recovers:  # it finds other nodes, unless the signal is the job's
-            return not (signals.stop or signals.makes_a_majority(node_id, self._roster, state.now))
+            return signals.stop is not None or signals.count_stop(node_id, self._roster, state.now)
         is_spare = not member.placement and state.phase is not Phase.GATHERING
         can_be_replaced = state.can_replace_nodes and not state.is_short_for_good
-        return is_spare or can_be_replaced or not state.trusts(node_id)
+        return not (is_spare or can_be_replaced) and state.trusts(node_id)
 
     def _is_lost(self, member: Member, impatient: bool) -> bool:
         pace, silence = self._roster.pace, self._state.now - member.heard
@@ -160,7 +162,8 @@ class Membership:
         # Another attempt may follow, so the node's ranks must be dead for certain.
         if not member.refused:
             return silence > pace.lease + TIME_TO_KILL
-        # A firewall may refuse too, though not at a store's port. A live agent is back in a moment.
+        # Its port refuses. A store's port must be open to all nodes, so there that proves death.
+        # At any other a firewall may refuse too, and a live agent gets time to connect again.
         return silence > TIME_TO_KILL if member.node.store_port else pace.is_lost(silence, True)
 
     def _note_loss(self, member: Member, what: str) -> Incident:

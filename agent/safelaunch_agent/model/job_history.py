@@ -3,7 +3,7 @@
 import enum
 from collections.abc import Iterable, Sequence
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 FORMAT_VERSION = 1
 
@@ -29,6 +29,9 @@ class Failure(Struct, frozen=True):
     sign: Sign = Sign.NONE
     elapsed: float = 0.0  # seconds since the failure before, less any in SLURM's queue
     in_transport: bool = False  # of a collective, so the fault may lie at the other end
+    # No rule needs these two, but format 1 has them.
+    rank: int | None = None
+    was_killed: bool = field(default=False, name="from_outside")
 
 
 class Entry(Struct, frozen=True, kw_only=True, tag_field="entry", tag=True):

@@ -169,6 +169,7 @@ class Directive(Struct, frozen=True, tag=True, omit_defaults=True):
     serial: int = 0
     attempt: int = -1
     placement: Placement | None = None  # None for a spare
+    succeeded: bool = False  # every rank of the attempt has
     script_follows: bool = False  # after a check or a pause, so a success need not be the job's
     barrier: int = 0  # the last barrier that every rank of the job has reached
     cleared: int = 0  # and the last that none lags behind, inside an operation

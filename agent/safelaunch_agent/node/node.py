@@ -173,14 +173,15 @@ class Node:
         self._watch_head(now)
         self._store.check(now)
         self._renew_lease(now)
-        if self._is_checked_spare and now >= self._next_check:
+        is_due = self._directive.phase is Phase.RUNNING and now >= self._next_check
+        if self._is_checked_spare and is_due:
             self._next_check = now + min(2 * self._timeouts.heartbeat, LONGEST_UNCHECKED)
             self._out.append(instructions.CheckSpare())
 
     @property
     def _is_checked_spare(self) -> bool:
         directive = self._directive
-        return self._recovers and directive.phase is Phase.RUNNING and not directive.placement
+        return self._recovers and directive.attempt >= 0 and not directive.placement
 
     @property
     def _incidents(self) -> tuple[Incident, ...]:
@@ -217,7 +218,7 @@ class Node:
         known, host = list(self._incidents), self._info.host
         if stop := self._signals.stop:
             known.append(stop_request(host, stop.number, stop.by_ctl))
-        if self._directive.phase is not Phase.SWEEPING or self._directive.script_follows:
+        if not self._directive.succeeded or self._directive.script_follows:
             head = self.head.name or host
             known.append(Incident(Cause.NODE_LOST, head, what, advice=NODE_LOST_ADVICE))
         self._verdict, self.has_lost_head = Verdict(root_cause(known) or self._directive.cut), True

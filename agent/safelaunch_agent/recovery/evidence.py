@@ -69,7 +69,8 @@ def failure_of(
     sign = next((each for each in signs if signs[each]), None)
     places = {node.name: node.node_rank for node in (signs[sign] if sign else failed)}
     sign = sign or _sign_of(cause, checking, strikes_some=0 < len(failed) < len(nodes))
-    return Failure(error, places, len(nodes), progressed, sign, elapsed, _is_in_transport(first))
+    facts = _is_in_transport(first), cause.rank, _was_killed(first)
+    return Failure(error, places, len(nodes), progressed, sign, elapsed, *facts)
 
 
 def _is_same(reported: Incident, cause: Incident) -> bool:
@@ -115,8 +116,11 @@ def _error_of(incident: Incident) -> str:
 
 
 def _is_at_a_line(incident: Incident) -> bool:
-    was_killed = incident.exit_code - 128 in (signal.SIGKILL, signal.SIGTERM)
-    return not was_killed and incident.cause is not Cause.STORE_DIED
+    return not _was_killed(incident) and incident.cause is not Cause.STORE_DIED
+
+
+def _was_killed(incident: Incident) -> bool:
+    return incident.exit_code - 128 in (signal.SIGKILL, signal.SIGTERM)
 
 
 def timing_of(

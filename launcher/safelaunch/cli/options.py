@@ -150,7 +150,7 @@ class Options:
         ours(
             ENDING,
             "A node silent for this long has failed; 60 by default, and 0 is never. "
-            "If given, so has a rank that is stopped.",
+            "If given, it also limits how long SIGSTOP may hold a rank.",
             "S",
         ),
     ] = None
