@@ -19,11 +19,18 @@ def test_the_promises_hold(first):
             pytest.fail(f"{error!r}; see scripts/simulate --replay {seed}")
 
 
-@pytest.mark.parametrize(
-    "seed",
-    [30343, 61635, 98195],
-    ids=["fenced between ticks", "fenced as it starts", "a node leaves after its rank has"],
-)
+RARE = {
+    "fenced between ticks": 30343,
+    "fenced as it starts": 61635,
+    "a node leaves after its rank has": 98195,
+    "the batch host is cut off as the job succeeds": 2691,
+    "it is cut off during the check": 93279,
+    "the warning comes as a pause ends": 35979,
+    "an isolated head kills the last rank": 41206,
+}
+
+
+@pytest.mark.parametrize("seed", RARE.values(), ids=RARE)
 def test_a_rare_schedule_comes_to_a_verdict(seed):
     assert World(seed).run().head.verdict is not None
 

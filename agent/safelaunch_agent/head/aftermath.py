@@ -69,6 +69,7 @@ class Aftermath:
         return _explained(step, cure_wording.describe_end(step, policy))
 
     def begin_attempt(self) -> None:
+        self._pause.end()
         places = ((each.node.name, each.place or 0) for each in self._roster.placed)
         self.log.begin(places, self._state.checking, self._state.now)
 
@@ -119,7 +120,6 @@ class Aftermath:
             step, policy, state.restarts, self._move(step, attempt.nodes)
         )
         self._tell(step, cause, notice)
-        self._exclusions.record()
         self.log.end(step, cause, notice.text if cause else "", state.now)
         if step.cure.goes_on:
             self._prepare_restart(step)

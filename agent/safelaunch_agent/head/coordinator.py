@@ -174,6 +174,7 @@ class Coordinator:
         if state.phase is Phase.RUNNING:
             self._gathering.consider_growing()
             self._look_for_hangs(attempt)
+            self._yield_to_rival()
         has_failed = state.awaits(Trigger.FAILURE) and state.incidents.root_cause
         if has_failed and not self._aftermath.lets_others_fail():
             attempt.note_stop(state.now)
@@ -238,6 +239,12 @@ class Coordinator:
             state.say(finding)
             if finding.level is Level.WARNING:
                 state.announce("hang", finding.text)
+
+    def _yield_to_rival(self) -> None:
+        """The ranks are killed for it, and must not pass for finished ones."""
+        state, rivalry = self.state, self._fencing.rivalry
+        if rivalry and not state.incidents.root_cause and state.roster.slowest_stage < Stage.REAPED:
+            self._report(rivalry)
 
     def _watch_the_ending(self, attempt: JobAttempt) -> None:
         state, roster = self.state, self.state.roster

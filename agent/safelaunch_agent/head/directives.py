@@ -30,7 +30,7 @@ class Directives:
             state.phase,
             stop_signal=stop_signal,
             preemption_grace=signals.preemption_grace,
-            kill_now=signals.kill_now or self._fencing.has_rival,
+            kill_now=signals.kill_now or self._fencing.rivalry is not None,
             signals=signals.for_ranks,
             verdict=state.published_verdict,
             pace_for=state.roster.pace.nodes,

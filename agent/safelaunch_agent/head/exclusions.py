@@ -108,6 +108,11 @@ class Exclusions:
             for each in members:
                 if each.node.id in self._roster.members and each.node.name in self._bad.reasons:
                     self._send_away(each)
+        elif not step.cure.goes_on:  # the last screen names the bad nodes
+            self._bad.accept_common_loss(self._contacts())
+        else:  # nothing has been judged, so the next review will do
+            return
+        self.record()
 
     def explain_shortage(self, cause: Incident) -> tuple[Incident, Lack | None]:
         """For a job that cannot gather enough nodes: why, and what a requeue would bring."""

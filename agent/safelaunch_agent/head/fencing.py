@@ -22,7 +22,7 @@ from safelaunch_agent.model.phases import Phase, Stage
 
 MAY_STILL_RUN = "no other attempt follows, since the ranks on that node may still be running"
 MAY_BE_REPLACED = "etcd does not answer either, so the other nodes may go on under a new head"
-CUT_OFF = "the head has lost touch with a spare and with SLURM"
+CUT_OFF = "the head has lost touch with a node and with SLURM"
 
 
 class Fencing:
@@ -43,9 +43,11 @@ class Fencing:
         return self._slurm_heard < self._slurm_needed
 
     @property
-    def has_rival(self) -> bool:
+    def rivalry(self) -> Incident | None:
         """Another head may be about to start ranks, so ours must die now."""
-        return self._is_replaced or self.awaits_slurm
+        if self.awaits_slurm:
+            return Incident(Cause.NODE_LOST, self._state.terms.host, CUT_OFF, from_outside=True)
+        return self.veto if self._is_replaced else None
 
     def review(self) -> None:
         """Within an attempt a lease is never granted twice, so that a node's word on it holds."""
@@ -80,8 +82,6 @@ class Fencing:
         if self._could_requeue_unseen(member):
             self.note_silence(member)
             self._slurm_needed = max(self._slurm_needed, self._missed_since(member))
-            if self._state.phase is Phase.RUNNING and not member.placement:
-                self._state.incidents.report(self._state.terms.id, self._cut_off())
         if not member.placement or member.killed:
             return
         if self.leased and self._may_be_replaced():
@@ -114,9 +114,6 @@ class Fencing:
     def _missed_since(self, member: Member) -> float:
         """An answer from before then may have come before the cut."""
         return member.heard + 2 * self._state.roster.pace.interval
-
-    def _cut_off(self) -> Incident:
-        return Incident(Cause.NODE_LOST, self._state.terms.host, CUT_OFF, from_outside=True)
 
     def _may_be_replaced(self) -> bool:
         """The head may be the one that is cut off. As long as it reaches etcd, it has no rival."""

@@ -98,7 +98,7 @@ class BadNodes:
         finding = step.finding
         assert finding
         if finding.ground is Ground.OUT_OF_REACH:
-            self._accept(self.find_common_loss(contacts))
+            self.accept_common_loss(contacts)
         elif finding.blame is Blame.CODE:
             self._clear(finding.nodes)
         elif finding.blame is Blame.NODE and step.failure:
@@ -109,8 +109,7 @@ class BadNodes:
 
     def judge_shortage(self, cause: Incident, contacts: Contacts) -> Incident | None:
         """Why too few nodes are there. None if other nodes would fare no better."""
-        if common := self.find_common_loss(contacts):
-            self._accept(common)
+        if common := self.accept_common_loss(contacts):
             return common.incident
         if cause.cause is Cause.JOIN_TIMEOUT:
             nodes = len(self._policy.nodes)
@@ -152,11 +151,13 @@ class BadNodes:
         self._recorded = dict(self.reasons)
         return NodesJudged(dict(self.reasons))
 
-    def _accept(self, common: CommonLoss | None) -> None:
+    def accept_common_loss(self, contacts: Contacts) -> CommonLoss | None:
+        common = self.find_common_loss(contacts) if self._lost else None
         if common:
             self._clear(common.innocent)
         if common and common.guilty:
             self.reasons[common.guilty] = common.incident.what
+        return common
 
     def _clear(self, names: Sequence[str]) -> None:
         for name in names:
