@@ -138,6 +138,19 @@ def test_the_survivors_of_the_batch_host_have_the_job_requeued(slurm, fault):
     assert bad_nodes(slurm, run) == ["node01"]
 
 
+def test_they_do_so_too_if_srun_is_the_first_there_to_die(slurm):
+    run = submit(slurm)
+    places(run, 2)
+    srun, shepherd = (each for each in slurm.lab.processes() if each.name() == "srun")
+    srun, shepherd = (srun, shepherd) if shepherd.ppid() == srun.pid else (shepherd, srun)
+    srun.parent().suspend()
+    srun.kill()
+    slurm.set_state("node01", "down")
+    slurm.control("kill", "node01")
+    run.expect("rank 0 of 2 on node02")
+    assert finish(slurm, run) == 0
+
+
 def test_a_batch_host_that_is_cut_off_from_its_spare_writes_nothing_beside_the_requeued_job(slurm):
     run = submit(slurm, SOON, "--nnodes=1", code=DEAF, nodes=2)
     assert places(run, 1) == {0: "node01"}

@@ -26,7 +26,14 @@ from safelaunch_agent.model.greeting import Greeting, conceal
 from safelaunch_agent.model.history import AttemptRecord
 from safelaunch_agent.model.incidents import Verdict
 from safelaunch_agent.model.job_spec import JobSpec
-from safelaunch_agent.model.messages import AgentKilled, Downward, NodeStatus, TurnedAway, Upward
+from safelaunch_agent.model.messages import (
+    AgentKilled,
+    Downward,
+    NodeInfo,
+    NodeStatus,
+    TurnedAway,
+    Upward,
+)
 from safelaunch_agent.model.notices import Say
 from safelaunch_agent.model.signals import stops_job
 from safelaunch_agent.model.version import PROTOCOL_VERSION
@@ -91,7 +98,7 @@ class Head:
             state.trusts,
             self._receive,
             console.say,
-            lambda node: console.event("node joined", node=node.host),
+            self._on_join,
         )
         self._ctl = CtlOnHead(self._coordinator, self._allocation, self._send, self._obey)
         self._greeter: Greeter | None = None
@@ -224,6 +231,11 @@ class Head:
             self._ctl.receive(message)
         elif not isinstance(message, TurnedAway):
             self.post(message)
+
+    def _on_join(self, node: NodeInfo) -> None:
+        self._console.event("node joined", node=node.host)
+        if self._recovery and not self.has_verdict:
+            self._recovery.note_join()
 
     def _obey(self, event: Signalled | events.Fault) -> None:
         if isinstance(event, Signalled) and stops_job(event, self._spec.stop_signals):

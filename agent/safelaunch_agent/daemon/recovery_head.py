@@ -14,6 +14,7 @@ from safelaunch_agent.model.job_spec import JobSpec
 from safelaunch_agent.model.notices import Sayer
 from safelaunch_agent.model.wording import exit_code
 from safelaunch_agent.probes import checkpoints
+from safelaunch_agent.process.srun_shepherd import HeldShepherd
 from safelaunch_agent.system import helpers, linux
 from safelaunch_agent.system.tasks import first_of, in_thread, spawn, wait_at_most, within
 
@@ -36,6 +37,7 @@ class RecoveryHead:
         self._checkpoints = checkpoints.Checkpoints(checkpoints.places(spec.command.arguments[1:]))
         self._looking = asyncio.Lock()
         self._step_ended = asyncio.Event()
+        self._shepherd: HeldShepherd | None = None
         head = os.getpid()
         # In a session of its own, so that Ctrl-C reaches the agents once, through us. If we die, it
         # passes the INT on, while a TERM would have it kill the agents before they could requeue.
@@ -55,20 +57,30 @@ class RecoveryHead:
     def ask_slurm(self) -> None:
         spawn(self._nodes.ask_until_answered())
 
+    def note_join(self) -> None:
+        """By then srun has started its shepherd."""
+        if self._shepherd is None and not self._step_ended.is_set():
+            self._shepherd = HeldShepherd(self._srun.pid)
+            helpers.pids.add(self._shepherd.wakers_pid)
+
     def note_hang_up(self) -> None:
         self._nodes.look_soon()  # for the administrator's reason
 
     async def end_step(self, all_left_in_order: bool, stops: StopSignals) -> None:
         """srun carries the agents' last output, but would wait for ever for one that is lost."""
         self._polling.cancel()
+        if self._shepherd:
+            self._shepherd.release()
         patience = self._timeouts.last_straggler if all_left_in_order else TIME_TO_FLUSH
         if not await first_of(wait_at_most(self._step_ended, patience), stops.soon_after_late()):
-            self._srun.kill()  # its own helper then cancels the step
+            self._srun.kill()  # its shepherd then cancels the step
             await self._step_ended.wait()
 
     async def _await_step(self) -> None:
         returncode = await in_thread(self._srun.wait)
         self._step_ended.set()
+        if self._shepherd:
+            self._shepherd.release_soon()
         self._post(StepEnded(exit_code(returncode)))
 
     async def _look(self) -> None:
