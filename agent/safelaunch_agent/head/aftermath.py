@@ -206,10 +206,7 @@ class Aftermath:
 
 def _explained(step: NextStep, *details: str) -> NextStep:
     """The root cause of a job that ends says why nothing follows."""
-    cause = step.cause
-    for detail in filter(None, details):
-        cause = cause and cause.adding(detail)
-    return replace(step, cause=cause)
+    return replace(step, cause=step.cause.adding(*filter(None, details))) if step.cause else step
 
 
 def _record_of(member: Member) -> NodeRecord:

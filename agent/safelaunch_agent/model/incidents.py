@@ -71,8 +71,8 @@ class Incident(Struct, frozen=True):
         where = f"{who} on {self.host}" if ranks else self.host
         return f"{where}: {self.what}" if where else self.what
 
-    def adding(self, detail: str) -> "Incident":
-        return replace(self, details=(*self.details, detail))
+    def adding(self, *details: str) -> "Incident":
+        return replace(self, details=(*self.details, *details))
 
     def blaming(self, ranks: Collection[int]) -> "Incident":
         if len(ranks) == 1:
@@ -125,7 +125,7 @@ class Verdict(Struct, frozen=True):
         if cause.cause is Cause.PAUSED:
             cause = replace(cause, what=f"{cause.what}, and is {words}")
         else:
-            cause = replace(cause, details=(*cause.details, words))
+            cause = cause.adding(words)
         return replace(self, root_cause=cause, wants_requeue=False)
 
     def abridged(self) -> "Verdict":

@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-from msgspec.structs import replace
-
 from safelaunch_agent.model.incidents import Incident
 from safelaunch_agent.model.node_snapshot import NodeSnapshot
 from safelaunch_agent.model.wording import size, some_of
@@ -18,4 +16,4 @@ def add_to(cause: Incident, nodes: Sequence[NodeSnapshot]) -> Incident:
     files = some_of(f"{file.name} ({size(file.size)})" for file in left[worst])
     lines = [f"left in /dev/shm on {worst}, new since the start and now unused: {files}"]
     lines += [f"/dev/shm has such files on {some_of(others)} too"] if others else []
-    return replace(cause, details=(*cause.details, *lines))
+    return cause.adding(*lines)

@@ -79,7 +79,7 @@ def find_idlers(job: JobSnapshot, stalls: list[Stall]) -> tuple[list[int], float
 
 def describe_idlers(ranks: list[int], job: JobSnapshot, why: str) -> Incident:
     found = find_wrong_init(job) or _describe_idleness(ranks, job)
-    return replace(found, details=(*found.details, *filter(None, [why])))
+    return found.adding(why) if why else found
 
 
 def _describe_idleness(ranks: list[int], job: JobSnapshot) -> Incident:

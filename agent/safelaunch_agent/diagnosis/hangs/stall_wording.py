@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-from msgspec.structs import replace
-
 from safelaunch_agent.diagnosis.hangs import other_threads, rank_wording
 from safelaunch_agent.diagnosis.hangs.job_snapshot import JobSnapshot
 from safelaunch_agent.diagnosis.hangs.shared_waits import SharedWait
@@ -28,8 +26,7 @@ ADVICE = {
 
 
 def incident_of(stall: Stall, job: JobSnapshot, why: str) -> Incident:
-    incident = _describe_stall(stall, job)
-    return replace(incident, details=(*incident.details, why))
+    return _describe_stall(stall, job).adding(why)
 
 
 def warning_of(stall: Stall, job: JobSnapshot) -> str:

@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-from msgspec.structs import replace
-
 from safelaunch_agent.diagnosis.hangs import limits
 from safelaunch_agent.diagnosis.hangs.job_snapshot import JobSnapshot
 from safelaunch_agent.diagnosis.hangs.stall_wording import warning_of
@@ -113,7 +111,7 @@ class HangWatch:
         self._warned_of = self._asked_at if self._warned_of is None else self._warned_of
         self._gap = max(self._gap, self._timeouts.hang_warning)
         self._next_warning = now + min(self._gap, LONGEST_GAP)
-        return warning(replace(incident, details=(*incident.details, SPARED)).in_full())
+        return warning(incident.adding(SPARED).in_full())
 
     def _excuse_suspension(self, job: JobSnapshot) -> None:
         activities = {each.activity for each in job.ranks.values()}

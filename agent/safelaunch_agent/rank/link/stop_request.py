@@ -1,4 +1,4 @@
-"""The rank's side of `stop_requested()`; `protocol.stop_agreement` has the idea."""
+"""The rank's side of `stop_requested()`; `node/stop_agreement.py` has the idea."""
 
 import contextlib
 import signal
