@@ -79,6 +79,12 @@ def test_they_stay_if_this_is_no_run_that_writes_them(lab, earlier, arguments):
     assert all(each.exists() for each in earlier)
 
 
+@pytest.mark.parametrize("program", [["script.py"], ["-m", "evaluate"], ["7", "script.py"]])
+def test_a_mistyped_option_removes_no_file_that_the_scripts_arguments_name(lab, earlier, program):
+    assert lab.launch("--no-such-option", *program, *FILES).finish() == 2
+    assert all(each.exists() for each in earlier)
+
+
 def test_a_file_that_is_not_ours_stays(lab, earlier):
     for each in earlier:
         each.write_text('{"outcome": "a year of work"}')

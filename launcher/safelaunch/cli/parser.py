@@ -2,7 +2,6 @@
 
 import contextlib
 import difflib
-import itertools
 import math
 import os
 from collections.abc import Iterator, Sequence
@@ -83,11 +82,8 @@ def remove_earlier_results(arguments: Sequence[str], legacy: bool = False) -> No
     """It comes before `parse`, since a run that ends on bad input is a run too."""
     try:
         typed, _ = normalise(arguments, flags(legacy))
-    except LaunchError:  # so we cannot tell where our options end, and try each word
-        typed = {}
-        for start, length in itertools.product(range(len(arguments)), (1, 2)):
-            with contextlib.suppress(LaunchError):
-                typed |= normalise(arguments[start : start + length], flags(legacy))[0]
+    except LaunchError:
+        typed = _salvage(arguments, flags(legacy))
     given = {}
     for flag, source, text in _given(typed):
         with contextlib.suppress(LaunchError):
@@ -96,6 +92,24 @@ def remove_earlier_results(arguments: Sequence[str], legacy: bool = False) -> No
     if NO_RUN.isdisjoint(given):
         for field in given.keys() & RESULT_FILES:
             earlier_runs.remove(*given[field])
+
+
+def _salvage(arguments: Sequence[str], known: Sequence[Flag]) -> dict[str, str]:
+    """The options of a wrong command line, up to the first word that may be the script."""
+    typed: dict[str, str] = {}
+    rest = list(arguments)
+    while rest and rest[0] != "--" and "--wrap" not in typed:
+        for length in (1, 2):
+            with contextlib.suppress(LaunchError):
+                values, command = normalise(rest[:length], known)
+                if command and not command[0].isdigit():  # a number is a wrong option's value
+                    return typed
+                typed |= values
+                break
+        else:
+            length = 1
+        del rest[:length]
+    return typed
 
 
 def _given(typed: dict[str, str]) -> Iterator[tuple[Flag, str, str]]:
