@@ -2,8 +2,8 @@ import pytest
 
 from safelaunch_agent.diagnosis.failures.root_cause import root_cause
 from safelaunch_agent.diagnosis.ranks.work import Usage, did_work
+from safelaunch_agent.model.error_kinds import kind_of_error
 from safelaunch_agent.model.incidents import Cause, Incident
-from safelaunch_agent.model.torch_errors import kind_of_error
 from safelaunch_agent.model.wording import numbered
 
 

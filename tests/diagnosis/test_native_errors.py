@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from safelaunch_agent.diagnosis.failures.native_errors import find_fatal_error
+from safelaunch_agent.model.error_kinds import kind_of_error
 from safelaunch_agent.model.gpu_faults import GpuFault, in_native_output
 from safelaunch_agent.model.incidents import Cause
-from safelaunch_agent.model.torch_errors import kind_of_error
 
 ASSERT = """step 7
 Indexing.cu:1553: indexSelect: block: [0,0,0], thread: [3,0,0] Assertion `srcIndex < size` failed.

@@ -17,7 +17,7 @@ from safelaunch_agent.model.rank_messages import Beat, Evidence, GroupProgress
 from safelaunch_agent.model.rank_snapshot import Activity, RankSnapshot
 from safelaunch_agent.model.timeouts import Timeouts
 from safelaunch_agent.model.waits import Wait, WaitKind
-from safelaunch_agent.node.statuses import shorten
+from safelaunch_agent.node.head_contact import shorten
 from simulated_job import TICK, SimulatedJob
 from snapshots import call
 

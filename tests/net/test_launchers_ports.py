@@ -45,7 +45,7 @@ def test_slurms_commands_are_run_only_for_the_secret_also_in_a_flood(lab, monkey
 def test_the_links_token_is_good_only_once(lab):
     script = lab.script("""
         import signal, subprocess
-        from safelaunch.start.head_link import HeadLink
+        from safelaunch.start.through_srun import HeadLink
         link = HeadLink([signal.SIGUSR1])
         print("link", link.port, link.token, flush=True)
         for number in link.signals_until_exit_of(subprocess.Popen(["cat", "gate"]), 600):

@@ -8,13 +8,13 @@ from safelaunch_agent.model.incidents import Cause, Incident
 from safelaunch_agent.model.job_history import Sign
 from safelaunch_agent.model.slurm_states import QueueState
 from safelaunch_agent.model.stacks import Frame
-from safelaunch_agent.recovery.batch_host import (
+from safelaunch_agent.recovery.evidence import NodeRecord, failure_of
+from safelaunch_agent.recovery.requeue import (
     Duty,
     SlurmsView,
     duty_of_survivor,
     pause_between_looks,
 )
-from safelaunch_agent.recovery.evidence import NodeRecord, failure_of
 
 LINE = (Frame("train.py", 7, "step"),)
 RAISED = Incident(Cause.RANK_FAILED, "a", "KeyError: 17", rank=0, frames=LINE, exception="KeyError")

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from safelaunch_agent.model.slurm_states import NodesWanted
-from safelaunch_agent.recovery.next_allocation import choose
+from safelaunch_agent.recovery.requeue import choose_nodes
 
 
 def partition_of(nodes):
@@ -24,7 +24,7 @@ def partition_of(nodes):
     ids=["another node", "no other", "all drained", "named nodes", "a choice of named nodes"],
 )
 def test_the_second_of_three_is_bad(wanted, partition, expected):
-    assert choose(wanted, "abc", "b", 2, partition_of(partition)) == expected
+    assert choose_nodes(wanted, "abc", "b", 2, partition_of(partition)) == expected
 
 
 @settings(derandomize=True)
@@ -38,7 +38,7 @@ def test_it_asks_for_the_most_that_can_come_and_in_few_questions(data):
         questions.append(wanted)
         return partition_of(nodes)(wanted)
 
-    chosen = choose(NodesWanted(size), nodes[:size], nodes[:bad], least, can_serve)
+    chosen = choose_nodes(NodesWanted(size), nodes[:size], nodes[:bad], least, can_serve)
     most = min(size, size + others - bad)
     assert (chosen and chosen.count) == (most if most >= least else None)
     assert len(questions) <= 1 + size.bit_length()

@@ -12,11 +12,10 @@ from msgspec.structs import replace
 from safelaunch_agent.daemon.stop_signals import StopSignals
 from safelaunch_agent.model import history_summary, job_history
 from safelaunch_agent.model.incidents import Verdict
-from safelaunch_agent.model.job_events import JobEvent
 from safelaunch_agent.model.job_history import AnyEntry, JobEnded
 from safelaunch_agent.model.job_spec import JobSpec
 from safelaunch_agent.model.notices import Sayer, warning
-from safelaunch_agent.model.report import root_cause_of
+from safelaunch_agent.model.report import JobEvent, root_cause_of
 from safelaunch_agent.model.wording import counted
 from safelaunch_agent.output import history_folder
 from safelaunch_agent.output.event_command import EventCommand

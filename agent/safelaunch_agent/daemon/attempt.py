@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 
 from msgspec.structs import replace
 
-from safelaunch_agent.daemon.gpu_checks import GpuChecks
+from safelaunch_agent.daemon.health_checks import GpuChecks
 from safelaunch_agent.daemon.rank_probes import RankProbes
 from safelaunch_agent.daemon.rank_socket import RankSocket
 from safelaunch_agent.daemon.rank_starter import OnExit

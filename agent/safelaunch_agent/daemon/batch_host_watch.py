@@ -18,7 +18,7 @@ from safelaunch_agent.model.notices import Sayer, warning
 from safelaunch_agent.model.slurm_states import QueueState
 from safelaunch_agent.net import named_port
 from safelaunch_agent.output import history_folder
-from safelaunch_agent.recovery.batch_host import (
+from safelaunch_agent.recovery.requeue import (
     Duty,
     SlurmsView,
     duty_of_survivor,
@@ -28,8 +28,7 @@ from safelaunch_agent.slurm import commands
 from safelaunch_agent.slurm.answers import NoAnswer, SlurmError
 from safelaunch_agent.system import clock
 from safelaunch_agent.system.linux import HOST
-from safelaunch_agent.system.reminding import reminding
-from safelaunch_agent.system.tasks import first_of, in_thread, spawn, within
+from safelaunch_agent.system.tasks import first_of, in_thread, reminding, spawn, within
 
 TURN = 2.0  # between one survivor's first look and the next one's
 LAST_LOOKS = 3

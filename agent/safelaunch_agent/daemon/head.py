@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from safelaunch_agent.daemon import death_probe, job_views
+from safelaunch_agent.daemon import job_views
 from safelaunch_agent.daemon.allocation_watch import AllocationWatch
 from safelaunch_agent.daemon.announcer import Announcer
 from safelaunch_agent.daemon.ctl_head import CtlOnHead
@@ -36,9 +36,10 @@ from safelaunch_agent.model.messages import (
 )
 from safelaunch_agent.model.notices import Say
 from safelaunch_agent.model.signals import stops_job
+from safelaunch_agent.model.timeouts import POLL
 from safelaunch_agent.model.version import PROTOCOL_VERSION
 from safelaunch_agent.model.wording import host_and_port
-from safelaunch_agent.net import ip, newcomers
+from safelaunch_agent.net import ip, named_port, newcomers
 from safelaunch_agent.net.encryption import HeadKeys
 from safelaunch_agent.net.head_socket import HeadSocket
 from safelaunch_agent.net.named_port import Greeter
@@ -52,6 +53,7 @@ from safelaunch_agent.system.linux import HOST
 from safelaunch_agent.system.tasks import first_of, spawn
 
 REST_PER_WORK = 4  # a tick goes through every node, so in a burst it must leave time to read
+DEATH_PROBES = 7
 LONGEST_REST = 0.25
 REPORT_PATIENCE = 20.0  # a file system that hangs must not hold the other nodes
 REPORT_BEFORE_REQUEUE = 5.0  # nor use up the time that the allocation has left
@@ -249,9 +251,18 @@ class Head:
             case AgentKilled(node_id) | HungUp(node_id, False):
                 member = self._state.roster.members.get(node_id)
                 if member and member.node.held_port and self._state.trusts(node_id):
-                    spawn(death_probe.probe(member.node, self.post))
+                    spawn(self._look_for_death(member.node))
                 if member and self._recovery:
                     self._recovery.note_hang_up()
+
+    async def _look_for_death(self, node: NodeInfo) -> None:
+        """A closed port proves that the agent is dead, which spares the job its lease."""
+        for count in range(DEATH_PROBES):  # its store may outlive the agent for a moment
+            await asyncio.sleep(POLL * 2**count)
+            error = await named_port.try_connecting(node.address or "127.0.0.1", node.held_port)
+            if isinstance(error, ConnectionRefusedError):
+                self.post(HungUp(node.id, refused=True))
+                return
 
     def _ask_about_preemption(self) -> None:
         """Not for every node, since SLURM signals them all.

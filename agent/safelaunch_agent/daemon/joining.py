@@ -146,7 +146,7 @@ class Joining:
         )
 
     def _hold_port(self, own_address: str | None) -> int:
-        """For `death_probe`. Nothing is ever accepted there."""
+        """For the head's proof of our death. Nothing is ever accepted there."""
         listener = self._cleanup.enter_context(ip.listen(0, None if own_address else "127.0.0.1"))
         listener.listen(HELD_BACKLOG)
         return ip.port_of(listener)

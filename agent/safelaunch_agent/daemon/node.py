@@ -6,11 +6,11 @@ from functools import partial
 from pathlib import Path
 
 from safelaunch_agent.daemon.attempt import Attempt
+from safelaunch_agent.daemon.health_checks import SpareCheck
 from safelaunch_agent.daemon.joining import Joined
 from safelaunch_agent.daemon.rank_probes import RankProbes
 from safelaunch_agent.daemon.rank_socket import RankSocket
 from safelaunch_agent.daemon.rank_starter import RankStarter
-from safelaunch_agent.daemon.spare_check import SpareCheck
 from safelaunch_agent.model import instructions
 from safelaunch_agent.model.events import NodeEvent, Swept, Tick
 from safelaunch_agent.model.incidents import Verdict

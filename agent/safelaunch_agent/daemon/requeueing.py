@@ -9,7 +9,7 @@ from safelaunch_agent.model.job_spec import JobSpec, Recovery
 from safelaunch_agent.model.notices import Sayer, warning
 from safelaunch_agent.model.slurm_states import JOB_POLL, NodesWanted
 from safelaunch_agent.model.wording import counted, some_of
-from safelaunch_agent.recovery import next_allocation
+from safelaunch_agent.recovery import requeue
 from safelaunch_agent.recovery.time_limit import TOLD_TO_STOP
 from safelaunch_agent.slurm import commands
 from safelaunch_agent.slurm.answers import Needs, NoAnswer, SlurmError
@@ -37,7 +37,7 @@ def find_other_nodes(
     def can_serve(new: NodesWanted) -> bool:
         return commands.can_serve(partitions(), needs, old, new)
 
-    return needs, old, next_allocation.choose(old, recovery.nodes, bad, least, can_serve)
+    return needs, old, requeue.choose_nodes(old, recovery.nodes, bad, least, can_serve)
 
 
 class Requeueing:

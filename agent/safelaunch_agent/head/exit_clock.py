@@ -7,8 +7,8 @@ The sleeps that are under way when the limit comes may run out, but not those th
 Otherwise a thread that sleeps in a loop would hold the job for ever.
 """
 
+from safelaunch_agent.model.notices import FIRST_NOTICE
 from safelaunch_agent.model.outlook import Hold
-from safelaunch_agent.model.reminder import FIRST_NOTICE
 from safelaunch_agent.model.timeouts import Timeouts
 
 SECOND_CHANCE = 2.0  # for a rank that is blocked again after it was told to stop waiting

@@ -18,12 +18,10 @@ from safelaunch_agent.head.transitions import TRANSITIONS, Trigger
 from safelaunch_agent.model.history import History
 from safelaunch_agent.model.incidents import DEPARTURES, PLANNED, Cause, Incident, Verdict
 from safelaunch_agent.model.instructions import Announce, CoordinatorInstruction
-from safelaunch_agent.model.job_events import JobEvent
 from safelaunch_agent.model.messages import NodeInfo
-from safelaunch_agent.model.notices import Say
+from safelaunch_agent.model.notices import Reminder, Say
 from safelaunch_agent.model.phases import Phase
-from safelaunch_agent.model.reminder import Reminder
-from safelaunch_agent.model.report import root_cause_of
+from safelaunch_agent.model.report import JobEvent, root_cause_of
 
 
 class KnownIncidents:

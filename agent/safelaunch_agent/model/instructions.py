@@ -3,11 +3,11 @@
 from msgspec import Struct
 
 from safelaunch_agent.model.incidents import Verdict
-from safelaunch_agent.model.job_events import JobEvent
 from safelaunch_agent.model.job_history import AnyEntry
 from safelaunch_agent.model.messages import Directive, NodeStatus, Placement
 from safelaunch_agent.model.notices import Say
 from safelaunch_agent.model.rank_messages import Order
+from safelaunch_agent.model.report import JobEvent
 
 
 class Exit(Struct, frozen=True):

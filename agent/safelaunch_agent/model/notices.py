@@ -5,6 +5,9 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
+FIRST_NOTICE = 10.0
+LONGEST_GAP = 600.0
+
 
 class Level(enum.Enum):
     """Each with the label that goes before the text."""
@@ -33,3 +36,19 @@ def warning(text: str) -> Say:
 
 def error_notice(error: Exception) -> Say:
     return Say(str(error), Level.ERROR)
+
+
+class Reminder:
+    """Keeps a wait from being silent: it is due after ten seconds, and then at gaps that double."""
+
+    def __init__(self, now: float) -> None:
+        self.since = now
+        self._gap = FIRST_NOTICE
+        self._next = now + self._gap
+
+    def due(self, now: float) -> bool:
+        if now < self._next:
+            return False
+        self._gap = min(2 * self._gap, LONGEST_GAP)
+        self._next = now + self._gap
+        return True

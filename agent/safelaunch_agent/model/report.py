@@ -1,4 +1,4 @@
-"""The JSON report. Its format is public, so it is spelled out here and borrows no other type."""
+"""The JSON report and `--on-event`'s events. Their formats are public, so they borrow no type."""
 
 from collections.abc import Sequence
 
@@ -144,3 +144,13 @@ def _rounded(moments: dict[str, float], offset: float) -> dict[str, float]:
     in_order = sorted(moments, key=moments.__getitem__)
     # `round(time, 3)` goes by way of text, and took most of a large report's time.
     return {step: round(1000 * (moments[step] + offset)) / 1000 for step in in_order}
+
+
+class JobEvent(Struct, frozen=True):
+    event: str  # hang, failure, swap, requeue or end
+    text: str
+    root_cause: RootCause | None = None
+    nodes: tuple[str, ...] = ()  # those that the job goes on without
+    exit_code: int | None = None
+    job: str = ""
+    time: float = 0.0

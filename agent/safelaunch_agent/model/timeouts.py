@@ -9,6 +9,8 @@ IMPATIENT_SILENCE = 5.0
 TIME_TO_RECONNECT = 3.0
 # The head waits this much longer than a node's lease lasts, and the node kills its ranks meanwhile.
 TIME_TO_KILL = 1.0
+# Between two looks for something that tells nobody when it happens, while the job waits for it.
+POLL = 0.05
 
 
 @dataclass(frozen=True)

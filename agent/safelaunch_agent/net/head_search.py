@@ -10,8 +10,7 @@ from safelaunch_agent.model.greeting import Greeting, Secret
 from safelaunch_agent.model.incidents import EXIT_FAILURE
 from safelaunch_agent.model.job_spec import Rendezvous
 from safelaunch_agent.model.launch_error import LaunchError
-from safelaunch_agent.model.notices import Sayer, warning
-from safelaunch_agent.model.reminder import Reminder
+from safelaunch_agent.model.notices import Reminder, Sayer, warning
 from safelaunch_agent.model.wording import host_and_port
 from safelaunch_agent.net import ip, named_port, tunnel
 from safelaunch_agent.slurm import config

@@ -14,17 +14,15 @@ from safelaunch_agent.model.incidents import Cause, Incident, Verdict, stop_requ
 from safelaunch_agent.model.instructions import NodeInstruction
 from safelaunch_agent.model.messages import Directive, NodeInfo, NodeStatus, Placement
 from safelaunch_agent.model.node_snapshot import NodeSnapshot
-from safelaunch_agent.model.notices import Say
+from safelaunch_agent.model.notices import Reminder, Say
 from safelaunch_agent.model.pace import Pace
 from safelaunch_agent.model.phases import Phase, Stage
 from safelaunch_agent.model.rank_messages import Beat
-from safelaunch_agent.model.reminder import Reminder
 from safelaunch_agent.model.signals import SignalsHeard
 from safelaunch_agent.model.timeouts import Timeouts
 from safelaunch_agent.model.wording import GIVE_SECRET, NODE_LOST_ADVICE
-from safelaunch_agent.node.head_contact import HeadContact
+from safelaunch_agent.node.head_contact import HeadContact, Statuses, shorten
 from safelaunch_agent.node.local_ranks import LocalRanks
-from safelaunch_agent.node.statuses import Statuses, shorten
 from safelaunch_agent.node.store_watch import StoreWatch
 
 LONGEST_UNCHECKED = 60.0  # for a spare

@@ -7,7 +7,7 @@ import subprocess
 
 import msgspec
 
-from safelaunch_agent.model.job_events import JobEvent
+from safelaunch_agent.model.report import JobEvent
 from safelaunch_agent.model.wording import describe_end
 
 TIME_LIMIT = 30.0

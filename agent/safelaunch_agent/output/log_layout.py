@@ -1,4 +1,4 @@
-"""Where each rank's output goes: torchrun's folder layout."""
+"""Where each rank's output goes: torchrun's folder layout, or a `--logs-specs` plugin's."""
 
 import os
 from pathlib import Path
@@ -6,6 +6,9 @@ from pathlib import Path
 from msgspec import Struct
 
 from safelaunch_agent.model.job_spec import LogSpec
+from safelaunch_agent.system import torch_call
+
+LOGS_PLUGINS = "torchrun.logs_specs"
 
 
 class Stream(Struct, frozen=True):
@@ -39,4 +42,40 @@ def default_layout(spec: LogSpec, attempt_folder: Path | None) -> Layout:
         [(stream(rank, 1, "stdout"), stream(rank, 2, "stderr")) for rank in ranks],
         (f"{attempt_folder}/filtered_stdout.log", f"{attempt_folder}/filtered_stderr.log"),
         [{"TORCHELASTIC_ERROR_FILE": f"{attempt_folder}/{rank}/error.json"} for rank in ranks],
+    )
+
+
+def plugin_layout(spec: LogSpec, variables: list[dict[str, str]]) -> Layout:
+    return torch_call.call(_plugin_layout, spec, variables)
+
+
+def _plugin_layout(spec: LogSpec, variables: list[dict[str, str]]) -> Layout:
+    from importlib import metadata
+
+    from torch.distributed.elastic.multiprocessing import Std
+
+    plugin = next(iter(metadata.entry_points(group=LOGS_PLUGINS, name=str(spec.plugin)))).load()
+    destinations = plugin(
+        log_dir=spec.directory,
+        redirects=dict(enumerate(map(Std, spec.redirects))),
+        tee=dict(enumerate(map(Std, spec.tee))),
+        local_ranks_filter=set(spec.shown_ranks) if spec.shown_ranks else None,
+    ).reify(dict(enumerate(variables)))
+
+    def stream(rank: int, paths: dict[int, str], teed: dict[int, str]) -> Stream:
+        return Stream(paths.get(rank) or None, teed.get(rank, os.devnull) != os.devnull)
+
+    return Layout(
+        [
+            (
+                stream(rank, destinations.stdouts, destinations.tee_stdouts),
+                stream(rank, destinations.stderrs, destinations.tee_stderrs),
+            )
+            for rank in range(len(variables))
+        ],
+        (
+            getattr(destinations, "filtered_stdout", "") or os.devnull,
+            getattr(destinations, "filtered_stderr", "") or os.devnull,
+        ),
+        variables,
     )

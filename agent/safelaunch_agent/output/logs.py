@@ -15,10 +15,9 @@ from safelaunch_agent.model.job_spec import LogSpec
 from safelaunch_agent.model.launch_error import LaunchError
 from safelaunch_agent.model.messages import Placement
 from safelaunch_agent.model.notices import warning
-from safelaunch_agent.output import log_plugin
 from safelaunch_agent.output.console import Console
 from safelaunch_agent.output.log_files import FilteredLog, LogFile, open_log
-from safelaunch_agent.output.log_layout import Layout, default_layout
+from safelaunch_agent.output.log_layout import Layout, default_layout, plugin_layout
 from safelaunch_agent.output.relay import Relay
 from safelaunch_agent.system.linux import HOST
 from safelaunch_agent.system.tasks import in_thread
@@ -65,7 +64,7 @@ class Logs:
             self._checks += 1
             return default_layout(spec, None)
         if spec.plugin:
-            return log_plugin.plugin_layout(spec, variables)
+            return plugin_layout(spec, variables)
         if spec.directory == os.devnull:
             return default_layout(spec, None)
         if self._run_folder is None:

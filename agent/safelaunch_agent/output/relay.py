@@ -7,15 +7,16 @@ prompts and progress bars still show. A line that is too long to hold keeps the 
 
 import contextlib
 import errno
+import fcntl
 import math
 import os
 import select
 import subprocess
+import termios
 import threading
 import time
 from collections.abc import Sequence
 
-from safelaunch_agent.output import terminals
 from safelaunch_agent.output.console import Screen
 from safelaunch_agent.output.log_files import LogFile
 
@@ -25,6 +26,8 @@ BULK = 1024  # no prompt or progress bar grows by as much at once
 TAIL = 65536  # torch follows its message with several C++ stacks
 RESIZE_POLL = 1.0
 USUAL_WRITE = 0.1
+OUTPUT_FLAGS = 1  # their place in what `tcgetattr` returns
+WINDOW_SIZE = bytes(8)
 
 
 class Relay(threading.Thread):
@@ -35,7 +38,7 @@ class Relay(threading.Thread):
         self._screen, self._prefix, self._logs = screen, prefix, logs
         self._terminal = screen.descriptor if screen and screen.is_terminal and not logs else None
         self._source, self.inlet = (
-            os.pipe() if self._terminal is None else terminals.open_like(self._terminal)
+            os.pipe() if self._terminal is None else _open_terminal_like(self._terminal)
         )
         os.set_blocking(self._source, False)
         self._wakeup = os.eventfd(0)
@@ -100,7 +103,7 @@ class Relay(threading.Thread):
             events.register(descriptor, select.POLLIN)
         timeout = None
         if self._terminal is not None:
-            terminals.copy_size(self._terminal, self._source)
+            _copy_size(self._terminal, self._source)
             timeout = 1000 * RESIZE_POLL
         if self._held or self._turn:
             timeout = 1000 * max(self._held_until - time.monotonic(), 0)
@@ -167,3 +170,19 @@ class Relay(threading.Thread):
                 stderr=subprocess.DEVNULL,
                 start_new_session=True,
             )
+
+
+def _open_terminal_like(terminal: int) -> tuple[int, int]:
+    """So that a rank prints as it would on the user's. Returns the ends to read and to write."""
+    source, inlet = os.openpty()
+    settings = termios.tcgetattr(inlet)
+    settings[OUTPUT_FLAGS] &= ~termios.OPOST  # the user's terminal adds the carriage returns
+    termios.tcsetattr(inlet, termios.TCSANOW, settings)
+    _copy_size(terminal, source)
+    return source, inlet
+
+
+def _copy_size(terminal: int, copy: int) -> None:
+    with contextlib.suppress(OSError):  # it has hung up
+        size = fcntl.ioctl(terminal, termios.TIOCGWINSZ, WINDOW_SIZE)
+        fcntl.ioctl(copy, termios.TIOCSWINSZ, size)

@@ -19,8 +19,7 @@ from safelaunch_agent.process.environment import Preload
 from safelaunch_agent.system import helpers, linux
 from safelaunch_agent.system.helpers import Helper
 from safelaunch_agent.system.linux import HOST
-from safelaunch_agent.system.reminding import reminding
-from safelaunch_agent.system.tasks import spawn
+from safelaunch_agent.system.tasks import reminding, spawn
 
 USUAL_IMPORT = 20.0
 

@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterable
 from safelaunch_agent.diagnosis.ranks.orphans import OrphanPatience, Orphans
 from safelaunch_agent.diagnosis.ranks.wakers import Waker
 from safelaunch_agent.model.instructions import Sweep
-from safelaunch_agent.model.notices import Sayer, warning
-from safelaunch_agent.model.reminder import Reminder
+from safelaunch_agent.model.notices import Reminder, Sayer, warning
 from safelaunch_agent.model.wording import some_of
 from safelaunch_agent.probes import process_tree
 from safelaunch_agent.probes.orphan_watch import OrphanWatch

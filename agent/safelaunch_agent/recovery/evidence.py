@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from safelaunch_agent.model import gpu_faults
+from safelaunch_agent.model.error_kinds import GLOOS_TRANSPORT_ERRORS
 from safelaunch_agent.model.incidents import (
     DEPARTURES,
     EXIT_BAD_NODE,
@@ -15,7 +16,6 @@ from safelaunch_agent.model.incidents import (
 )
 from safelaunch_agent.model.job_history import AttemptEnded, Failure, Sign
 from safelaunch_agent.model.node_snapshot import NodeSnapshot
-from safelaunch_agent.model.torch_errors import GLOOS_TRANSPORT_ERRORS
 
 OWN_FAULTS = (
     Cause.RANK_FAILED,

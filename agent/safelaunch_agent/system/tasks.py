@@ -3,8 +3,11 @@
 import asyncio
 import contextlib
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Iterator
 from typing import Any, NoReturn, TypeVar
+
+from safelaunch_agent.model.notices import Reminder, Sayer
+from safelaunch_agent.system import clock
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -113,3 +116,21 @@ async def end_on_any_error(work: Callable[[], Awaitable[T]]) -> T:
 
     loop.set_exception_handler(on_exception)
     return await first_of(work(), crash)
+
+
+@contextlib.contextmanager
+def reminding(say: Sayer, text: str, usual: float = 0.0) -> Iterator[None]:
+    """Says `text` now and then while the block lasts, once it is well past its `usual` length."""
+
+    async def remind() -> None:
+        reminder = Reminder(clock.now() + usual)
+        while True:
+            await asyncio.sleep(clock.LONGEST_STEP / 2)
+            if reminder.due(clock.now()):
+                say(text)
+
+    task = spawn(remind())
+    try:
+        yield
+    finally:
+        task.cancel()

@@ -7,7 +7,7 @@ from pathlib import Path
 from safelaunch.cli.options import Options
 from safelaunch_agent.model.job_spec import LogSpec
 from safelaunch_agent.model.launch_error import LaunchError
-from safelaunch_agent.output.log_plugin import LOGS_PLUGINS
+from safelaunch_agent.output.log_layout import LOGS_PLUGINS
 
 PREFIX_VARIABLE = "TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE"  # it also replaces an empty option
 

@@ -26,8 +26,7 @@ from safelaunch_agent.net import ip
 from safelaunch_agent.output.console import say_now
 from safelaunch_agent.slurm.allocation import Allocation
 from safelaunch_agent.slurm.step import launch_node_address
-from safelaunch_agent.system.reminding import reminding
-from safelaunch_agent.system.tasks import in_thread
+from safelaunch_agent.system.tasks import in_thread, reminding
 
 
 def run_head(request: Request, allocation: Allocation) -> int:

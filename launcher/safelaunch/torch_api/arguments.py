@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from safelaunch.cli import devices
-from safelaunch.torch_api.unsupported import Unsupported
+from safelaunch.torch_api.errors import Unsupported
 from safelaunch_agent.model.launch_error import LaunchError
 from safelaunch_agent.model.notices import warning
 from safelaunch_agent.net import ip

@@ -1,4 +1,4 @@
-"""From our verdict to the exception that a caller of torch's `elastic_launch` expects."""
+"""The exceptions that a caller of torch's `elastic_launch` gets from ours."""
 
 import os
 import signal
@@ -9,6 +9,10 @@ from safelaunch_agent.model.outcome import JobOutcome
 from safelaunch_agent.model.wording import exit_code
 
 UNKNOWN = -1  # the local rank and pid of a rank on another node
+
+
+class Unsupported(TypeError):
+    """For what torch's can do and ours cannot. It is raised before anything has started."""
 
 
 def for_outcome(name: str, outcome: JobOutcome, is_function: bool) -> Exception:

@@ -19,7 +19,7 @@ from typing import Any
 
 import cloudpickle
 
-from safelaunch.torch_api.unsupported import Unsupported
+from safelaunch.torch_api.errors import Unsupported
 
 CALL = "call"
 

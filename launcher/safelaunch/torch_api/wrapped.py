@@ -36,8 +36,8 @@ def _launch_agent(
     import json
     import socket
 
+    from safelaunch.torch_api.errors import Unsupported
     from safelaunch.torch_api.launch import launch
-    from safelaunch.torch_api.unsupported import Unsupported
     from safelaunch_agent.output.console import say_now
 
     address, own_arguments = json.loads(settings)

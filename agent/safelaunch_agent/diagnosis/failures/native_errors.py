@@ -4,9 +4,9 @@ import re
 import signal
 
 from safelaunch_agent.model import gpu_faults
+from safelaunch_agent.model.error_kinds import kind_of_error
 from safelaunch_agent.model.incidents import Cause
 from safelaunch_agent.model.rank_messages import ScriptError
-from safelaunch_agent.model.torch_errors import kind_of_error
 from safelaunch_agent.model.wording import describe_end, exit_code, printable
 
 CRASHES = (signal.SIGABRT, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from safelaunch_agent.diagnosis.failures import gpu_health, leftovers
+from safelaunch_agent.diagnosis.failures import gpu_health
 from safelaunch_agent.diagnosis.failures.advice import advice_for
 from safelaunch_agent.diagnosis.failures.root_cause import CONSEQUENCES
 from safelaunch_agent.diagnosis.failures.stop_wording import describe_stop
@@ -19,7 +19,7 @@ from safelaunch_agent.model.incidents import Cause, Incident
 from safelaunch_agent.model.node_snapshot import NodeSnapshot
 from safelaunch_agent.model.stacks import Frame
 from safelaunch_agent.model.waits import Wait, from_spans
-from safelaunch_agent.model.wording import numbered
+from safelaunch_agent.model.wording import numbered, size, some_of
 
 BACKENDS_ERRORS = re.compile(r"gloo|nccl|DistBackendError", re.IGNORECASE)
 
@@ -43,13 +43,13 @@ def explain(
     if cause.cause is Cause.BAD_INPUT:
         return cause
     if cause.cause is Cause.SIGNAL:
-        return leftovers.add_to(describe_stop(cause, nodes, *stop or Stop(now)), nodes)
+        return _add_left_in_shm(describe_stop(cause, nodes, *stop or Stop(now)), nodes)
     if checking and cause.exception == "SystemExit":  # our own program has said all, and the mend
         return replace(cause, what=cause.what.removeprefix("SystemExit: "), frames=())
     if cause.cause is not Cause.HANG:
         cause = _look_deeper(cause, known, nodes, now)
         cause = replace(cause, advice=advice_for(cause, has_restarts))
-    return leftovers.add_to(gpu_health.add_to(cause, nodes), nodes)
+    return _add_left_in_shm(gpu_health.add_to(cause, nodes), nodes)
 
 
 def _look_deeper(
@@ -142,3 +142,15 @@ def _describe_victims(
         ]
         if ranks
     )
+
+
+def _add_left_in_shm(cause: Incident, nodes: Sequence[NodeSnapshot]) -> Incident:
+    """The files of the node that has most, and the names of the other nodes."""
+    left = {node.host: node.status.left_in_shm for node in nodes if node.status.left_in_shm}
+    if not left:
+        return cause
+    worst, *others = sorted(left, key=lambda host: -sum(file.size for file in left[host]))
+    files = some_of(f"{file.name} ({size(file.size)})" for file in left[worst])
+    lines = [f"left in /dev/shm on {worst}, new since the start and now unused: {files}"]
+    lines += [f"/dev/shm has such files on {some_of(others)} too"] if others else []
+    return cause.adding(*lines)

@@ -7,10 +7,10 @@ the rank were rejected: these are just the scripts that install hooks of their o
 import re
 from dataclasses import dataclass, field
 
-from safelaunch_agent.model import gpu_faults, outside_errors
+from safelaunch_agent.model import error_kinds, gpu_faults
+from safelaunch_agent.model.error_kinds import kind_of_error
 from safelaunch_agent.model.rank_messages import ScriptError
 from safelaunch_agent.model.stacks import DEEPEST_STACK, Frame, ThreadStack, stack_of_child
-from safelaunch_agent.model.torch_errors import kind_of_error
 from safelaunch_agent.model.wording import describe_end, printable
 
 LONGEST_TEXT = 300
@@ -62,7 +62,7 @@ def find_last_error(stderr: str, silence: float, returncode: int) -> ScriptError
         frames,
         tuple(details),
         gpu_fault=gpu_faults.in_exception(message, frames),
-        from_outside=outside_errors.any_from_outside(chain),
+        from_outside=error_kinds.any_from_outside(chain),
         exception=last.text.partition(":")[0].rpartition(".")[2],
     )
 
@@ -82,7 +82,7 @@ def find_the_dead(stderr: str) -> tuple[ThreadStack, ...]:
 def has_lost_helper_to_outside(stderr: str) -> bool:
     """Whether an error from outside has ended a thread or a child, which the rank then missed."""
     chains = _CHAINS_START.split(_DECORATION.sub("", stderr))
-    return any(outside_errors.any_from_outside(each) for each in chains if _HELPER.search(each))
+    return any(error_kinds.any_from_outside(each) for each in chains if _HELPER.search(each))
 
 
 def _read(stderr: str) -> list[Traceback]:

@@ -2,11 +2,10 @@
 
 import signal
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from safelaunch_agent.diagnosis.ranks import idleness
-from safelaunch_agent.diagnosis.ranks.last_stacks import LastStacks
 from safelaunch_agent.diagnosis.ranks.snapshot import snapshot_of
 from safelaunch_agent.model.events import StacksTaken
 from safelaunch_agent.model.instructions import (
@@ -26,6 +25,7 @@ from safelaunch_agent.model.timeouts import Timeouts
 STACKS_LIMIT = 2.0
 # A wait that has timed out ends some seconds before we hear of the error, and of who was late.
 MEASURE_AFTER_WAIT = 10.0
+RENEW_AFTER = 30.0
 
 
 class Prober:
@@ -61,12 +61,12 @@ class Prober:
         }
         probing = directive.probing or bool(directive.stack_request) or self._has_long_wait(now)
         self._was_probing, after = probing, self._timeouts.probe_after
-        idle = [rank for rank in living(self._ranks) if idleness.has_idled(rank, after, now)]
+        idle = [rank for rank in living(self._ranks) if _has_idled(rank, after, now)]
         self._probed_at = now if probing else self._probed_at
         closely = now - self._probed_at < MEASURE_AFTER_WAIT or self._timeouts.ends_hangs
         all_idle = len(idle) == len(living(self._ranks))
         still = self._find_still(now) if closely or all_idle else []
-        watched = still if closely else idleness.choose_to_measure(self._ranks, after, now)
+        watched = still if closely else _choose_to_measure(self._ranks, after, now)
         self._look(watched, probing, finishing, now)
         for rank in idle:
             if _can_answer(rank) and not self._stopping and self._last_stacks.ask(rank, now):
@@ -179,3 +179,62 @@ class Prober:
 
 def _can_answer(rank: RankState) -> bool:
     return rank.alive and rank.progress.has_speaker and not rank.finalizing
+
+
+def _choose_to_measure(ranks: Sequence[RankState], after: float, now: float) -> list[RankState]:
+    """To learn cheaply whether all idle: none while any gets on, and one while that works."""
+    alive = living(ranks)
+    if any(now - rank.progress.progress_at < after for rank in alive):
+        return []
+    busy = next((rank for rank in alive if rank.progress.work and rank.progress.work.working), None)
+    for rank in alive:
+        if busy and rank is not busy:
+            rank.progress.assume_work(now)
+    return [busy] if busy else alive
+
+
+def _has_idled(rank: RankState, seconds: float, now: float) -> bool:
+    progress = rank.progress
+    return bool(progress.work) and now - max(progress.progress_at, progress.work_at) >= seconds
+
+
+@dataclass(frozen=True)
+class Kept:
+    threads: tuple[ThreadStack, ...]
+    taken_at: float
+    was_working: bool
+
+
+class LastStacks:
+    """Those of ranks that stand still, since SLURM's TERM may end them before we can ask."""
+
+    def __init__(self) -> None:
+        self._kept: dict[int, Kept] = {}
+        self._asked_at: dict[int, float] = {}
+
+    def ask(self, rank: RankState, now: float) -> bool:
+        """Whether to take those of an idle rank now."""
+        asked_at = self._asked_at.get(rank.local_rank, float("-inf"))
+        moved_at = max(rank.progress.progress_at, rank.progress.work_at)
+        if asked_at >= moved_at and now - asked_at < RENEW_AFTER:
+            return False
+        self._asked_at[rank.local_rank] = now
+        return True
+
+    def keep(
+        self, rank: RankState, threads: tuple[ThreadStack, ...], now: float
+    ) -> tuple[ThreadStack, ...]:
+        """A quick look leaves children out, so theirs stand for as long as the rank does."""
+        earlier = self.of(rank)
+        if earlier[:1] == threads[:1] and not any(each.in_child for each in threads):
+            threads += tuple(each for each in earlier if each.in_child)
+        work = rank.progress.work
+        self._kept[rank.local_rank] = Kept(threads, now, bool(work and work.working))
+        return threads
+
+    def of(self, rank: RankState) -> tuple[ThreadStack, ...]:
+        """Nothing if the rank has moved on since."""
+        kept, progress = self._kept.get(rank.local_rank), rank.progress
+        if kept is None or progress.progress_at > kept.taken_at:
+            return ()
+        return kept.threads if kept.was_working or progress.work_at <= kept.taken_at else ()

@@ -6,11 +6,11 @@ from types import TracebackType
 
 from msgspec.structs import replace
 
-from safelaunch_agent.model import gpu_faults, outside_errors
+from safelaunch_agent.model import error_kinds, gpu_faults
+from safelaunch_agent.model.error_kinds import kind_of_error
 from safelaunch_agent.model.incidents import Cause
 from safelaunch_agent.model.rank_messages import Evidence, ScriptError
 from safelaunch_agent.model.stacks import Frame, users_frames
-from safelaunch_agent.model.torch_errors import kind_of_error
 from safelaunch_agent.model.wording import exit_code, printable
 from safelaunch_agent.rank.ending import exit_status
 from safelaunch_agent.rank.evidence.stacks import LONGEST_TEXT, exception_text, headline, to_frames
@@ -50,8 +50,8 @@ def _is_from_outside(error: BaseException) -> bool:
     text, types = exception_text(error), [each.__name__ for each in type(error).__mro__]
     files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
     own_words = text.partition("Traceback (most recent call last)")[0]
-    is_so_itself = outside_errors.is_from_outside(types, own_words, "".join(files[-1:]))
-    return is_so_itself or outside_errors.any_from_outside(text)
+    is_so_itself = error_kinds.is_from_outside(types, own_words, "".join(files[-1:]))
+    return is_so_itself or error_kinds.any_from_outside(text)
 
 
 def _childs_code(error: BaseException) -> int | None:

@@ -3,6 +3,7 @@
 import contextlib
 import faulthandler
 import os
+from collections.abc import Callable
 
 from safelaunch_agent.model.rank_messages import RankConfig
 from safelaunch_agent.rank.descriptors import OwnDescriptor
@@ -35,3 +36,15 @@ class DumpFiles:
         flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_CLOEXEC
         self._files[path] = OwnDescriptor(os.open(path, flags, 0o600), number)
         return self._files[path].number
+
+
+def set_workers_handlers(config: str, set_torchs: Callable[[], None]) -> None:
+    """In a loader's worker. torch's show no stack, so ours go on top, and pass the signal on."""
+    import json  # torch has loaded it
+
+    own, flags = json.loads(config), os.O_WRONLY | os.O_APPEND | os.O_CLOEXEC
+    faulthandler.disable()
+    set_torchs()
+    with contextlib.suppress(OSError):  # the worker may have outlived its job
+        faulthandler.enable(os.open(own["crash_file"], flags))
+        faulthandler.register(own["stack_signal"], os.open(own["stack_file"], flags))

@@ -1,16 +1,53 @@
 """What a beat says of the rank's progress. It is cheap, and never calls the GPU's driver."""
 
 import contextlib
+import ctypes
 import time
 from collections.abc import Hashable, Iterator
 
-from safelaunch_agent.model.rank_messages import RankConfig
-from safelaunch_agent.rank import gaps, torch_private
+from safelaunch_agent.model.rank_messages import SAMPLE_SECONDS, RankConfig, Sample
+from safelaunch_agent.rank import background, gaps, torch_private
 from safelaunch_agent.rank.evidence import positions
-from safelaunch_agent.rank.evidence.motion import Motion
 from safelaunch_agent.rank.evidence.positions import Position
 from safelaunch_agent.rank.groups.default_group import Groups
 from safelaunch_agent.rank.torch_private import Group, Status
+
+SEMAPHORE_SIZE = 64
+SPINNING_SHARE = 0.03  # of a core; a spinning wait gets little of a crowded one
+SAMPLE_INTERVAL = 0.007  # no round number, which might keep time with the steps
+
+
+class Motion:
+    """Tells a main thread that stands in one native call from one that keeps coming back to it.
+
+    Stacks cannot: a loop of graph replays is found in `synchronize()` at every look. So the
+    interpreter is asked to post a semaphore from the main thread, which it does at its next
+    bytecode. No Python code of ours runs there, so neither a profiler nor a trace function sees it.
+    """
+
+    def __init__(self, settling_time: float) -> None:
+        self._settling_time = settling_time
+        self._libc = ctypes.PyDLL(None)
+        self._libc.malloc.restype = ctypes.c_void_p
+        # Never freed: the last request may be carried out while the interpreter finalises.
+        self._semaphore = ctypes.c_void_p(self._libc.malloc(SEMAPHORE_SIZE))
+        self._libc.sem_init(self._semaphore, 0, 1)
+        self._cpu_clock = time.pthread_getcpuclockid(background.main_ident)
+        self._asked = True
+        self._moved_at = self._cpu_then = 0.0
+        self.stands_still = self.spins = False
+
+    def poll(self) -> bool:
+        """Whether the main thread has run any Python since the last call."""
+        now, cpu = time.monotonic(), time.clock_gettime(self._cpu_clock)
+        moved = not self._asked or self._libc.sem_trywait(self._semaphore) == 0
+        if moved:
+            self._asked = self._libc.Py_AddPendingCall(self._libc.sem_post, self._semaphore) == 0
+            self._moved_at, self._cpu_then = now, cpu
+        rest = now - self._moved_at
+        self.stands_still = rest >= self._settling_time
+        self.spins = self.stands_still and cpu - self._cpu_then > SPINNING_SHARE * rest
+        return moved
 
 
 class Meter:
@@ -142,3 +179,23 @@ class Meter:
             if not self.broken:
                 gaps.note_error(error, torch_private.SEE_COLLECTIVES)
             self.broken, self._sees_every_step = True, False
+
+
+class Sampling:
+    """Measures for `safelaunch-ctl status` how much of its time this rank waits for the others."""
+
+    def __init__(self, meter: Meter) -> None:
+        self._meter = meter
+        self._began = time.monotonic()
+        self._looks = [meter.waiting]
+        self._started_before = meter.started
+
+    def look(self) -> Sample | None:
+        """None until it has seen enough."""
+        self._meter.measure(always_look=True)
+        self._looks.append(self._meter.waiting)
+        seconds = time.monotonic() - self._began
+        if seconds < SAMPLE_SECONDS:
+            return None
+        started = max(self._meter.started - self._started_before, 0)
+        return Sample(sum(self._looks) / len(self._looks), started / seconds)

@@ -1,12 +1,13 @@
 """Reads NCCL's flight recorder, which may query the GPU, without disturbing the job."""
 
+import ctypes
 import threading
 import time
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from safelaunch_agent.rank import background, torch_private
-from safelaunch_agent.rank.evidence import cuda_driver, gpu_marks
+from safelaunch_agent.rank.evidence import gpu_marks
 from safelaunch_agent.rank.groups.default_group import Groups
 from safelaunch_agent.rank.torch_private import Group, Record
 
@@ -14,6 +15,10 @@ PATIENCE = 0.3  # the agent waits twice as long for our answer
 REFRESH_AFTER = 2.0
 STALE_AFTER = 5.0
 TOO_SLOW = "is too slow to answer"
+RELAXED_CAPTURE_MODE = 2
+NO_TIMING = 2
+PROMPT = 0.05
+QUERIES = 3  # one slow answer may be the scheduler's doing
 
 
 @dataclass(frozen=True)
@@ -81,9 +86,9 @@ class NcclRecorder:
     def _take(self, counts: Hashable) -> Reading:
         groups = self._groups
         if self._dump_queries_gpu or gpu_marks.are_in_use():
-            if not (torch_private.cuda_is_in_use() and cuda_driver.join_a_context()):
+            if not (torch_private.cuda_is_in_use() and _join_a_context()):
                 return Reading(counts=counts)
-            if not cuda_driver.answers_promptly():
+            if not _driver_answers_promptly():
                 return Reading(problem=TOO_SLOW)
         with groups.lock:
             in_the_making = self._dump_queries_gpu and (groups.creating or groups.graphs.capturing)
@@ -91,3 +96,36 @@ class NcclRecorder:
                 return Reading(problem="cannot be read while a group or a graph is being made")
             records = torch_private.recorder_entries("nccl", groups.created_ns)
         return Reading(tuple(map(gpu_marks.add_to, records)), counts=counts, time=time.monotonic())
+
+
+def _join_a_context() -> bool:
+    """False if there is none. Left alone, a thread's first call would make one on GPU 0.
+
+    ctypes releases the GIL, so a busy driver holds only us up.
+    """
+    driver, runtime = ctypes.CDLL("libcuda.so.1"), ctypes.CDLL(None)
+    count, flags, active = ctypes.c_int(), ctypes.c_uint(), ctypes.c_int()
+    runtime.cudaGetDeviceCount(ctypes.byref(count))
+    for device in range(count.value):
+        driver.cuDevicePrimaryCtxGetState(device, ctypes.byref(flags), ctypes.byref(active))
+        if active.value and runtime.cudaSetDevice(device) == 0:
+            # In the default mode, our queries would spoil another thread's graph capture.
+            mode = ctypes.c_int(RELAXED_CAPTURE_MODE)
+            return bool(runtime.cudaThreadExchangeStreamCaptureMode(ctypes.byref(mode)) == 0)
+    return False
+
+
+def _driver_answers_promptly() -> bool:
+    """Tries what torch's dump will do with the GIL held: to query an event."""
+    runtime, event = ctypes.CDLL(None), ctypes.c_void_p()
+    if runtime.cudaEventCreateWithFlags(ctypes.byref(event), NO_TIMING):
+        return False
+    try:
+        for _ in range(QUERIES):
+            began = time.monotonic()
+            runtime.cudaEventQuery(event)
+            if time.monotonic() - began < PROMPT:
+                return True
+        return False
+    finally:
+        runtime.cudaEventDestroy(event)

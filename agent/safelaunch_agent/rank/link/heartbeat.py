@@ -21,9 +21,9 @@ from safelaunch_agent.model.rank_messages import (
 from safelaunch_agent.model.wording import printable
 from safelaunch_agent.rank import background, progress
 from safelaunch_agent.rank.ending.sequence import DESTROY_TIMEOUT, Ending
-from safelaunch_agent.rank.evidence import managers, sampling, stacks
+from safelaunch_agent.rank.evidence import managers, stacks
 from safelaunch_agent.rank.evidence.dump_files import DumpFiles
-from safelaunch_agent.rank.evidence.meter import Meter
+from safelaunch_agent.rank.evidence.meter import SAMPLE_INTERVAL, Meter, Sampling
 from safelaunch_agent.rank.evidence.waits import WaitFinder
 from safelaunch_agent.rank.groups.default_group import Groups
 from safelaunch_agent.rank.hooks import C10D
@@ -59,7 +59,7 @@ class Heartbeat:
         self._waits = waits
         self._groups = groups
         self._dump_files = dump_files
-        self._sampling: sampling.Sampling | None = None
+        self._sampling: Sampling | None = None
         self._starting, self._running = _thread.allocate_lock(), _thread.allocate_lock()
 
     def start(self, nested: bool) -> None:
@@ -92,7 +92,7 @@ class Heartbeat:
         interval = self._config.beat_interval
         next_beat = 0.0
         while self._link.is_open:
-            pause = sampling.INTERVAL if self._sampling else next_beat - time.monotonic()
+            pause = SAMPLE_INTERVAL if self._sampling else next_beat - time.monotonic()
             orders = self._link.receive(pause)
             now = time.monotonic()
             if now >= next_beat or orders:
@@ -116,7 +116,7 @@ class Heartbeat:
             case Order.THREADS:
                 self._link.post(Threads(stacks.view_threads(self._ending.joining_threads)))
             case Order.SAMPLE:
-                self._sampling = self._sampling or sampling.Sampling(self._meter)
+                self._sampling = self._sampling or Sampling(self._meter)
             case Order.STOP_WAITING:
                 self._ending.stop_waiting()
             case Order.EXIT_NOW:

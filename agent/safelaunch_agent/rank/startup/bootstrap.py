@@ -48,7 +48,7 @@ def start_if_it_joins(config: str, modules_before: set[str]) -> None:
 
 def _start_on_joining(config: str) -> None:
     from safelaunch_agent.rank import hooks
-    from safelaunch_agent.rank.evidence import loader_workers
+    from safelaunch_agent.rank.evidence import dump_files
 
     inherited = hooks.handlers.get(hooks.Hook.RENDEZVOUS)
 
@@ -65,7 +65,7 @@ def _start_on_joining(config: str) -> None:
         return handler(original, *args, **kwargs) if handler else original(*args, **kwargs)
 
     hooks.handlers[hooks.Hook.RENDEZVOUS] = rendezvous
-    hooks.handlers[hooks.Hook.WORKER_START] = partial(loader_workers.set_handlers, config)
+    hooks.handlers[hooks.Hook.WORKER_START] = partial(dump_files.set_workers_handlers, config)
     for hook in hooks.IN_TORCH:
         hooks.install(hook)
 

@@ -1,4 +1,4 @@
-"""Tells an error that came from outside the script, and so may pass, from the script's own.
+"""Tells whose doing an error is: the script's own, a peer's, or that of something outside.
 
 It goes by an exception's type and number, since a script's own error may have any words. Only torch
 leaves no choice but to read its message. Types are known by name, so that no library has to be
@@ -10,12 +10,31 @@ import re
 from collections.abc import Iterable
 
 from safelaunch_agent.model.incidents import Cause
-from safelaunch_agent.model.torch_errors import (
-    GLOOS_TRANSPORT_ERRORS,
-    STORAGE_ERRORS,
-    kind_of_error,
+
+LOST_PEER_ERRORS = re.compile(
+    r"gloo/transport.*(Connection closed by|Connection reset by|Read error|Broken pipe|writev)"
+    r"|Application timeout caused pair closure"
+    r"|DistNetworkError(?!.*failed to listen)|ncclRemoteError|remote process exited",
+    re.DOTALL,
 )
 
+TIMEOUT_ERRORS = re.compile(
+    r"gloo/transport.*Timed out waiting|collective operation timeout|monitoredBarrier"
+    r"|DistStoreError.*(wait timeout|Timed out|Socket Timeout)"
+    r"|store->get\(.*got error: (wait timeout|Socket Timeout)|NCCL communicator was aborted"
+    r"|NCCL [^\n]{0,60}timed out|\[TC\][^\n]*Operation timed out after|async error: timeout"
+    r"|Wait timeout|^RuntimeError: Socket Timeout",
+    re.DOTALL,
+)
+
+# The network or the storage has failed. torch raises these as a bare RuntimeError.
+GLOOS_TRANSPORT_ERRORS = re.compile(
+    r"gloo/transport.*(refused|unreachable|No route|timed out|[Cc]onnect timeout)|connectFullMesh"
+)
+STORAGE_ERRORS = re.compile(
+    r"PytorchStreamWriter failed writing|DataLoader timed out after"
+    r"|open file failed with strerror: (Stale file|Input/output|Transport endpoint)"
+)
 TYPES = re.compile(
     r"(Connect|Connection(Refused|Reset|Aborted)?|Disconnected|BrokenPipe|IncompleteRead|Transport"
     r"|Timeout|ServiceUnavailable|gaierror|SSLEOF|ContentTooShort)(Error|Exception|Expired)?$"
@@ -39,6 +58,13 @@ TORCHS_WORDS = (GLOOS_TRANSPORT_ERRORS, STORAGE_ERRORS)
 # A traceback's innermost frame, and the exception's line below it.
 RAISED = re.compile(r'^  File "(.*)", line .*\n(?:   .*\n)*([\w.]+)(.*)', re.MULTILINE)
 GROUPS_MARGIN = re.compile(r"^ *\| ", re.MULTILINE)
+
+
+def kind_of_error(text: str) -> Cause:
+    """Only torch's own errors about its peers are consequences."""
+    if TIMEOUT_ERRORS.search(text):
+        return Cause.TIMED_OUT
+    return Cause.LOST_PEER if LOST_PEER_ERRORS.search(text) else Cause.RANK_FAILED
 
 
 def is_from_outside(types: Iterable[str], line: str, raised_in: str) -> bool:

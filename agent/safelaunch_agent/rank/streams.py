@@ -1,6 +1,7 @@
-"""Makes pdb in a rank work as it does in plain Python."""
+"""Makes up for the pipes that stand in for a rank's stdout and stderr: for `fsync`, and for pdb."""
 
 import contextlib
+import errno
 import os
 import sys
 from collections.abc import Callable
@@ -9,7 +10,24 @@ from typing import Any
 from safelaunch_agent.rank import descriptors, hooks
 
 
-def install(console: tuple[int, tuple[int, int]] | None) -> None:
+def allow_fsync() -> None:
+    """Under torchrun, stdout is SLURM's file."""
+    streams = {descriptors.identity(number) for number in (1, 2)}
+
+    def sync(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        try:
+            original(*args, **kwargs)
+        except OSError as error:
+            (file,) = *args, *kwargs.values()
+            number = file if isinstance(file, int) else file.fileno()
+            if error.errno != errno.EINVAL or descriptors.identity(number) not in streams:
+                raise
+
+    hooks.add(hooks.Hook.FSYNC, sync)
+    hooks.add(hooks.Hook.FDATASYNC, sync)
+
+
+def serve_debugger(console: tuple[int, tuple[int, int]] | None) -> None:
     """`console` is for a rank whose output is filtered out or sent to a file."""
 
     def open_console() -> int | None:

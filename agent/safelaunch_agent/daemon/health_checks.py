@@ -1,4 +1,4 @@
-"""When an attempt looks at its GPUs: before a check, and at the first sign of a failure."""
+"""When a node is checked: before a preflight, at the first sign of a failure, and as a spare."""
 
 import asyncio
 import contextlib
@@ -8,15 +8,16 @@ from collections.abc import Callable, Mapping
 from msgspec.structs import replace
 
 from safelaunch_agent.diagnosis.failures import gpu_health
+from safelaunch_agent.model.events import Fault
 from safelaunch_agent.model.gpu_faults import EXCLUDE
 from safelaunch_agent.model.gpus import Gpu
+from safelaunch_agent.model.incidents import Cause, Incident
 from safelaunch_agent.model.job_spec import JobSpec
 from safelaunch_agent.model.notices import Sayer
 from safelaunch_agent.probes import gpu_runtime
 from safelaunch_agent.probes.gpu_watch import GpuWatch
 from safelaunch_agent.system.linux import HOST
-from safelaunch_agent.system.reminding import reminding
-from safelaunch_agent.system.tasks import spawn, within
+from safelaunch_agent.system.tasks import in_thread, reminding, spawn, within
 
 # Without persistence mode, NVML takes seconds to start for each GPU.
 CHECK_PATIENCE, CHECK_LIMIT = 10.0, 60.0
@@ -60,3 +61,32 @@ class GpuChecks:
     async def _look(self, patience: float, pids: Mapping[int, list[int]]) -> list[Gpu]:
         gpus = await self._watch.look(patience)
         return gpu_health.assign(gpus, self._shared, self._own, pids)
+
+
+class SpareCheck:
+    def __init__(self, spec: JobSpec, say: Sayer, post: Callable[[Fault], None]) -> None:
+        self._spec = spec
+        self._say = say
+        self._post = post
+        self._task: asyncio.Task[None] | None = None
+
+    def begin(self) -> None:
+        if self._task is None or self._task.done():
+            self._task = spawn(self._check())
+
+    def cancel(self) -> None:
+        if self._task:
+            self._task.cancel()
+
+    async def _check(self) -> None:
+        spec = self._spec
+        gpus = GpuChecks(spec, lambda: {rank: [] for rank in range(spec.ranks)}, self._say)
+        try:
+            problems = await gpus.find_unfit()
+        finally:
+            await gpus.conclude()
+        script = spec.command.script
+        if script and not await in_thread(os.path.exists, script):
+            problems.append(f"{script} does not exist there")
+        if problems:
+            self._post(Fault(Incident(Cause.NODE_BROKEN, HOST, problems[0])))
