@@ -115,10 +115,10 @@ class Cohort:
 
 def _find_head(port: int) -> tuple[str, int]:
     """With the connections that `HeadSearch` makes, at a fraction of its cost."""
-    with socket.create_connection((HOST, port), named_port.TIMEOUT) as named:
+    with socket.create_connection((HOST, port), named_port.TIME_TO_ANSWER) as named:
         named.sendall(named_port.GREETING_REQUEST)
         greeting = msgspec.json.decode(named.recv(4096)[8:], type=Greeting)
-    socket.create_connection((HOST, greeting.control_port), named_port.TIMEOUT).close()
+    socket.create_connection((HOST, greeting.control_port), named_port.TIME_TO_ANSWER).close()
     return HOST, greeting.control_port
 
 

@@ -297,9 +297,9 @@ def test_py_spy_adds_the_native_frames(lab):
     if spy.finish():
         pytest.skip(f"py-spy cannot attach here: {spy.output}")
     lab.allow_any_time(
-        "probes.stack_dumps.PY_SPY_TIMEOUT",
-        "diagnosis.ranks.probing.STACKS_LIMIT",
-        "diagnosis.hangs.watch.STACKS_LIMIT",
+        "probes.stack_dumps.TIME_FOR_NATIVE_STACK",
+        "diagnosis.ranks.probing.TIME_FOR_STACKS",
+        "model.pace.TIME_FOR_STACKS",
     )
     script = lab.script("import ctypes; ctypes.CDLL(None).sleep(600)")
     run = lab.launch("--hang-timeout=2", script)

@@ -1,6 +1,5 @@
 """Whether a node may join the head that it has found."""
 
-import msgspec
 import pytest
 from msgspec.structs import replace
 
@@ -40,10 +39,3 @@ def test_each_mismatch_is_named(change, words):
 def test_the_heads_that_a_node_applies_to(own, heads):
     greetings = {name: replace(GREETING, **fields) for name, fields in HEADS.items()}
     assert [name for name, each in greetings.items() if not each.objection("job", own, "")] == heads
-
-
-def test_the_released_greeting_can_still_be_read():
-    """Or a node of a newer install would take a released head for a stranger."""
-    released = b'{"version":1,"job_id":"job","head_id":"h","host":"node0","control_port":1}'
-    greeting = msgspec.json.decode(released, type=Greeting)
-    assert "the head 1" in greeting.objection("job", Secret.NONE, "node0:1")[0]

@@ -175,7 +175,7 @@ HEALTH_CHECK = "TORCHELASTIC_HEALTH_CHECK_PORT"
 # A connection that says nothing is closed in time, but a stranger can open others faster.
 PATIENT = """
 from safelaunch_agent.net import channel, health_check, named_port
-channel.HANDSHAKE_MS, health_check.REQUEST_TIMEOUT, named_port.TIMEOUT = 600_000, 600, 600
+channel.HANDSHAKE_MS, health_check.REQUEST_TIMEOUT, named_port.TIME_TO_ANSWER = 600_000, 600, 600
 from safelaunch.main import main
 main()
 """

@@ -13,10 +13,11 @@ from safelaunch_agent.probes import checkpoints
         ("model.pt", True),
         ("runs/3/checkpoint-500/model.safetensors", True),
         ("out/iter_0010/__0_0.distcp", True),
-        ("trainer_state.json", True),
+        ("checkpoint-500/trainer_state.json", True),
+        ("samples/epoch-3.png", False),
         ("checkpoints/model.json", True),
         ("checkpoints/config.yaml", False),
-        ("steps.log", False),
+        ("checkpoints.log", False),
         ("slurm-1.out", False),
         ("runs/events.out.tfevents.1.step", False),
         ("wandb/latest-run.bin", False),
@@ -44,7 +45,7 @@ def test_a_checkpoint_is_told_from_a_log(tmp_path, path, counts):
     ids=["it gets on", "the same again", "the same by turns", "a marker"],
 )
 def test_a_file_that_is_only_written_again_has_not_changed(tmp_path, contents, newest):
-    file, probe = tmp_path / "state.json", checkpoints.Checkpoints([str(tmp_path)])
+    file, probe = tmp_path / "state.pt", checkpoints.Checkpoints([str(tmp_path)])
     seen = [probe.newest()]
     for moment, content in enumerate(contents, 1):
         file.write_bytes(content)

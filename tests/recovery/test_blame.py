@@ -50,13 +50,12 @@ def failures(story, size, elapsed=1):
         ("xA0B1 +xA0B1 +xA0B1 +xA0B1 +xA0B1", 2, Blame.NOBODY, ""),
         ("xA0B1 xA0B1 +xA0B1 xA0B1", 2, Blame.NOBODY, ""),
         ("+xA0B1 xA0B1 xA0B1", 2, Blame.CODE, "AB"),
-        ("xA1 +xA1", 4, Blame.NOBODY, ""),
-        ("xA1 +yA1 +xA1", 4, Blame.HUNCH, "A"),
-        ("xA1 +xA1 +xA1 +xE1", 4, Blame.NOBODY, ""),
-        ("xA1 +xA1 +xA1 +xA0", 4, Blame.NOBODY, ""),
-        ("xA1 +xA1 +xA1 +xA0 +xA0", 4, Blame.NODE, "A"),
+        ("xA1 +xA1", 4, Blame.SUSPECT, "A"),
+        ("xA1 +yA1 +xA1", 4, Blame.SUSPECT, "A"),
+        ("xA1 +xA1 +xE1", 4, Blame.NOBODY, ""),
+        ("xA1 +xA1 +xA0 +xA1 +xA0", 4, Blame.SUSPECT, "A"),
+        ("xA1 +xA1 xA0 xA1", 4, Blame.NODE, "A"),
         ("xA1 +yB2 +xA1 +zC3 +xA1", 4, Blame.NOBODY, ""),
-        ("xA1 +yB2 +xA1 +zC3 +xA1", 64, Blame.HUNCH, "A"),
         # With a sign:
         ("xA1!", 4, Blame.NODE, "A"),
         ("xA1! xB1! xC1!", 4, Blame.NODE, "C"),
@@ -65,18 +64,17 @@ def failures(story, size, elapsed=1):
         ("xA1%", 4, Blame.NODE, "A"),
         ("xA0B1C2%", 4, Blame.NOBODY, ""),
         ("xA1% +xE1%", 4, Blame.NODE, "E"),
-        ("xA1% xE1%", 4, Blame.SUSPECT, "E"),
-        ("xA1% xE1% xE0%", 4, Blame.NODE, "E"),
+        ("xA1% xE1%", 4, Blame.NODE, "E"),
         ("xA1% xE1% xF1%", 4, Blame.CODE, "AEF"),
         ("xA1B2?", 4, Blame.NODE, "AB"),
         ("xA0B1?", 2, Blame.CODE, ""),
         # From outside:
         ("xA0B1~ xA0B1~ xA0B1~ x~ x~ x~", 2, Blame.NOBODY, ""),
-        ("xA1~ xA1~", 4, Blame.HUNCH, "A"),
-        ("xA1~ xA1~ xA0~", 4, Blame.NOBODY, ""),
-        ("xA1~ xA1~ xA0~ xA0~ xA0~ xA0~", 4, Blame.NOBODY, ""),
-        ("xA0~ xA0~ xA0~ xA0~ xA0~ xA0~", 1, Blame.HUNCH, "A"),
-        ("xA1~ +xA1~ +xA1~ +xA0~ +xA0~ +xA0~", 4, Blame.NOBODY, ""),
+        ("xA1~ xA1~", 4, Blame.SUSPECT, "A"),
+        ("xA1~ xA1~ xA0~", 4, Blame.SUSPECT, "A"),
+        ("xA1~ xA1~ xA0~ xA0~ xA0~ xA0~", 4, Blame.SUSPECT, "A"),
+        ("xA0~ xA0~ xA0~ xA0~ xA0~ xA0~", 1, Blame.SUSPECT, "A"),
+        ("xA1~ +xA1~ +xA1~ +xA0~ +xA0~ +xA0~", 4, Blame.SUSPECT, "A"),
         ("xA1~ xA1~ xA0~ xA0~ yA0", 4, Blame.NOBODY, ""),
         ("yA0B1 x~ yA0B1 x~ yA0B1", 2, Blame.CODE, "AB"),
         ("yA0B1 yA0B1 +x~ yA0B1", 2, Blame.NOBODY, ""),
@@ -88,26 +86,27 @@ def test_whose_fault_it_is(story, size, blame, nodes):
 
 
 @pytest.mark.parametrize(
-    ("blame", "size", "fit_nodes", "restarts_left", "can_requeue", "cure"),
+    ("story", "size", "fit_nodes", "restarts_left", "can_requeue", "cure"),
     [
-        (Blame.NOBODY, 4, 5, True, True, Cure.RESTART),
-        (Blame.NOBODY, 4, 5, False, True, Cure.STOP),
-        (Blame.CODE, 4, 5, True, True, Cure.STOP),
-        (Blame.OUTAGE, 4, 5, True, True, Cure.STOP),
-        (Blame.HUNCH, 4, 4, True, True, Cure.TRY_SPARE),
-        (Blame.HUNCH, 4, 3, True, True, Cure.EXCHANGE),
-        (Blame.SUSPECT, 4, 4, True, True, Cure.EXCHANGE),
-        (Blame.SUSPECT, 1, 1, True, True, Cure.TRY_SPARE),
-        (Blame.SUSPECT, 4, 3, True, True, Cure.EXCHANGE),
-        (Blame.SUSPECT, 1, 0, True, True, Cure.RESTART),
-        (Blame.NODE, 4, 4, False, True, Cure.SWAP),
-        (Blame.NODE, 4, 3, False, True, Cure.SHRINK),
-        (Blame.NODE, 3, 2, False, True, Cure.REQUEUE),
-        (Blame.NODE, 3, 2, True, False, Cure.STOP),
+        ("xA1", 4, 5, True, True, Cure.RESTART),
+        ("xA1", 4, 5, False, True, Cure.STOP),
+        ("xA1#", 4, 5, True, True, Cure.STOP),
+        ("x~ x~ x~", 4, 5, True, True, Cure.STOP),
+        ("xA1 +xA1", 4, 4, True, True, Cure.TRY_SPARE),
+        ("xA1 +xA1", 4, 3, True, True, Cure.EXCHANGE),
+        ("xA1 xA1", 4, 4, True, True, Cure.EXCHANGE),
+        ("xA1 xA1", 1, 1, True, True, Cure.TRY_SPARE),
+        ("xA1 xA1", 4, 3, True, True, Cure.EXCHANGE),
+        ("xA1 xA1", 1, 0, True, True, Cure.RESTART),
+        ("xA1!", 4, 4, False, True, Cure.SWAP),
+        ("xA1!", 4, 3, False, True, Cure.SHRINK),
+        ("xA1!", 3, 2, False, True, Cure.REQUEUE),
+        ("xA1!", 3, 2, True, False, Cure.STOP),
     ],
 )
-def test_the_cheapest_cure(blame, size, fit_nodes, restarts_left, can_requeue, cure):
-    assert choose(blame, Means(size, min(size, 3), fit_nodes, restarts_left, can_requeue)) is cure
+def test_the_cheapest_cure(story, size, fit_nodes, restarts_left, can_requeue, cure):
+    finding = judge(list(failures(story, size, elapsed=450)))
+    assert choose(finding, Means(size, min(size, 3), fit_nodes, restarts_left, can_requeue)) is cure
 
 
 def test_faults_that_strike_at_random_never_stop_a_job_that_gets_on():
@@ -120,7 +119,7 @@ def test_faults_that_strike_at_random_never_stop_a_job_that_gets_on():
             history.append(
                 Failure(chance.choice("xy"), {f"n{place}": place}, size, True, sign, 999)
             )
-            assert judge(history).blame in (Blame.NOBODY, Blame.HUNCH), seed
+            assert judge(history).blame in (Blame.NOBODY, Blame.SUSPECT), seed
 
 
 @pytest.mark.parametrize(
@@ -144,7 +143,7 @@ def test_a_broken_link_between_the_only_two_nodes_is_not_held_against_one(size, 
     assert judge([replace(each, in_transport=True) for each in story]).blame is blame
 
 
-@pytest.mark.parametrize(("elapsed", "blame"), [(179, Blame.NOBODY), (180, Blame.NODE)])
+@pytest.mark.parametrize(("elapsed", "blame"), [(179, Blame.SUSPECT), (180, Blame.NODE)])
 def test_an_outage_that_only_one_node_meets_gets_its_quarter_of_an_hour_too(elapsed, blame):
     assert judge(list(failures("xA1~ xA1~ xA0~ xA0~ xA0~ xA0~", 2, elapsed))).blame is blame
 

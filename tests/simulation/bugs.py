@@ -21,7 +21,7 @@ from safelaunch_agent.head.member import Member
 from safelaunch_agent.head.membership import Membership
 from safelaunch_agent.head.outsiders import Outsiders
 from safelaunch_agent.head.roster import Roster
-from safelaunch_agent.model import events, signals
+from safelaunch_agent.model import events, pace, signals
 from safelaunch_agent.model.ctl_messages import Verb
 from safelaunch_agent.model.incidents import Cause, Verdict
 from safelaunch_agent.model.job_history import Sign
@@ -31,7 +31,7 @@ from safelaunch_agent.model.messages import Directive, NodeStatus
 from safelaunch_agent.model.outlook import Hold, Outlook
 from safelaunch_agent.model.pace import Pace
 from safelaunch_agent.model.phases import Stage
-from safelaunch_agent.node import node
+from safelaunch_agent.node import head_contact, node
 from safelaunch_agent.node.head_contact import HeadContact
 from safelaunch_agent.node.stopping import Stopping
 from safelaunch_agent.node.stuck_ranks import StuckRanks
@@ -560,11 +560,12 @@ def a_crash_loop_gets_another_chance(patch):
 
 @bug("bad code is blamed on a node|a crash loop", recovers("bad_code"))
 def a_suspect_is_found_guilty(patch):
-    def fails_again(original, *arguments):
-        found = original(*arguments)
-        return found and dataclasses.replace(found, blame=blame.Blame.NODE)
+    def judge(original, failures):
+        found = original(failures)
+        is_suspect = found.blame is blame.Blame.SUSPECT
+        return dataclasses.replace(found, blame=blame.Blame.NODE) if is_suspect else found
 
-    wrap(patch, blame, "_fails_again", fails_again)
+    wrap(patch, blame, "judge", judge)
     patch.setattr(BadNodes, "_clear", lambda self, names: None)
 
 
@@ -634,3 +635,16 @@ def ranks_are_not_exchanged(patch):
 @bug("a stranger is told", lambda world: world.is_open and "a_node_joins" in world.planned_faults)
 def a_spare_of_an_open_job_is_told_everything(monkeypatch):
     monkeypatch.setattr(Outsiders, "censor", lambda self, order: order)
+
+
+# Large jobs
+
+
+@bug("is not ended in time|a long wait is silent", only("a_rank_stalls", lambda w: w.is_large))
+def a_large_job_keeps_its_still_ranks_to_itself(patch):
+    patch.setattr(head_contact, "_only_in_a_step", lambda status, recently: True)
+
+
+@bug("a short outage costs an attempt", lambda world: world.is_large)
+def a_large_jobs_beats_outgrow_its_limits(patch):
+    patch.setattr(Pace, "_slack", property(lambda self: self.nodes / pace.BEATS_PER_SECOND * 4))

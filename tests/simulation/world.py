@@ -4,16 +4,18 @@ Time, the network, the ranks and the store are simulated. The checks are in `pro
 the other `*_promises.py`, `slurm.py`, `etcd.py` and `checkpoints.py`.
 """
 
+import contextlib
 import heapq
 import itertools
 import math
 import random
 import signal
 from dataclasses import replace
+from unittest import mock
 
 import msgspec
 
-from safelaunch_agent.model import events
+from safelaunch_agent.model import events, pace
 from safelaunch_agent.model.job_spec import Check
 from safelaunch_agent.model.messages import NodeInfo
 from safelaunch_agent.model.timeouts import Timeouts
@@ -82,6 +84,7 @@ class World:
         self.restarts += 3 * self.recovers
         self.has_long_attempt = self.recovers or seed % 4 == 2  # it may outlast a lease
         self.is_open = seed % 3 == 0 and not self.recovers  # it has no secret
+        self.is_large = seed % 13 in (3, 5)
         self.bad_rank = None  # it fails wherever it runs
         self.fails_from_outside = lambda rank: False
         self.trainings = {}  # by attempt
@@ -99,8 +102,14 @@ class World:
             f"{self.least}:{self.size} nodes, {self.restarts} restarts, loss {self.loss}, "
             f"check {self.check.value}, hang timeout {self.timeouts.hang}"
             f"{f', recovers with {self.spares} spares' * self.recovers}"
-            f"{', only warns' * self.timeouts.only_warns}{', trains' * self.trains}",
+            f"{', only warns' * self.timeouts.only_warns}{', trains' * self.trains}"
+            f"{', is paced as a large job' * self.is_large}",
         )
+        with self._scaled():
+            self._populate(seed)
+
+    def _populate(self, seed):
+        pick = self.random.choice
         self.head = Head(self, self.add_host(delay=0))
         self.every_tick(self.head)
         self.etcd = Etcd(self) if self.has_etcd else None
@@ -116,6 +125,12 @@ class World:
         ):  # as in one step of SLURM's
             state = self.head.machine.state
             state.terms = replace(state.terms, agents=len(self.hosts))
+
+    def _scaled(self):
+        """Each node of a large job counts for a thousand."""
+        if not self.is_large:
+            return contextlib.nullcontext()
+        return mock.patch.multiple(pace, STEP=1, BEATS_PER_SECOND=pace.BEATS_PER_SECOND / 1000)
 
     @property
     def time_awake(self):
@@ -201,6 +216,10 @@ class World:
             self.transcript.add(self.now, who.name, verb, what)
 
     def run(self):
+        with self._scaled():
+            return self._run()
+
+    def _run(self):
         while self._queue:
             self.now, _, action, arguments = heapq.heappop(self._queue)
             self.steps += 1

@@ -74,7 +74,7 @@ def test_a_job_whose_saves_fail_now_and_then_finishes_and_blames_no_node(slurm):
 
 
 def test_a_state_file_that_each_start_rewrites_is_no_progress(slurm):
-    code = "if rank == 0: pathlib.Path('state.json').write_text('{}'); open('/no/such/shard')"
+    code = "if rank == 0: pathlib.Path('state.pt').write_text('{}'); open('/no/such/shard')"
     run = submit(slurm, code=code)
     assert run.finish() == 1
     assert "after 3 attempts" in run.output and "it is the code or the data" in run.output

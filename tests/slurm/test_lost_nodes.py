@@ -86,7 +86,7 @@ def test_a_node_that_is_lost_before_any_agent_has_come_gets_the_job_requeued(slu
     gate.write_text("")
     assert run.finish() == 0
     assert "succeeded, after 1 attempt in " in run.notices[-1]
-    assert "requeueing for want of a running step" in run.output
+    assert "requeueing with no running step left" in run.output
 
 
 def test_a_step_that_can_start_nowhere_is_not_requeued(slurm):
@@ -107,7 +107,7 @@ def test_a_broken_spare_is_dropped_and_a_job_without_one_shrinks(slurm):
     assert places(run, 5) == {0: "node01"}
     assert finish(slurm, run) == 0
     assert "node02: SLURM has it draining (a bad fan)" in run.output
-    assert "going on with 1 node for want of a spare" in run.output
+    assert "going on with 1 node and no spare" in run.output
     assert bad_nodes(slurm, run) == ["node03", "node02", "node04"]
 
 
@@ -169,7 +169,7 @@ def test_a_job_stays_on_a_draining_node_if_slurm_has_no_other(slurm):
     run.expect("allocated")
     slurm.set_state("node03", "drain")
     gate.write_text("")
-    run.expect("warning: staying on node03 for want of better nodes")
+    run.expect("warning: staying on node03, as no better node is available")
     assert finish(slurm, run) == 0
     assert "succeeded, after 1 attempt in 1 allocation" in run.notices[-1]
 

@@ -22,6 +22,7 @@ from safelaunch_agent.model.launch_error import LaunchError
 from safelaunch_agent.model.notices import warning
 from safelaunch_agent.model.outcome import OwnRank
 from safelaunch_agent.model.signals import stops_job
+from safelaunch_agent.model.timeouts import TIME_TO_ANSWER
 from safelaunch_agent.net import channel, health_check
 from safelaunch_agent.net.launcher_link import LauncherLink
 from safelaunch_agent.output.console import Console
@@ -35,8 +36,6 @@ from safelaunch_agent.recovery.next_step import meets_again
 from safelaunch_agent.system import clock, linux
 from safelaunch_agent.system.linux import HOST
 from safelaunch_agent.system.tasks import end_on_any_error, first_of, in_thread, spawn
-
-TERM_AFTER_REQUEUE = 5.0
 
 
 def run_agent(spec: JobSpec) -> int:
@@ -246,7 +245,7 @@ class Agent:
         await head.announcer.finish()
         await first_of(in_thread(self._console.wait_until_written), self._stops.soon_after_first())
         if verdict.wants_requeue:  # or the batch script's next line would start
-            await asyncio.wait([self._stops.first], timeout=TERM_AFTER_REQUEUE)
+            await asyncio.wait([self._stops.first], timeout=TIME_TO_ANSWER)
 
     async def _write_last_lines(self, verdict: Verdict | None, summary: str = "") -> None:
         """The verdict is the last line. Only a signal cuts the wait for a slow reader short."""

@@ -14,14 +14,12 @@ from safelaunch_agent.model.job_history import Requeued
 from safelaunch_agent.model.job_spec import JobSpec
 from safelaunch_agent.model.notices import Sayer, warning
 from safelaunch_agent.model.slurm_states import JOB_POLL, QueueState
+from safelaunch_agent.model.timeouts import TIME_TO_ANSWER
 from safelaunch_agent.model.wording import some_of
 from safelaunch_agent.recovery.time_limit import LEFT_TO_SLURM, TimeLimit, drops_preempted_jobs
 from safelaunch_agent.slurm import commands
 from safelaunch_agent.slurm.answers import NoAnswer, SlurmError
 from safelaunch_agent.system.tasks import in_thread, spawn
-
-# For an answer that must not hold up the warning, or the verdict before SLURM's KILL.
-PATIENCE = 5.0
 
 
 class AllocationWatch:
@@ -53,7 +51,7 @@ class AllocationWatch:
     ) -> None:
         while self._job.warn_before:
             # Also just before the warning, in case the limit has grown.
-            await asyncio.wait([spawn(self._ask_for_end())], timeout=PATIENCE)
+            await asyncio.wait([spawn(self._ask_for_end())], timeout=TIME_TO_ANSWER)
             if is_stopping():  # a preemption moves the end, and a signal now could cut a save
                 return
             step = self._limit.look(self.seconds_left)
@@ -90,7 +88,7 @@ class AllocationWatch:
     async def judge(self, verdict: Verdict) -> Verdict:
         """Whether the job has only paused, and whether it wants a requeue."""
         if self._preemption:
-            await asyncio.wait([self._preemption], timeout=PATIENCE)
+            await asyncio.wait([self._preemption], timeout=TIME_TO_ANSWER)
         return self._limit.after_job(verdict, self._stops.first.done(), time.monotonic())
 
     async def requeue(self, verdict: Verdict) -> Verdict:

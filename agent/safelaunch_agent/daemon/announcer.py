@@ -16,6 +16,7 @@ from safelaunch_agent.model.job_history import AnyEntry, JobEnded
 from safelaunch_agent.model.job_spec import JobSpec
 from safelaunch_agent.model.notices import Sayer, warning
 from safelaunch_agent.model.report import JobEvent, root_cause_of
+from safelaunch_agent.model.timeouts import LAST_MOMENT
 from safelaunch_agent.model.wording import counted
 from safelaunch_agent.output import history_folder
 from safelaunch_agent.output.event_command import EventCommand
@@ -23,7 +24,6 @@ from safelaunch_agent.system.tasks import InOrder, first_of
 
 LAST_WAIT = 10.0
 IN_TURN = 3.0  # of that; then the last event no longer waits for those before it
-WRITE_BEFORE_REQUEUE = 2.0  # a disk that takes longer must not cost the job its requeue
 
 
 class Announcer:
@@ -71,8 +71,8 @@ class Announcer:
         return history_summary.in_brief(self._job, self.history) if self.history else ""
 
     async def catch_up(self) -> None:
-        """Before a requeue, whose SIGTERM would hit the command."""
-        await asyncio.gather(self._writes.finish(WRITE_BEFORE_REQUEUE), self._finish_commands())
+        """Before a requeue, whose SIGTERM would hit the command. A slow disk must not cost it."""
+        await asyncio.gather(self._writes.finish(LAST_MOMENT), self._finish_commands())
 
     async def finish(self) -> None:
         await asyncio.gather(self._finish_writes(), self._finish_commands())

@@ -18,7 +18,7 @@ from safelaunch_agent.model.launch_error import LaunchError
 from safelaunch_agent.model.messages import LeftFile
 from safelaunch_agent.model.notices import warning
 from safelaunch_agent.model.rank_messages import ScriptError
-from safelaunch_agent.model.timeouts import Timeouts
+from safelaunch_agent.model.timeouts import LAST_MOMENT, POLL, Timeouts
 from safelaunch_agent.model.wording import describe_end, exit_code
 from safelaunch_agent.output.console import Console
 from safelaunch_agent.output.logs import Logs
@@ -30,9 +30,6 @@ from safelaunch_agent.process.rank_process import RankProcess
 from safelaunch_agent.system import clock
 from safelaunch_agent.system.linux import HOST
 from safelaunch_agent.system.tasks import first_of, in_thread, spawn, within
-
-WRAPPED_POLL = 0.05
-SHM_PATIENCE = 1.0
 
 Start = Callable[[Sequence[RankProcess], asyncio.Event, OnExit], Awaitable[None]]
 
@@ -101,7 +98,7 @@ class Attempt:
     async def find_left_in_shm(self) -> tuple[LeftFile, ...]:
         """A process that is stuck in the kernel may block the look at what it has mapped."""
         try:
-            return await within(SHM_PATIENCE, in_thread(self._shared_memory.find_left))
+            return await within(LAST_MOMENT, in_thread(self._shared_memory.find_left))
         except TimeoutError:
             return ()
 
@@ -118,7 +115,7 @@ class Attempt:
     def _on_exit(self, rank: RankProcess, returncode: int | None) -> None:
         if any(map(process_tree.is_alive, rank.stopping)):
             # A shell dies of the signal at once. The script beneath it still gets its full time.
-            asyncio.get_running_loop().call_later(WRAPPED_POLL, self._on_exit, rank, returncode)
+            asyncio.get_running_loop().call_later(POLL, self._on_exit, rank, returncode)
         else:
             self._report_exit(rank, returncode)
 

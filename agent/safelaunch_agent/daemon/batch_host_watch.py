@@ -16,6 +16,7 @@ from safelaunch_agent.model.job_history import AnyEntry, NodesJudged, Requeued
 from safelaunch_agent.model.job_spec import JobSpec
 from safelaunch_agent.model.notices import Sayer, warning
 from safelaunch_agent.model.slurm_states import QueueState
+from safelaunch_agent.model.timeouts import LAST_MOMENT
 from safelaunch_agent.net import named_port
 from safelaunch_agent.output import history_folder
 from safelaunch_agent.recovery.requeue import (
@@ -33,7 +34,6 @@ from safelaunch_agent.system.tasks import first_of, in_thread, reminding, spawn,
 TURN = 2.0  # between one survivor's first look and the next one's
 LAST_LOOKS = 3
 LOOKS_AFTER_STOP = 3  # for each of those: a busy controller may fail one, or lag behind its signal
-FILE_PATIENCE = 2.0  # the batch host may have served the files, and SLURM's KILL may be near
 
 
 class _NoLongerDue(Exception):
@@ -130,6 +130,7 @@ class BatchHostWatch:
         recovery, job = self._recovery, self._job
         deaf = StopSignals()  # a SIGTERM is now SLURM's own, for the loss or for the requeue
         host, announcer = recovery.batch_host, Announcer(self._spec, deaf, self._say)
+        # The batch host may have served these files, so neither is waited for long.
         _, history = await asyncio.gather(self._open_log(), self._read_history())
         announcer.history = history or []
         bad = announcer.bad_nodes | {host: "the batch host was lost"}
@@ -164,12 +165,12 @@ class BatchHostWatch:
         if path := self._recovery.log_file:
             with contextlib.suppress(OSError):
                 opening = in_thread(os.open, path, os.O_WRONLY | os.O_APPEND | os.O_CLOEXEC)
-                os.dup2(await within(FILE_PATIENCE, opening), 2)
+                os.dup2(await within(LAST_MOMENT, opening), 2)
 
     async def _read_history(self) -> list[AnyEntry] | None:
         folder = Path(self._recovery.history_folder)
         try:
-            return await within(FILE_PATIENCE, in_thread(history_folder.read, folder))
+            return await within(LAST_MOMENT, in_thread(history_folder.read, folder))
         except OSError as error:  # which a timeout is too
             self._say(warning(f"the history in {folder} cannot be read: {error}"))
             return None

@@ -51,10 +51,8 @@ async def for_node(greeting: Greeting, given: bytes | None, expected: Secret) ->
         raise LaunchError(f"{text}; {GIVE_SECRET}", EXIT_FAILURE) from None
 
 
-async def for_explaining(greeting: Greeting, given: bytes | None) -> Keys | None:
+async def for_explaining(greeting: Greeting, given: bytes | None) -> Keys:
     """For a head that we will not join. If they are wrong, it notes that a connection failed."""
-    if not (greeting.secured or greeting.public_key):  # it speaks protocol 2 or older
-        return None
     with contextlib.suppress(LaunchError):
         if greeting.public_key or greeting.sealed_secret:
             return await for_node(greeting, None, Secret.NONE)

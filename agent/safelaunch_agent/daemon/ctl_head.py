@@ -12,11 +12,8 @@ from safelaunch_agent.head.coordinator import Coordinator
 from safelaunch_agent.model.ctl_messages import CtlQuery, CtlRequest, JobAnswer, NodeAnswer, Verb
 from safelaunch_agent.model.events import Fault, Signalled
 from safelaunch_agent.model.messages import Downward
-from safelaunch_agent.model.rank_messages import SAMPLE_SECONDS
 from safelaunch_agent.system.linux import HOST
 from safelaunch_agent.system.tasks import spawn, wait_at_most, with_pauses
-
-ANSWER_TIMEOUT = SAMPLE_SECONDS + 3
 
 
 @dataclass
@@ -67,9 +64,7 @@ class CtlOnHead:
         if self._allocation and request.verb is Verb.STATUS:
             self._allocation.refresh_soon()
         if round_.awaited:
-            await wait_at_most(
-                round_.complete, ANSWER_TIMEOUT + self._coordinator.state.roster.pace.slack / 2
-            )
+            await wait_at_most(round_.complete, self._coordinator.state.roster.pace.time_for_ctl)
         self._rounds.pop(request.id, None)
         left = self._allocation.seconds_left if self._allocation else math.inf
         answer = await job_views.for_ctl(self._coordinator, request.id, round_.answers, left)

@@ -36,7 +36,7 @@ from safelaunch_agent.model.messages import (
 )
 from safelaunch_agent.model.notices import Say
 from safelaunch_agent.model.signals import stops_job
-from safelaunch_agent.model.timeouts import POLL
+from safelaunch_agent.model.timeouts import POLL, TIME_TO_ANSWER
 from safelaunch_agent.model.version import PROTOCOL_VERSION
 from safelaunch_agent.model.wording import host_and_port
 from safelaunch_agent.net import ip, named_port, newcomers
@@ -52,11 +52,8 @@ from safelaunch_agent.system import clock
 from safelaunch_agent.system.linux import HOST
 from safelaunch_agent.system.tasks import first_of, spawn
 
-REST_PER_WORK = 4  # a tick goes through every node, so in a burst it must leave time to read
 DEATH_PROBES = 7
-LONGEST_REST = 0.25
 REPORT_PATIENCE = 20.0  # a file system that hangs must not hold the other nodes
-REPORT_BEFORE_REQUEUE = 5.0  # nor use up the time that the allocation has left
 
 
 class Head:
@@ -201,10 +198,8 @@ class Head:
             self._next_tick = None
         began = time.monotonic()
         orders = self._coordinator.handle(events.Tick(), clock.now())
-        self._rests_until = began + min(
-            (1 + REST_PER_WORK) * (time.monotonic() - began),
-            LONGEST_REST + self._state.roster.pace.evidence_lag / 4,
-        )
+        took = time.monotonic() - began
+        self._rests_until = began + self._state.roster.pace.rest_after_tick(took)
         if self._allocation:
             self._allocation.note_signals(self._state.signals.for_ranks)
         self._carry_out(orders)
@@ -321,7 +316,7 @@ class Head:
         verdict = await self._allocation.judge(verdict)
         if verdict.wants_requeue:
             if self._report.is_wanted:  # first, since a requeue may be the end of this process
-                await asyncio.wait([self._write_report(verdict)], timeout=REPORT_BEFORE_REQUEUE)
+                await asyncio.wait([self._write_report(verdict)], timeout=TIME_TO_ANSWER)
             verdict = await self._allocation.requeue(verdict)
         self.post(events.RequeueSettled(verdict))
 

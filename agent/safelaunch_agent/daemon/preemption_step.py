@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator, Sequence
 from safelaunch_agent.model.events import Signalled
 from safelaunch_agent.model.job_spec import FORWARDED_SIGNALS
 from safelaunch_agent.model.notices import Sayer
+from safelaunch_agent.model.timeouts import LAST_MOMENT
 from safelaunch_agent.process.rank_process import RankProcess
 from safelaunch_agent.slurm import commands, srun
 from safelaunch_agent.slurm.answers import SlurmError
@@ -28,7 +29,6 @@ for number; do trap "echo $number; again=1" "$number"; done
 again=1; while [ "$again" ]; do again=; read -r _; done
 """
 SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, *FORWARDED_SIGNALS)
-TIME_TO_END = 3.0
 
 
 @contextlib.contextmanager
@@ -76,7 +76,7 @@ def listening(
         assert process.stdin
         process.stdin.close()
         try:
-            process.wait(TIME_TO_END)
+            process.wait(LAST_MOMENT)
         except subprocess.TimeoutExpired:  # it still waits for the controller
             process.kill()
             process.wait()

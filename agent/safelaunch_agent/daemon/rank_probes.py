@@ -15,16 +15,13 @@ from safelaunch_agent.model.instructions import TakeStacks
 from safelaunch_agent.model.outlook import Outlook
 from safelaunch_agent.model.rank_messages import SAMPLE_SECONDS, Order, Sample
 from safelaunch_agent.model.stacks import Stacks, ThreadStack, fold
-from safelaunch_agent.model.timeouts import Timeouts
+from safelaunch_agent.model.timeouts import TIME_FOR_RANK, TIME_TO_SHOW, Timeouts
 from safelaunch_agent.probes import process_tree, procfs, stack_dumps, tcp_traffic, usage
 from safelaunch_agent.probes.linger import LingerWatch
 from safelaunch_agent.process.guard import Guard
 from safelaunch_agent.process.rank_process import RankProcess
 from safelaunch_agent.system import clock
 from safelaunch_agent.system.tasks import in_thread, spawn, within
-
-ANSWER_TIMEOUT = 0.6
-LONGEST_SAMPLE = 3.0
 
 
 class RankProbes:
@@ -46,7 +43,7 @@ class RankProbes:
     async def watch_silent_ranks(self, timeouts: Timeouts, interval: float) -> None:
         """A rank that beats needs no look, unless a wait in the kernel has a limit."""
         limited = timeouts.uninterruptible < math.inf
-        silence = -math.inf if limited else 1.5 * timeouts.beat_interval
+        silence = -math.inf if limited else timeouts.missed_beat
         while not all(rank.exited for rank in self._ranks):
             first_silent_at = min(rank.last_beat for rank in self._ranks) + silence
             await asyncio.sleep(max(interval, first_silent_at - clock.now()))
@@ -101,7 +98,7 @@ class RankProbes:
             self._order(rank, Order.THREADS if how.quick else Order.STACKS)
             with contextlib.suppress(TimeoutError):
                 threads = tuple(
-                    view.stack for view in (await within(ANSWER_TIMEOUT, answer)).threads
+                    view.stack for view in (await within(TIME_FOR_RANK, answer)).threads
                 )
         if threads and how.deep and how.fatal and not rank.exited:  # the rest may take too long
             self._post(StacksTaken(rank.local_rank, threads, quick=True))
@@ -128,7 +125,7 @@ class RankProbes:
         rank.samples.append(answer)
         self._order(rank, Order.SAMPLE)
         with contextlib.suppress(TimeoutError):
-            sample = await within(SAMPLE_SECONDS + ANSWER_TIMEOUT, answer)
+            sample = await within(SAMPLE_SECONDS + TIME_FOR_RANK, answer)
         cpu, memory = await in_thread(_cpu_and_memory, rank.pid)
         beats = rank.pythons.speaker is not None
         return RankVitals(
@@ -162,7 +159,7 @@ def _measure_work(ranks: Sequence[RankProcess], loader: int | None) -> list[Work
                 tree = [process_tree.Process(pid), *process_tree.below(pid)]
                 before, after = rank.usage, usage.measure(tree, rank.own_threads, sockets)
                 rank.usage = after
-                if before and after.time - before.time < LONGEST_SAMPLE:
+                if before and after.time - before.time < TIME_TO_SHOW:
                     in_kernel = "D" in map(procfs.state, rank.pids)
                     working = got_anything_done(before, after)
                     seen.append(WorkSeen(rank.local_rank, working, in_kernel, after.sending))

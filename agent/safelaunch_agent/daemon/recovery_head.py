@@ -2,9 +2,7 @@
 
 import asyncio
 import contextlib
-import os
 import signal
-import subprocess
 from collections.abc import Callable, Collection
 
 from safelaunch_agent.daemon.node_watch import NodeWatch
@@ -12,13 +10,13 @@ from safelaunch_agent.daemon.stop_signals import StopSignals
 from safelaunch_agent.model.events import CheckpointsSeen, CoordinatorEvent, StepEnded
 from safelaunch_agent.model.job_spec import JobSpec
 from safelaunch_agent.model.notices import Sayer
+from safelaunch_agent.model.timeouts import LAST_MOMENT
 from safelaunch_agent.model.wording import exit_code
 from safelaunch_agent.probes import checkpoints
 from safelaunch_agent.process.srun_shepherd import HeldShepherd
-from safelaunch_agent.system import helpers, linux
+from safelaunch_agent.system import helpers
+from safelaunch_agent.system.signals import start_child
 from safelaunch_agent.system.tasks import first_of, in_thread, spawn, wait_at_most, within
-
-TIME_TO_FLUSH = 2.0
 
 
 class RecoveryHead:
@@ -38,15 +36,8 @@ class RecoveryHead:
         self._looking = asyncio.Lock()
         self._step_ended = asyncio.Event()
         self._shepherd: HeldShepherd | None = None
-        head = os.getpid()
-        # In a session of its own, so that Ctrl-C reaches the agents once, through us. If we die, it
-        # passes the INT on, while a TERM would have it kill the agents before they could requeue.
-        self._srun = subprocess.Popen(
-            recovery.step.argv,
-            env=recovery.step.environment,
-            start_new_session=True,
-            preexec_fn=lambda: linux.signal_at_parents_death(signal.SIGINT, head),
-        )
+        # If we die, it passes an INT on. On a TERM it would kill the agents before they requeued.
+        self._srun = start_child(recovery.step.argv, recovery.step.environment, signal.SIGINT)
         helpers.pids.add(self._srun.pid)
         spawn(self._await_step())
         self._polling = spawn(self._nodes.run())
@@ -71,7 +62,7 @@ class RecoveryHead:
         self._polling.cancel()
         if self._shepherd:
             self._shepherd.release()
-        patience = self._timeouts.last_straggler if all_left_in_order else TIME_TO_FLUSH
+        patience = self._timeouts.last_straggler if all_left_in_order else LAST_MOMENT
         if not await first_of(wait_at_most(self._step_ended, patience), stops.soon_after_late()):
             self._srun.kill()  # its shepherd then cancels the step
             await self._step_ended.wait()

@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 TRIES = 3  # SLURM also refuses a job that is only between two states
 FIRST_PAUSE = 1.0
-TIME_TO_ANSWER = 3.0  # after a stop signal, which may be the one that our own requeue brings
+TIME_AFTER_STOP = 3.0  # for SLURM's answer: the signal may be that of our own requeue
 
 
 class NotRequeued(Exception):
@@ -115,7 +115,7 @@ class Requeueing:
             try:
                 await self.unless_stopped(self._check())
                 request = in_thread(commands.requeue, self._job.id)
-                await self.unless_stopped(request, after=TIME_TO_ANSWER)
+                await self.unless_stopped(request, after=TIME_AFTER_STOP)
                 return
             except NotRequeued:
                 if not (self._stop.is_set() and await self._has_happened()):
@@ -133,7 +133,7 @@ class Requeueing:
     async def _has_happened(self) -> bool:
         """It may be only the answer that is lost, or late."""
         try:
-            job = await within(TIME_TO_ANSWER, in_thread(commands.job, self._job.id))
+            job = await within(TIME_AFTER_STOP, in_thread(commands.job, self._job.id))
             return job.requeues != self._job.requeues
         except (SlurmError, TimeoutError):
             return False

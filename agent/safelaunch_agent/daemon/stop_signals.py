@@ -7,8 +7,7 @@ import time
 
 from safelaunch_agent.model.events import Signalled
 from safelaunch_agent.model.signals import SAME_SIGNAL_WITHIN
-
-LAST_MOMENT = 2.0  # for what is nearly done
+from safelaunch_agent.model.timeouts import LAST_MOMENT
 
 
 class StopSignals:

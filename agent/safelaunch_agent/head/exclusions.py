@@ -40,7 +40,7 @@ class Exclusions:
     def hear_slurm(self, unfit: NodesUnfit) -> None:
         if kept := self._bad.hear_slurm(unfit):
             names, why = some_of(kept), unfit.reasons[kept[0]]
-            self._state.say(warning(f"staying on {names} for want of better nodes: {why}"))
+            self._state.say(warning(f"staying on {names}, as no better node is available: {why}"))
 
     def hear_steps_end(self, exit_code: int) -> None:
         state, roster = self._state, self._roster

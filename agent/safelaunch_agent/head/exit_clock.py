@@ -9,10 +9,7 @@ Otherwise a thread that sleeps in a loop would hold the job for ever.
 
 from safelaunch_agent.model.notices import FIRST_NOTICE
 from safelaunch_agent.model.outlook import Hold
-from safelaunch_agent.model.timeouts import Timeouts
-
-SECOND_CHANCE = 2.0  # for a rank that is blocked again after it was told to stop waiting
-TIME_TO_SHOW_WORK = 3.0  # after a sleep: two looks, and their way to the head
+from safelaunch_agent.model.timeouts import LAST_MOMENT, TIME_TO_SHOW, Timeouts
 
 
 class ExitClock:
@@ -28,13 +25,13 @@ class ExitClock:
             self._start_over(now)
             return
         if self.dismissals:
-            if_blocked, if_wakeable = SECOND_CHANCE, max(self._timeouts.exit, SECOND_CHANCE)
+            if_blocked, if_wakeable = LAST_MOMENT, max(self._timeouts.exit, LAST_MOMENT)
         else:
             if_blocked, if_wakeable = self._timeouts.exit, self._timeouts.wakeable_exit
         if hold is Hold.WAKEABLE:
             self._blocked_since = now
         if asleep_for and not self._past_limit:
-            self._all_awake_at = now + asleep_for + TIME_TO_SHOW_WORK
+            self._all_awake_at = now + asleep_for + TIME_TO_SHOW
         idle = now - self._idle_since
         self._past_limit = idle >= if_wakeable
         expired = now - self._blocked_since >= if_blocked

@@ -5,10 +5,9 @@ from collections.abc import Collection, Mapping
 
 from safelaunch_agent.head.roster import Roster
 from safelaunch_agent.model.events import Signalled
-from safelaunch_agent.model.signals import SignalsHeard
+from safelaunch_agent.model.signals import SAME_SIGNAL_WITHIN, SignalsHeard
 
 ONE_SIGNAL_WITHIN = 30.0  # SLURM's reaches all nodes in that time
-TIME_TO_TELL = 2.0  # a node's own signal from the job's: by the others', or by SLURM's answer
 
 
 class JobSignals:
@@ -53,7 +52,7 @@ class JobSignals:
             return False
         self._counted.add(node_id)
         times = self._lately
-        times[node_id], self._stop_may_come_until = now, now + TIME_TO_TELL
+        times[node_id], self._stop_may_come_until = now, now + SAME_SIGNAL_WITHIN
         while now - times[oldest := next(iter(times))] > ONE_SIGNAL_WITHIN:
             del times[oldest]
         if 2 * len(times) <= roster.size:  # which spares half of a large job the count

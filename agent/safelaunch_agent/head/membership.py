@@ -56,7 +56,7 @@ class Membership:
         state, roster, pace = self._state, self._roster, self._roster.pace
         if state.now < self._next_look:
             return False
-        self._next_look, size = state.now + pace.slack / 8, roster.size
+        self._next_look, size = state.now + pace.between_looks_for_silence, roster.size
         impatient = state.signals.stop is not None or state.phase is Phase.FINISHED
         recently = state.now - pace.silence_limit(impatient=True)
         members = roster.members.values()

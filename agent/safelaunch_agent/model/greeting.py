@@ -21,40 +21,35 @@ class Secret(enum.Enum):
 
 
 def conceal(job_id: str, head_id: str) -> str:
-    """An older safelaunch shows this as the --rdzv-id of another job, so it names the protocol."""
-    digest = hashlib.sha256(f"{head_id}/{job_id}".encode(errors="replace")).hexdigest()
-    return f"hidden since protocol 3: {digest}"
+    return hashlib.sha256(f"{head_id}/{job_id}".encode(errors="replace")).hexdigest()
 
 
 class Greeting(Struct, frozen=True):
-    """Every version reads this alike, so no field may go."""
-
     version: int
-    job_id: str  # concealed, from protocol 3 on
+    job_id: str  # concealed
     head_id: str  # random
     control_port: int
-    host: str = ""  # empty, from protocol 3 on
     secured: bool = False  # only a node with the secret gets in
     sealed_secret: str | None = None  # by munge, if the user has given none
     public_key: PublicKey | None = None  # unless it is `secured`
     address: str | None = None  # the head's own end of the connection, which NAT may hide
 
     def is_of(self, job_id: str) -> bool:
-        return self.job_id in (job_id, conceal(job_id, self.head_id))
+        return self.job_id == conceal(job_id, self.head_id)
 
     def objection(self, job_id: str, own: Secret, where: str) -> tuple[str, str] | None:
         """Why a node cannot join this head: for the node's log, and for the head's."""
-        if not self.is_of(job_id):
-            return (
-                f"{where} is already in use by a job with another --rdzv-id than {job_id!r}; "
-                "give each job a port of its own",
-                f"it belongs to the job with --rdzv-id {job_id[:200]!r}",
-            )
         if self.version != PROTOCOL_VERSION:
             versions = f"protocol {PROTOCOL_VERSION}, and the head {self.version}"
             return (
                 f"this safelaunch speaks {versions}; install the same on every node",
                 f"its safelaunch speaks {versions}",
+            )
+        if not self.is_of(job_id):
+            return (
+                f"{where} is already in use by a job with another --rdzv-id than {job_id!r}; "
+                "give each job a port of its own",
+                f"it belongs to the job with --rdzv-id {job_id[:200]!r}",
             )
         if (was_given_one := self.secured and not self.sealed_secret) != (own is Secret.GIVEN):
             who = (

@@ -1,11 +1,20 @@
-"""How often nodes and head speak, and how long each may therefore be silent.
+"""All that a job's size changes about its timing.
 
-The beats of a large job are rarer, so that the head's steady work does not grow with the job.
+The beats of a large job are rarer, so that the head's steady work does not grow with the job. Each
+wait for a node's word is longer by as much, and the head goes through all nodes less often.
 """
 
 from dataclasses import dataclass
 
-from safelaunch_agent.model.timeouts import IMPATIENT_SILENCE, TIME_TO_RECONNECT, Timeouts
+from safelaunch_agent.model.rank_messages import SAMPLE_SECONDS
+from safelaunch_agent.model.timeouts import (
+    IMPATIENT_SILENCE,
+    LONGEST_BEAT,
+    TIME_FOR_STACKS,
+    TIME_TO_RECONNECT,
+    TIME_TO_SHOW,
+    Timeouts,
+)
 
 BEATS_PER_SECOND = 2048  # from all nodes together
 STEP = 256  # so that not each node that joins is news for all
@@ -22,20 +31,59 @@ class Pace:
         return Pace(self.timeouts, nodes) if nodes > self.nodes else self
 
     @property
-    def slack(self) -> float:
+    def _slack(self) -> float:
         """The seconds that the job's size adds between two beats. Four still fit into any limit."""
         timeouts = self.timeouts
         most = min(timeouts.heartbeat, timeouts.hang) / 4 - timeouts.beat_interval
         return max(min(self.nodes / BEATS_PER_SECOND, most), 0)
 
     @property
+    def is_large(self) -> bool:
+        """Then a node tells the head only what that is about to use."""
+        return self._slack > 0
+
+    # How often
+
+    @property
     def interval(self) -> float:
-        return 0.9 * (self.timeouts.beat_interval + self.slack)
+        return 0.9 * (self.timeouts.beat_interval + self._slack)
 
     @property
     def evidence_lag(self) -> float:
         """How long a node may keep to itself what has changed in its still ranks."""
-        return self.slack / 4
+        return self._slack / 4
+
+    @property
+    def between_hang_reviews(self) -> float:
+        return self.timeouts.beat_interval / 2.5 + self._slack
+
+    @property
+    def between_looks_for_silence(self) -> float:
+        return self._slack / 8
+
+    def rest_after_tick(self, took: float) -> float:
+        """From its start. It goes through every node, so in a burst it must leave time to read."""
+        return min(5 * took, LONGEST_BEAT / 4 + self.evidence_lag / 4)
+
+    # How long
+
+    @property
+    def stale_after(self) -> float:
+        """What a node has said of its ranks."""
+        return TIME_TO_SHOW + 2 * self._slack
+
+    @property
+    def lost_together_within(self) -> float:
+        """Nodes that were last heard within this time were lost for one reason."""
+        return TIME_TO_SHOW + self._slack
+
+    @property
+    def time_for_stacks(self) -> float:
+        return TIME_FOR_STACKS + LONGEST_BEAT + self._slack
+
+    @property
+    def time_for_ctl(self) -> float:
+        return SAMPLE_SECONDS + TIME_TO_SHOW + self._slack / 2
 
     @property
     def longest_step(self) -> float:
@@ -49,7 +97,7 @@ class Pace:
 
     def silence_limit(self, impatient: bool) -> float:
         limit = self.timeouts.heartbeat
-        return min(limit, IMPATIENT_SILENCE + 2 * self.slack) if impatient else limit
+        return min(limit, IMPATIENT_SILENCE + 2 * self._slack) if impatient else limit
 
     def is_lost(self, silence: float, impatient: bool) -> bool:
         return silence > self.silence_limit(impatient) + (0 if impatient else TIME_TO_RECONNECT)

@@ -1,16 +1,32 @@
-"""How long each wait may take."""
+"""How long each wait may take: the user's limits, and those of ours that several parts share."""
 
 import signal
 from dataclasses import dataclass
 
+# Between two looks for something that tells nobody when it happens: if the job waits for it, and
+# if it does not.
+POLL, IDLE_POLL = 0.05, 1.0
+# For what is nearly done or should take no time, when the job must move on or a SIGKILL is near.
+LAST_MOMENT = 2.0
+# For a machine or a service that is up to answer, however busy.
+TIME_TO_ANSWER = 5.0
+
+# Each level of a look at a rank gets the time of those beneath it, and some for itself.
+TIME_FOR_GPU = 0.3  # the rank waits for its flight recorder
+TIME_FOR_RANK = 2 * TIME_FOR_GPU  # its agent waits for the rank
+TIME_FOR_NATIVE_STACK = 2 * TIME_FOR_RANK  # and meanwhile for py-spy
+TIME_FOR_CHILDREN = 0.8  # and then for the rank's children
+TIME_FOR_STACKS = TIME_FOR_NATIVE_STACK + TIME_FOR_CHILDREN
+
+LONGEST_BEAT = 1.0
 # For a peer that has hung up; and for any once the job is over, or has been asked to stop.
-IMPATIENT_SILENCE = 5.0
+IMPATIENT_SILENCE = TIME_TO_ANSWER
+# For a change to show: two looks, and their way to the head.
+TIME_TO_SHOW = 3 * LONGEST_BEAT
 # Beyond --heartbeat-timeout, so that a cut just short of it still leaves time to connect again.
 TIME_TO_RECONNECT = 3.0
 # The head waits this much longer than a node's lease lasts, and the node kills its ranks meanwhile.
 TIME_TO_KILL = 1.0
-# Between two looks for something that tells nobody when it happens, while the job waits for it.
-POLL = 0.05
 
 
 @dataclass(frozen=True)
@@ -32,7 +48,12 @@ class Timeouts:
 
     @property
     def beat_interval(self) -> float:
-        return min(0.5 if self.ends_hangs else 1.0, self.heartbeat / 4)
+        return min(LONGEST_BEAT / (2 if self.ends_hangs else 1), self.heartbeat / 4)
+
+    @property
+    def missed_beat(self) -> float:
+        """What a rank's beat has said is out of date after this long."""
+        return 1.5 * self.beat_interval
 
     @property
     def ends_hangs(self) -> bool:

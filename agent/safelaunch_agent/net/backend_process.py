@@ -13,14 +13,13 @@ from typing import Any
 import msgspec
 
 from safelaunch_agent.model.job_spec import Rendezvous
+from safelaunch_agent.model.timeouts import IDLE_POLL, TIME_TO_ANSWER
 from safelaunch_agent.system import helpers
 from safelaunch_agent.system.helpers import Link
 
-WAITING_POLL = 1.0
 LAST_CALL = "3"  # a waiting node looks once a second, through a cache that lasts another
 UNLIMITED_NODES = 2**20
 BUILT_IN = ("c10d", "etcd", "etcd-v2")
-SHUTDOWN_TIMEOUT = 5.0
 LONGEST_DOUBT = 120.0  # if others still know the head after that, it was we who were cut off
 
 
@@ -55,7 +54,7 @@ def main() -> None:
             known, head = head, _agree(info, own_address, head)
             if head == lost_head and time.monotonic() < doubts_until:
                 head = None  # the word of a node that has not yet missed it
-                time.sleep(WAITING_POLL)
+                time.sleep(IDLE_POLL)
                 continue
             if known == own_address:  # a node that has lost the head keeps the meetings coming
                 link.send(BackendAnswer())
@@ -66,7 +65,7 @@ def main() -> None:
             while not handler.num_nodes_waiting():
                 if head == own_address:
                     link.send(BackendAnswer())
-                time.sleep(WAITING_POLL)
+                time.sleep(IDLE_POLL)
     except Exception as error:
         link.send(BackendAnswer(error=f"{type(error).__name__}: {error}".partition("\n")[0]))
     os._exit(0)
@@ -106,5 +105,5 @@ def _leave_with_agent(link: Link[None], closers: list[Any]) -> None:
         for close in closers:
             closing = threading.Thread(target=close, daemon=True)
             closing.start()
-            closing.join(SHUTDOWN_TIMEOUT)
+            closing.join(TIME_TO_ANSWER)
     os._exit(0)

@@ -18,7 +18,7 @@ from safelaunch_agent.model.messages import (
     TurnedAway,
     Upward,
 )
-from safelaunch_agent.model.notices import Sayer, warning
+from safelaunch_agent.model.notices import FIRST_NOTICE, Sayer, warning
 from safelaunch_agent.model.wording import printable
 from safelaunch_agent.net import encryption, ip, newcomers
 from safelaunch_agent.net.channel import Channel, Reader, tcp_address
@@ -26,7 +26,6 @@ from safelaunch_agent.net.node_socket import IN_PROCESS
 from safelaunch_agent.system import clock
 
 MOST_PER_SECOND = 500  # from one connection; the rest are dropped unread
-NOTICE_GAP = 10.0
 BAD_HANDSHAKE = zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_AUTH
 
 
@@ -117,8 +116,6 @@ class HeadSocket:
             self._newcomers.hear(event, value)
             if event == zmq.EVENT_DISCONNECTED and (node_id := self._connections.pop(value, None)):
                 self._deliver(HungUp(node_id))
-        elif value == zmq.PROTOCOL_ERROR_ZMTP_MECHANISM_MISMATCH:
-            self._complain("a connection was turned away, most likely from an older safelaunch")
         elif not self._keys.is_open:
             self._complain(
                 "a connection was turned away, most likely for a wrong or missing secret"
@@ -126,5 +123,5 @@ class HeadSocket:
 
     def _complain(self, text: str) -> None:
         if (now := clock.now()) >= self._next_notice:
-            self._next_notice = now + NOTICE_GAP
-            self._say(warning(f"{text}"))
+            self._next_notice = now + FIRST_NOTICE
+            self._say(warning(text))

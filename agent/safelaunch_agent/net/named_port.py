@@ -14,15 +14,14 @@ from collections.abc import Callable
 import msgspec
 
 from safelaunch_agent.model.greeting import Greeting
+from safelaunch_agent.model.timeouts import POLL, TIME_TO_ANSWER
 from safelaunch_agent.net import ip, tunnel
 from safelaunch_agent.system import linux
 from safelaunch_agent.system.tasks import within
 
 GREETING_KEY = b"/safelaunch/greeting"
-TIMEOUT = 5.0
 LONGEST_GREETING = 4096
 BATCH = 64
-PAUSE = 0.05
 
 _LENGTH = struct.Struct("=Q")
 _VALIDATE, _SET, _GET = struct.pack("=BI", 0, 0x3C85F7CE), b"\x01", b"\x03"
@@ -83,12 +82,12 @@ class Greeter:
         with contextlib.suppress(OSError):
             if self._is_crowded():
                 self._stop_accepting()
-                self._pause = self._loop.call_later(PAUSE, self.open)
+                self._pause = self._loop.call_later(POLL, self.open)
                 return
             for _ in range(BATCH):
                 caller, _ = self.listener.accept()
                 caller.setblocking(False)
-                timeout = self._loop.call_later(TIMEOUT, self._hang_up, caller)
+                timeout = self._loop.call_later(TIME_TO_ANSWER, self._hang_up, caller)
                 self._callers[caller] = b"", timeout
                 self._loop.add_reader(caller.fileno(), self._listen_to, caller)
                 if len(self._callers) > self._most_callers:  # idle ones must not use up our own
@@ -122,8 +121,8 @@ async def fetch_greeting(address: str, port: int) -> Greeting:
     """Raises `ForeignStore`, or an `OSError` that says what came back instead of a greeting."""
     try:
         with contextlib.suppress(ForeignStore):  # our own, if we overtook the greeting
-            return await within(TIMEOUT, _fetch_greeting(address, port))
-        return await within(TIMEOUT, _fetch_greeting(address, port))
+            return await within(TIME_TO_ANSWER, _fetch_greeting(address, port))
+        return await within(TIME_TO_ANSWER, _fetch_greeting(address, port))
     except (EOFError, ValueError, msgspec.DecodeError):
         raise ConnectionError("what listens there is not safelaunch") from None
 
@@ -142,7 +141,7 @@ async def _fetch_greeting(address: str, port: int) -> Greeting:
 
 async def try_connecting(address: str, port: int) -> OSError | None:
     try:
-        _, writer = await within(TIMEOUT, asyncio.open_connection(address, port))
+        _, writer = await within(TIME_TO_ANSWER, asyncio.open_connection(address, port))
     except OSError as error:
         return error
     writer.close()

@@ -8,9 +8,9 @@ import contextlib
 import socket
 import threading
 
+from safelaunch_agent.model.timeouts import TIME_TO_ANSWER
 from safelaunch_agent.net import ip
 
-TIMEOUT = 5.0
 OPENED = b"\xff"  # a store that has the port answers with a length of 0
 CHUNK = 65536
 NO_LUCK = OSError, RuntimeError  # the latter if no thread can be started
@@ -39,7 +39,7 @@ def accept(caller: socket.socket, control: tuple[str, int]) -> None:
 def _serve(listener: socket.socket, head: tuple[str, int], request: bytes) -> None:
     def pass_on(inner: socket.socket) -> None:
         try:
-            with inner, socket.create_connection(head, TIMEOUT) as outer:
+            with inner, socket.create_connection(head, TIME_TO_ANSWER) as outer:
                 outer.sendall(request)
                 if outer.recv(1) == OPENED:
                     outer.settimeout(None)

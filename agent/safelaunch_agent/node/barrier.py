@@ -11,14 +11,10 @@ from safelaunch_agent.model.instructions import NodeInstruction, Release
 from safelaunch_agent.model.messages import EVERY_BARRIER, Demand, Directive
 from safelaunch_agent.model.notices import Say
 from safelaunch_agent.model.rank_state import RankState, living
-from safelaunch_agent.model.timeouts import Timeouts
+from safelaunch_agent.model.timeouts import LAST_MOMENT, Timeouts
 from safelaunch_agent.model.wording import SAME_STEPS, numbered
 from safelaunch_agent.node.stopping import Stopping
 from safelaunch_agent.node.stuck_ranks import StuckRanks
-
-GPUS_LAST_CHANCE = 2.0
-STALE_BEATS = 1.5  # for which a peer may still report a wait that has ended
-BEATS_TO_SHOW = 2.5  # for a wait that has begun
 
 
 class Barrier:
@@ -58,7 +54,7 @@ class Barrier:
     def _may_be_in_operation(self, rank: RankState, now: float) -> bool:
         progress, evidence = rank.progress, rank.waits.latest
         heard_at = progress.heard_at
-        if heard_at is None or now - heard_at >= STALE_BEATS * self._timeouts.beat_interval:
+        if heard_at is None or now - heard_at >= self._timeouts.missed_beat:
             return True
         if evidence.groups and not evidence.recorder_problem:  # a beat only hints at a wait
             return bool(evidence.waits)
@@ -73,7 +69,7 @@ class Barrier:
             all_there = rank.barrier.number <= directive.barrier
             # After a mere signal, a peer that is still saving may yet complete what is pending.
             no_more_to_come = all_there or self._stopping.after_failure
-            if rank.barrier.pending and no_more_to_come and waited >= GPUS_LAST_CHANCE:
+            if rank.barrier.pending and no_more_to_come and waited >= LAST_MOMENT:
                 self.release(rank, now, in_vain=self._stopping.begun)
             elif not rank.barrier.pending and (all_there or self._stopping.signalled):
                 self.release(rank, now)
@@ -86,7 +82,7 @@ class Barrier:
             self._emit(Say(f"{who} left the barrier after {timeout:g} s"))
 
     def _is_held_for_nothing(self, rank: RankState, waited: float, directive: Directive) -> bool:
-        all_waits_show = waited >= BEATS_TO_SHOW * self._timeouts.beat_interval
+        all_waits_show = waited >= self._timeouts.missed_beat + self._timeouts.beat_interval
         nobody_lags = all_waits_show and rank.barrier.number <= directive.cleared
         # Inside the destroy it would wait for these, and could no longer say so.
         has_own_waits = rank.barrier.pending or rank.waits.latest.waits
@@ -102,7 +98,7 @@ class Barrier:
         evidence = rank.waits.at_last_barrier if in_destroy else rank.waits.latest
         at_barrier = rank.barrier.waiting and evidence.at_barrier
         waited = 0.0 if rank.barrier.waiting_since is None else now - rank.barrier.waiting_since
-        just_arrived = waited < STALE_BEATS * self._timeouts.beat_interval
+        just_arrived = waited < self._timeouts.missed_beat  # a peer's wait may have ended since
         for demand in sorted(wanted, key=demands.is_vague):
             if demand.rank == rank.rank or not demands.may_be_owed(demand, evidence):
                 continue

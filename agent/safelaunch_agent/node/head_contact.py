@@ -57,7 +57,7 @@ class Statuses:
 def _may_wait(status: NodeStatus, sent: NodeStatus, pace: Pace) -> float:
     if status == sent:
         return pace.interval
-    if not pace.slack or replace(status, still_ranks=sent.still_ranks) != sent:
+    if not pace.is_large or replace(status, still_ranks=sent.still_ranks) != sent:
         return 0
     work_on = _but_for_work(status.still_ranks) == _but_for_work(sent.still_ranks)
     return pace.interval if work_on else pace.evidence_lag
@@ -74,7 +74,7 @@ def shorten(
     status: NodeStatus, directive: Directive, pace: Pace, stopping: bool, now: float
 ) -> NodeStatus:
     """Leaves out of a large job's status what the head has no use for yet."""
-    if not pace.slack:
+    if not pace.is_large:
         return status
     if not (directive.finishing or status.finishing):  # they are for finished ranks
         status = replace(status, demands=())

@@ -17,6 +17,7 @@ import threading
 import time
 from collections.abc import Sequence
 
+from safelaunch_agent.model.timeouts import IDLE_POLL
 from safelaunch_agent.output.console import Screen
 from safelaunch_agent.output.log_files import LogFile
 
@@ -24,7 +25,6 @@ HOLD = 0.2
 LARGEST_PIPE = LONGEST_HELD = 2**20
 BULK = 1024  # no prompt or progress bar grows by as much at once
 TAIL = 65536  # torch follows its message with several C++ stacks
-RESIZE_POLL = 1.0
 USUAL_WRITE = 0.1
 OUTPUT_FLAGS = 1  # their place in what `tcgetattr` returns
 WINDOW_SIZE = bytes(8)
@@ -104,7 +104,7 @@ class Relay(threading.Thread):
         timeout = None
         if self._terminal is not None:
             _copy_size(self._terminal, self._source)
-            timeout = 1000 * RESIZE_POLL
+            timeout = 1000 * IDLE_POLL
         if self._held or self._turn:
             timeout = 1000 * max(self._held_until - time.monotonic(), 0)
         if self._wakeup in dict(events.poll(timeout)):

@@ -11,14 +11,9 @@ from pathlib import Path
 
 TIME_TO_LOOK = 0.5  # a restart waits for it
 LARGEST_READ, MOST_READ = 1 << 20, 64  # in bytes, and in files for one look
-SAVED = re.compile(
-    r"\.(pt|pth|ckpt|safetensors|distcp|bin|pkl|npz|npy)$"
-    r"|ckpt|checkpoint|snapshot|state|resum|latest|step|epoch|progress",
-    re.IGNORECASE,
-)
-SAVED_IN = re.compile(r"ckpt|checkpoint|snapshot", re.IGNORECASE)  # a folder's name
-NOT_SAVED = re.compile(r"\.(log|out|err|csv|jsonl|pyc?)$|tfevents")
-SETTINGS = re.compile(r"\.(ya?ml|toml|ini|cfg)$|config|args")  # each start may write them
+# Both are searched for in a file's name with that of its folder.
+SAVED = re.compile(r"\.(pth?|safetensors|distcp|bin|pkl|np[yz])$|ckpt|checkpoint", re.IGNORECASE)
+NOT_SAVED = re.compile(r"\.(log|out|err|csv|jsonl|ya?ml|toml|py)$|(tfevents|config|args)[^/]*$")
 SKIPPED_FOLDERS = re.compile(r"\..*|__pycache__|site-packages|wandb|node_modules")
 
 
@@ -85,6 +80,5 @@ def _find(paths: Iterable[str]) -> Iterator[tuple[str, os.stat_result]]:
 
 
 def _is_checkpoint(path: str) -> bool:
-    folder, name = os.path.split(path)
-    is_in_place = SAVED_IN.search(os.path.basename(folder)) and not SETTINGS.search(name)
-    return bool(SAVED.search(name) or is_in_place) and not NOT_SAVED.search(name)
+    name = "/".join(path.split("/")[-2:])
+    return bool(SAVED.search(name)) and not NOT_SAVED.search(name)

@@ -10,10 +10,9 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from safelaunch_agent.model.gpus import Gpu
+from safelaunch_agent.model.timeouts import IDLE_POLL
 from safelaunch_agent.probes.gpu_library import Device, Library
 from safelaunch_agent.system import helpers
-
-EVENT_POLL = 1.0
 
 
 class WatchedGpu:
@@ -47,7 +46,7 @@ def _start(work: Callable[..., None], *arguments: object) -> threading.Thread:
 def _keep_collecting(library: Library) -> None:
     while True:  # the driver keeps only a few
         library.collect_events()
-        time.sleep(EVENT_POLL)
+        time.sleep(IDLE_POLL)
 
 
 def _open(is_rocm: bool) -> Library:

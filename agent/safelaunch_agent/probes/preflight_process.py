@@ -19,10 +19,10 @@ import psutil
 from msgspec.structs import replace
 
 from safelaunch_agent.diagnosis.failures.fitness import Facts, find_problems
+from safelaunch_agent.model.timeouts import TIME_TO_ANSWER
 from safelaunch_agent.probes import torch_queries
 
 TIMEOUT = datetime.timedelta(seconds=120)
-CONNECT_TIMEOUT = 5.0
 PROBLEMS_SHOWN = 20
 
 
@@ -101,7 +101,7 @@ def _compare(store: Any) -> list[tuple[int, str]]:
     def visit(published: bytes) -> Facts:
         facts, address, port = msgspec.json.decode(published, type=tuple[Facts, str, int])
         try:
-            socket.create_connection((address, port), CONNECT_TIMEOUT).close()
+            socket.create_connection((address, port), TIME_TO_ANSWER).close()
         except OSError as error:
             return replace(facts, unreachable=f"at {address}, which it advertises ({error})")
         return facts

@@ -13,14 +13,13 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from safelaunch_agent.model.stacks import Crash, Frame, ThreadStack
+from safelaunch_agent.model.timeouts import TIME_FOR_CHILDREN, TIME_FOR_NATIVE_STACK
 from safelaunch_agent.model.wording import printable
 from safelaunch_agent.probes import dump_formats, process_tree, procfs, sleeps
 from safelaunch_agent.system import linux
 
 STACK_SIGNAL = signal.SIGRTMIN + 7
 POLLS, POLL = 25, 0.02
-PY_SPY_TIMEOUT = 1.2
-CHILDRENS_TIME = 0.8
 
 
 def by_signal(
@@ -37,7 +36,7 @@ def of_children(pid: int, stack_file: str, fatal: bool) -> tuple[ThreadStack, ..
     Unless the job is about to end, the signal must not cut a system call short, nor meet a stack
     that is changing. So it goes to a thread whose call the kernel restarts, or not at all.
     """
-    stacks, deadline = [], time.monotonic() + CHILDRENS_TIME
+    stacks, deadline = [], time.monotonic() + TIME_FOR_CHILDREN
     for child in process_tree.below(pid):
         threads = procfs.numbered_entries(child.pid, "task")
         safe = [each for each in threads if sleeps.outlasts_signal(child.pid, each)]
@@ -83,7 +82,7 @@ def native(pid: int) -> tuple[ThreadStack, ...]:
     if py_spy := shutil.which("py-spy", path=search):
         command = [py_spy, "dump", "--native", "--json", f"--pid={pid}"]
         with contextlib.suppress(OSError, subprocess.SubprocessError):
-            done = subprocess.run(command, capture_output=True, timeout=PY_SPY_TIMEOUT)
+            done = subprocess.run(command, capture_output=True, timeout=TIME_FOR_NATIVE_STACK)
             return dump_formats.read_py_spy(done.stdout, pid)
     return ()
 

@@ -10,7 +10,6 @@ import signal
 import sys
 import threading
 import traceback
-from typing import Any
 
 from safelaunch_agent.model.wording import printable
 from safelaunch_agent.process import guard_messages as messages
@@ -40,8 +39,6 @@ class ForkingGuard(GuardProcess):
             self._link.send(messages.Loaded(printable(str(refusal))))
             os._exit(1)
         # Not `gc.freeze()`: forks would exit sooner, but leave `__main__`'s files unflushed.
-        watched = (signal.SIGCHLD, *linux.TREE_SIGNALS)
-        self._handlers: dict[int, Any] = {each: signal.getsignal(each) for each in watched}
         self._link.send(messages.Loaded())
 
     def _start(self, request: messages.Spawn | messages.ForkStore, descriptors: list[int]) -> int:
@@ -114,12 +111,9 @@ class ForkingGuard(GuardProcess):
         store_process.serve(store_process.StoreConfig(request.patience, listener, lifeline))
 
     def _let_go(self, keep_console: bool) -> None:
-        signal.set_wakeup_fd(-1)
-        for number, handler in self._handlers.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        self._signals.close()
         self._link.socket.close()
-        for descriptor in (self._signals, self._wakeup, self._config.lifeline_fd):
-            os.close(descriptor)
+        os.close(self._config.lifeline_fd)
         if not keep_console:
             os.close(self._config.console_fd)
 

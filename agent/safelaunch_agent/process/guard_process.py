@@ -16,13 +16,14 @@ import time
 from typing import TYPE_CHECKING
 
 from safelaunch_agent.model.lease import GuardsLease
+from safelaunch_agent.model.timeouts import POLL
 from safelaunch_agent.process import guard_messages as messages
 from safelaunch_agent.system import clock, helpers, linux
+from safelaunch_agent.system.signals import CaughtSignals
 
 if TYPE_CHECKING:
     from psutil import Process
 
-SWEEP_POLL = 0.05
 LOOK_INTERVAL = 0.25
 
 
@@ -36,15 +37,11 @@ class GuardProcess:
         # Kept from the start, since the modules of `--preload` may change ours.
         self._variables = dict(os.environb)
         self._working_folder: str | None = None
-        self._signals, self._wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
 
     def serve(self) -> None:
         """Ends the process, unless a subclass raises an exception in a fork."""
         linux.adopt_orphans()
-        signal.set_wakeup_fd(self._wakeup, warn_on_full_buffer=False)
-        for number in linux.not_ignored([signal.SIGCHLD, *linux.TREE_SIGNALS]):
-            signal.signal(number, lambda *_: None)  # not "ignore", which the ranks would inherit
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, linux.TREE_SIGNALS)
+        self._signals = CaughtSignals(linux.TREE_SIGNALS)
         while self._take_turn():
             pass
         for folder in self._config.folders:
@@ -55,13 +52,13 @@ class GuardProcess:
         if self._lease and clock.now() >= self._lease.end:
             self._enforce_lease()
         timeout = LOOK_INTERVAL if self._lease else None
-        ready, _, _ = select.select([self._signals, self._link.socket.fileno()], [], [], timeout)
-        if self._signals in ready:
-            for number in os.read(self._signals, 256):
-                if number != signal.SIGCHLD:  # a rank means the launcher by its parent
-                    self._link.send(messages.GotSignal(number))
+        signals, link = self._signals.fileno(), self._link.socket.fileno()
+        ready, _, _ = select.select([signals, link], [], [], timeout)
+        if signals in ready:
+            for number in self._signals.take():  # a rank means the launcher by its parent
+                self._link.send(messages.GotSignal(number))
             self._reap()
-        if self._link.socket.fileno() not in ready:
+        if link not in ready:
             return True
         try:
             request, descriptors = self._link.receive_with_descriptors()
@@ -149,7 +146,7 @@ class GuardProcess:
                 if sweeper.step(self._doomed(), time.monotonic()):
                     break
                 say_still_at_work()
-                time.sleep(SWEEP_POLL)
+                time.sleep(POLL)
 
 
 def become_rank(request: messages.Spawn, guard: int) -> None:

@@ -16,11 +16,10 @@ from typing import Any, NoReturn
 import psutil
 from msgspec import Struct
 
+from safelaunch_agent.model.timeouts import POLL
 from safelaunch_agent.net.ip import own_address
 from safelaunch_agent.system import helpers
 from safelaunch_agent.system.linux import TREE_SIGNALS
-
-CLIENT_POLL = 0.1
 
 
 class StoreConfig(Struct):
@@ -60,7 +59,7 @@ def serve(config: StoreConfig, on_loaded: Callable[[], object] = lambda: None) -
     os.read(config.lifeline_fd, 1)
     deadline = time.monotonic() + config.patience
     while _count_clients(port) > 1 and time.monotonic() < deadline:  # one is `_store` itself
-        time.sleep(CLIENT_POLL)
+        time.sleep(POLL)
     os._exit(0)
 
 

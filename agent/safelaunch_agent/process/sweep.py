@@ -6,6 +6,7 @@ from safelaunch_agent.diagnosis.ranks.orphans import OrphanPatience, Orphans
 from safelaunch_agent.diagnosis.ranks.wakers import Waker
 from safelaunch_agent.model.instructions import Sweep
 from safelaunch_agent.model.notices import Reminder, Sayer, warning
+from safelaunch_agent.model.timeouts import IDLE_POLL, POLL
 from safelaunch_agent.model.wording import some_of
 from safelaunch_agent.probes import process_tree
 from safelaunch_agent.probes.orphan_watch import OrphanWatch
@@ -15,8 +16,6 @@ from safelaunch_agent.system import clock
 from safelaunch_agent.system.linux import HOST
 from safelaunch_agent.system.tasks import in_thread, wait_at_most
 
-POLL = 0.05
-WORK_SAMPLE = 1.0
 LONGEST_COMMAND = 60
 
 
@@ -59,7 +58,7 @@ async def _let_workers_finish(
             return
         if reminder.due(clock.now()):
             say(f"waiting for work left running on {HOST}: {_describe(commands.items())}")
-        next_look = clock.now() + (POLL if patience.seems_futile else WORK_SAMPLE)
+        next_look = clock.now() + (POLL if patience.seems_futile else IDLE_POLL)
         while clock.now() < next_look:
             if await wait_at_most(guard.childless, POLL):
                 return

@@ -16,7 +16,7 @@ from safelaunch_agent.recovery.progress import Progress
 
 MAY_HAVE_SAVED = 10.0  # seconds of training
 NO_PROGRESS_SEEN = (
-    "no checkpoint was seen to change; if the job does get on, say so with "
+    "no checkpoint was seen to change; if the job does make progress, give --checkpoint-dir or call "
     "safelaunch.heartbeat(step)"
 )
 

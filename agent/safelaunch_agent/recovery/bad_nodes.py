@@ -16,8 +16,6 @@ from safelaunch_agent.recovery.evidence import NodeRecord
 from safelaunch_agent.recovery.next_step import NextStep
 from safelaunch_agent.recovery.policy import Policy
 
-TOGETHER = 3.0  # nodes that were last heard within this time were lost for one reason
-
 
 class Contact(Protocol):
     """What the head last heard of a node."""
@@ -36,12 +34,8 @@ class Contacts:
     pace: Pace
     now: float
 
-    @property
-    def window(self) -> float:
-        return TOGETHER + self.pace.slack
-
     def names_in_touch(self) -> Iterator[str]:
-        lately = self.now - min(self.window, 0.75 * self.pace.timeouts.heartbeat)
+        lately = self.now - min(self.pace.lost_together_within, 0.75 * self.pace.timeouts.heartbeat)
         return (e.status.node.name for e in self.all if not e.hung_up and e.heard > lately)
 
 
@@ -126,7 +120,8 @@ class BadNodes:
 
     def find_common_loss(self, contacts: Contacts) -> CommonLoss | None:
         home, latest = self._policy.batch_host, max((e.heard for e in self._lost), default=0.0)
-        together = [each for each in self._lost if each.heard >= latest - contacts.window]
+        since = latest - contacts.pace.lost_together_within
+        together = [each for each in self._lost if each.heard >= since]
         in_touch = list(contacts.names_in_touch())
         gone = len(together) + len(contacts.all) - len(in_touch)
         silent = not any(each.hung_up or each.killed for each in together)

@@ -1,14 +1,13 @@
 """Tells a bad node from bad code, and both from an outage, by the job's failures so far.
 
-One failure proves nothing. A node that fails again is only a suspect, since its rank may as well
-be at fault. So the rank is moved, and only an error that stays behind is the node's. That the job
-does well without the node is no proof, since the error may have passed.
+A node that alone fails twice in a row is only a suspect, since its ranks may as well be at fault.
+So they are moved, and only an error that stays behind is the node's. That the job does well without
+the node is no proof, since the error may have passed.
 
-Errors from outside are counted apart from the others: they say nothing about the code, and little
-about the node that happens to meet them. A job that gets on is never stopped.
+Nobody is found guilty but by failures with no progress between, so a job that gets on is never
+stopped. Errors from outside are counted apart from the others, and first get time to pass.
 """
 
-import dataclasses
 import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -19,16 +18,13 @@ from msgspec.structs import replace
 from safelaunch_agent.model.job_history import Failure, Sign
 
 SAME_ERRORS = 3
-ANY_ERRORS = 5  # with no progress between: ranks that race to fail may each do so in their own way
-ON_ONE_NODE = 3  # with progress between; without, 2 are enough
-OVER_FAIR_SHARE = 4  # of a large job's failures, where a node's need not come in a row
+ANY_ERRORS = 5  # ranks that race to fail may each do so in their own way
 LONGEST_OUTAGE = 900.0
 
 
 class Blame(enum.Enum):
     NOBODY = "nobody"
-    HUNCH = "a node, perhaps, and there is time to try another"
-    SUSPECT = "a node or the code, and the next attempt must tell which"
+    SUSPECT = "a node, or whatever its ranks do"
     NODE = "a node"
     CODE = "the code or the data"
     OUTAGE = "something outside the job, which has not come back"
@@ -43,12 +39,11 @@ class Ground(enum.Enum):
     HARDWARE = enum.auto()
     SCRIPT_SAYS_STOP = enum.auto()
     ACCUSED = enum.auto()  # by the script's exit code
-    ACCUSED_TOO = enum.auto()
     MOST_ACCUSED = enum.auto()
     SOME_FAIL_EARLY = enum.auto()  # before the script runs
     ALL_FAIL_EARLY = enum.auto()
     FAILS_AGAIN = enum.auto()
-    FAILS_AGAIN_STUCK = enum.auto()  # with no progress between
+    FAILS_AGAIN_STUCK = enum.auto()  # once more, and the job stops unless the node is proven bad
     STAYS_WITH_NODE = enum.auto()
     SAME_ERROR = enum.auto()
     MANY_ERRORS = enum.auto()
@@ -75,27 +70,36 @@ class Finding:
 def judge(failures: Sequence[Failure]) -> Finding:
     """Of the last one."""
     last = failures[-1]
-    nodes = tuple(last.nodes)
+    nodes, is_outage = tuple(last.nodes), last.sign is Sign.OUTSIDE
+    singled_out = len(nodes) == 1 or 0 < 2 * len(nodes) <= last.size
     if last.sign is Sign.SCRIPT_SAYS_STOP:
         return Finding(Blame.CODE, Ground.SCRIPT_SAYS_STOP)
-    singled_out = len(nodes) == 1 or 0 < 2 * len(nodes) <= last.size
     if last.sign is Sign.HARDWARE and singled_out:
         return Finding(Blame.NODE, Ground.HARDWARE, nodes)
-    stuck = _since_last_progress(failures)
-    if last.sign is Sign.OUTSIDE:
-        return _judge_outage(_from_outside(failures), stuck)
-    failures, stuck = _own(failures), _own(stuck)
-    same = list(takewhile(lambda each: each.error == last.error, reversed(failures)))
-    if found := _stays_with_node(failures, stuck) or _crash_loop(stuck, same):
+
+    all_stuck = _since_last_progress(failures)
+    stuck = _of_last_kind(all_stuck)
+    if is_outage and (outage := _long_outage(stuck, all_stuck)):
+        return _bad_node(stuck) or outage  # not sooner: one node alone may need the server
+    if not is_outage and (found := _bad_node(stuck) or _crash_loop(stuck)):
         return found
+
     if last.sign is Sign.FAILED_CHECK:
         if singled_out:
             return Finding(Blame.NODE, Ground.SOME_FAIL_EARLY, nodes)
         return Finding(Blame.CODE, Ground.ALL_FAIL_EARLY)
     if last.sign is Sign.SCRIPT_BLAMES_NODE:
-        return _weigh_accusation(stuck, singled_out)
-    found = _fails_again(failures, stuck, Blame.SUSPECT)
-    return found or Finding(Blame.NOBODY, Ground.NONE, seen_on=nodes)
+        if singled_out:
+            return Finding(Blame.NODE, Ground.ACCUSED, nodes)
+        return Finding(Blame.NOBODY, Ground.MOST_ACCUSED)
+
+    outages, in_a_row = len(stuck) * is_outage, len(_last_nodes_places(_of_last_kind(failures)))
+    if in_a_row > 1:
+        is_stuck = not is_outage and len(stuck) > 1
+        ground = Ground.FAILS_AGAIN_STUCK if is_stuck else Ground.FAILS_AGAIN
+        return Finding(Blame.SUSPECT, ground, nodes, in_a_row, outages=outages)
+    ground = Ground.FROM_OUTSIDE if is_outage else Ground.NONE
+    return Finding(Blame.NOBODY, ground, seen_on=nodes, outages=outages)
 
 
 def is_on_trial(failures: Sequence[Failure], places: Mapping[str, int]) -> bool:
@@ -107,37 +111,29 @@ def is_on_trial(failures: Sequence[Failure], places: Mapping[str, int]) -> bool:
     return judge([*failures, again]).blame is Blame.NODE
 
 
-def _judge_outage(failures: Sequence[Failure], all_stuck: Sequence[Failure]) -> Finding:
-    stuck = _from_outside(all_stuck)
+def _bad_node(stuck: Sequence[Failure]) -> Finding | None:
+    last, places = stuck[-1], _last_nodes_places(stuck)
+    # Of two nodes with a broken link between them, it may always be the same that finds out.
+    may_be_link = last.sign is Sign.OUTSIDE and last.in_transport and last.size == 2
+    if len(places) < SAME_ERRORS or len(set(places)) == 1 or may_be_link:
+        return None
+    return Finding(Blame.NODE, Ground.STAYS_WITH_NODE, tuple(last.nodes), len(places))
+
+
+def _crash_loop(stuck: Sequence[Failure]) -> Finding | None:
+    same = list(takewhile(lambda each: each.error == stuck[-1].error, reversed(stuck)))[::-1]
+    if len(same) >= SAME_ERRORS:
+        return Finding(Blame.CODE, Ground.SAME_ERROR, _nodes_of(same), len(same))
+    if len(stuck) >= ANY_ERRORS:
+        return Finding(Blame.CODE, Ground.MANY_ERRORS, _nodes_of(stuck), len(stuck))
+    return None
+
+
+def _long_outage(stuck: Sequence[Failure], all_stuck: Sequence[Failure]) -> Finding | None:
     lasted = sum(each.elapsed for each in all_stuck[all_stuck.index(stuck[0]) + 1 :])
-    if lasted >= LONGEST_OUTAGE and len(stuck) >= SAME_ERRORS:  # one timeout may take that long
-        # Not sooner, since only one node may need the server, as when its cache is cold.
-        node, places = _record_of_last_node(stuck)
-        stays = len(places) == len(stuck) and len(set(places)) > 1
-        # Of two nodes with a broken link between them, it may always be the same that finds out.
-        if node and stays and not (stuck[-1].in_transport and stuck[-1].size == 2):
-            return _bad_node(node, places)
-        return Finding(Blame.OUTAGE, Ground.LONG_OUTAGE, count=len(stuck), lasted=lasted)
-    found = _fails_again(failures, stuck, Blame.HUNCH) or Finding(Blame.NOBODY, Ground.FROM_OUTSIDE)
-    return dataclasses.replace(found, outages=len(stuck))
-
-
-def _from_outside(failures: Sequence[Failure]) -> Sequence[Failure]:
-    return [each for each in failures if each.sign is Sign.OUTSIDE]
-
-
-def _own(failures: Sequence[Failure]) -> Sequence[Failure]:
-    return [each for each in failures if each.sign is not Sign.OUTSIDE]
-
-
-def _weigh_accusation(stuck: Sequence[Failure], singled_out: bool) -> Finding:
-    """A script that blames node after node would use up all spares and requeues."""
-    nodes = tuple(stuck[-1].nodes)
-    if not singled_out:
-        return Finding(Blame.NOBODY, Ground.MOST_ACCUSED)
-    if len(stuck) > 1 and stuck[-2].sign is Sign.SCRIPT_BLAMES_NODE:
-        return Finding(Blame.SUSPECT, Ground.ACCUSED_TOO, nodes)
-    return Finding(Blame.NODE, Ground.ACCUSED, nodes)
+    if lasted < LONGEST_OUTAGE or len(stuck) < SAME_ERRORS:  # one timeout may take that long
+        return None
+    return Finding(Blame.OUTAGE, Ground.LONG_OUTAGE, count=len(stuck), lasted=lasted)
 
 
 def _since_last_progress(failures: Sequence[Failure]) -> Sequence[Failure]:
@@ -145,51 +141,19 @@ def _since_last_progress(failures: Sequence[Failure]) -> Sequence[Failure]:
     return failures[first:]
 
 
-def _crash_loop(stuck: Sequence[Failure], same: Sequence[Failure]) -> Finding | None:
-    if (count := min(len(stuck), len(same))) >= SAME_ERRORS:
-        return Finding(Blame.CODE, Ground.SAME_ERROR, _nodes_of(stuck[-count:]), count)
-    if len(stuck) >= ANY_ERRORS:
-        return Finding(Blame.CODE, Ground.MANY_ERRORS, _nodes_of(stuck), len(stuck))
-    return None
+def _of_last_kind(failures: Sequence[Failure]) -> Sequence[Failure]:
+    """Those from outside if the last one is, and otherwise the rest."""
+    is_outage = failures[-1].sign is Sign.OUTSIDE
+    return [each for each in failures if (each.sign is Sign.OUTSIDE) == is_outage]
 
 
-def _stays_with_node(failures: Sequence[Failure], stuck: Sequence[Failure]) -> Finding | None:
-    """With progress between, it takes two more failures, as one may be chance."""
-    for window, needed in ((stuck, 1), (failures, 2)):
-        node, places = _record_of_last_node(window)
-        moved = sum(place != places[0] for place in places)
-        said_so = all(each.sign is Sign.SCRIPT_BLAMES_NODE for each in window[-2:])
-        if node and moved >= needed and len(places) - moved > needed - said_so:
-            return _bad_node(node, places)
-    return None
-
-
-def _bad_node(node: str, places: Sequence[int]) -> Finding:
-    return Finding(Blame.NODE, Ground.STAYS_WITH_NODE, (node,), len(places))
-
-
-def _fails_again(
-    failures: Sequence[Failure], stuck: Sequence[Failure], if_stuck: Blame
-) -> Finding | None:
-    for window, needed, blame, ground in (
-        (stuck, 2, if_stuck, Ground.FAILS_AGAIN_STUCK),
-        (failures, ON_ONE_NODE, Blame.HUNCH, Ground.FAILS_AGAIN),
-    ):
-        node, places = _record_of_last_node(window)
-        if node and len(places) >= needed and len(set(places)) == 1:
-            return Finding(blame, ground, (node,), len(places))
-    return None
-
-
-def _record_of_last_node(failures: Sequence[Failure]) -> tuple[str | None, list[int]]:
-    """The node of the last failure, and its node rank in each failure that counts against it."""
+def _last_nodes_places(failures: Sequence[Failure]) -> list[int]:
+    """If one node alone has had the last failures: its node rank in each."""
     node = _lone_node(failures[-1])
     if node is None:
-        return None, []
-    own = [each for each in failures if _lone_node(each) == node]
-    if len(own) * failures[-1].size < OVER_FAIR_SHARE * len(failures):
-        own = list(takewhile(lambda each: _lone_node(each) == node, reversed(failures)))[::-1]
-    return node, [each.nodes[node] for each in own]
+        return []
+    in_a_row = takewhile(lambda each: _lone_node(each) == node, reversed(failures))
+    return [each.nodes[node] for each in in_a_row]
 
 
 def _lone_node(failure: Failure) -> str | None:

@@ -23,7 +23,6 @@ GROUNDS = {
     Ground.HARDWARE: "the fault lies with {nodes}",
     Ground.SCRIPT_SAYS_STOP: f"the script has exited with code {EXIT_DO_NOT_RESTART}",
     Ground.ACCUSED: f"{_ACCUSED} {{nodes}}",
-    Ground.ACCUSED_TOO: f"{_ACCUSED} {{nodes}} too, with no progress",
     Ground.MOST_ACCUSED: f"{_ACCUSED} most nodes, and they cannot all be bad",
     Ground.SOME_FAIL_EARLY: "only {nodes} failed before the script ran",
     Ground.ALL_FAIL_EARLY: "it fails before the script runs, and singles out no node",
@@ -84,7 +83,7 @@ def describe_end(step: NextStep, policy: Policy) -> str:
             return f"stopping, since --max-restarts is {policy.max_restarts}"
         case Lack.SPARE | Lack.STEP if step.cure is Cure.REQUEUE:
             why = f", since {describe_ground(finding)}" if finding else ""
-            return f"requeueing for want of a {lacking}{why}"
+            return f"requeueing with no {lacking} left{why}"
         case Lack.SPARE | Lack.STEP:
             return f"stopping, since no {lacking} is left and {policy.no_requeue}"
     if finding is None or finding.blame not in (Blame.CODE, Blame.OUTAGE):
@@ -114,7 +113,7 @@ def _describe_cure(step: NextStep, finding: Finding, moves: Moves) -> str:
         case Cure.SWAP:
             return swap
         case Cure.SHRINK:
-            shrink = f"going on with {counted(moves.nodes_left, 'node')} for want of a spare"
+            shrink = f"going on with {counted(moves.nodes_left, 'node')} and no spare"
             return f"{swap}, and {shrink}" if newcomers else shrink
     return "restarting in place"
 

@@ -3,7 +3,7 @@
 import enum
 from dataclasses import dataclass
 
-from safelaunch_agent.recovery.blame import Blame
+from safelaunch_agent.recovery.blame import Blame, Finding, Ground
 
 FIRST_PAUSE, LONGEST_PAUSE = 4.0, 120.0
 
@@ -35,8 +35,9 @@ class Means:
     can_requeue: bool
 
 
-def choose(blame: Blame, means: Means) -> Cure:
+def choose(finding: Finding, means: Means) -> Cure:
     """A bad node uses up no restart: the spares and --max-requeues bound that."""
+    blame = finding.blame
     if blame is Blame.NODE:
         if means.fit_nodes >= means.least:
             return Cure.SWAP if means.fit_nodes >= means.size else Cure.SHRINK
@@ -47,7 +48,7 @@ def choose(blame: Blame, means: Means) -> Cure:
         return Cure.RESTART
     has_spare = means.fit_nodes >= means.size
     # Only an exchange can prove a node bad, since a spare has no ranks to fail with.
-    if means.size > 1 and (blame is Blame.SUSPECT or not has_spare):
+    if means.size > 1 and (finding.ground is Ground.FAILS_AGAIN_STUCK or not has_spare):
         return Cure.EXCHANGE
     return Cure.TRY_SPARE if has_spare else Cure.RESTART
 

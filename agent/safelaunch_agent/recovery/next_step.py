@@ -166,7 +166,7 @@ def _cure(policy: Policy, attempt: EndedAttempt, cause: Incident, record: TrackR
         restarts_left=attempt.restarts < policy.max_restarts,
         can_requeue=not policy.no_requeue,
     )
-    step = NextStep(cures.choose(finding.blame, means), cause, finding=finding, failure=failure)
+    step = NextStep(cures.choose(finding, means), cause, finding=finding, failure=failure)
     if step.cure.goes_on:
         counts = finding.blame is not Blame.NODE
         return replace(step, counts=counts, pause=cures.pause_after(finding.outages))

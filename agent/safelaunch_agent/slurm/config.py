@@ -8,20 +8,19 @@ import re
 from pathlib import Path
 
 from safelaunch_agent.model import hostlist
+from safelaunch_agent.model.timeouts import LAST_MOMENT, TIME_TO_ANSWER
 from safelaunch_agent.slurm import answers, commands
 from safelaunch_agent.slurm.answers import SlurmError
 
 CONFIG_FILES = ("/etc/slurm/slurm.conf", "/run/slurm/conf/slurm.conf")
 DETECTED_GPUS = ("/dev/nvidia", "/dev/dri/renderD")  # gres.conf need not name these
 STOCK_KILL_WAIT = 30
-TIME_TO_REPORT = 2.0
-CONFIG_TIMEOUT = 5.0
 
 
 def grace_after_term() -> float:
     text = _setting("KillWait")
     kill_wait = int(text) if text.isdecimal() else STOCK_KILL_WAIT
-    return max(kill_wait - TIME_TO_REPORT, kill_wait / 2, 1.0)
+    return max(kill_wait - LAST_MOMENT, kill_wait / 2, 1.0)
 
 
 def is_on_this_machine() -> bool:
@@ -78,7 +77,7 @@ def _read() -> str:
     if (text := _file()) is not None:
         return text
     with contextlib.suppress(SlurmError):  # a login node may have no file
-        return commands.run(*commands.SHOW, "config", timeout=CONFIG_TIMEOUT)
+        return commands.run(*commands.SHOW, "config", timeout=TIME_TO_ANSWER)
     return ""
 
 

@@ -198,7 +198,7 @@ class Options:
         float,
         ours(
             HANGS,
-            "End the job after this long with no collective, heartbeat() or unawaited work. "
+            "End the job if a rank waits this long for a peer, or if all ranks idle this long. "
             "0 is never.",
             "S",
         ),

@@ -1,7 +1,7 @@
 """`--local-cluster`: every node's agent on this machine, each in a process of its own."""
 
-import contextlib
 import os
+import select
 import signal
 import time
 import traceback
@@ -12,15 +12,17 @@ from safelaunch.cli.options import Options
 from safelaunch.cli.rendezvous import Size, parse_endpoint
 from safelaunch_agent.daemon.agent import run_agent
 from safelaunch_agent.model.incidents import EXIT_FAILURE
-from safelaunch_agent.model.job_spec import FORWARDED_SIGNALS, JobSpec, Rendezvous
+from safelaunch_agent.model.job_spec import FORWARDED_SIGNALS, LARGEST_NUMBER, JobSpec, Rendezvous
 from safelaunch_agent.model.launch_error import LaunchError
 from safelaunch_agent.model.notices import error_notice
+from safelaunch_agent.model.timeouts import POLL
 from safelaunch_agent.model.wording import exit_code
 from safelaunch_agent.net import ip
 from safelaunch_agent.output import turns
 from safelaunch_agent.output.console import say_now
 from safelaunch_agent.process import descriptors
 from safelaunch_agent.system import linux
+from safelaunch_agent.system.signals import CaughtSignals
 
 LOOPBACK = "127.0.0.1"
 
@@ -54,6 +56,7 @@ def run(spec: JobSpec) -> int:
 
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     passed_on = linux.not_ignored([*spec.stop_signals, *FORWARDED_SIGNALS])
+    # Until they are caught, in each agent and here.
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD, *passed_on])
     rendezvous = replace(rendezvous, ports=(ip.port_of(listener),))
     agents: dict[int, list[int]] = {}  # their keys to the output, by pid
@@ -68,7 +71,7 @@ def run(spec: JobSpec) -> int:
         keys = [each.new_key() for each in (turns.at_stdout, turns.at_stderr)]
         agents[_fork_agent(replace(spec, rendezvous=place, outcome_file=outcome_file))] = keys
         listener.close()
-    return _await_agents(agents, passed_on, spec.timeouts.last_straggler)
+    return _await_agents(agents, CaughtSignals(passed_on), spec.timeouts.last_straggler)
 
 
 def _fork_agent(spec: JobSpec) -> int:
@@ -89,22 +92,17 @@ def _fork_agent(spec: JobSpec) -> int:
         os._exit(status)
 
 
-def _await_agents(agents: dict[int, list[int]], passed_on: list[int], patience: float) -> int:
+def _await_agents(agents: dict[int, list[int]], signals: CaughtSignals, patience: float) -> int:
     """The head's exit code. It leaves last, so an agent that stays after it must be frozen."""
     head, running, status = next(iter(agents)), set(agents), EXIT_FAILURE
     deadline = None
     while running:
-        wanted = [signal.SIGCHLD, *passed_on]
-        if deadline is None:
-            number: int = signal.sigwait(wanted)
-        else:
-            caught = signal.sigtimedwait(wanted, max(deadline - time.monotonic(), 0.1))
-            number = caught.si_signo if caught else signal.SIGKILL
+        left = None if deadline is None else max(deadline - time.monotonic(), POLL)
+        numbers = signals.take() if select.select([signals], [], [], left)[0] else [signal.SIGKILL]
         for pid in sorted(running):
-            if number != signal.SIGCHLD:
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(pid, number)
-            elif (reaped := os.waitpid(pid, os.WNOHANG | os.WUNTRACED))[0]:
+            for number in numbers:
+                os.kill(pid, number)  # it is there until we have reaped it
+            if (reaped := os.waitpid(pid, os.WNOHANG | os.WUNTRACED))[0]:
                 for key in agents[pid]:
                     turns.take_away(key)
                 if os.WIFSTOPPED(reaped[1]):
@@ -112,5 +110,5 @@ def _await_agents(agents: dict[int, list[int]], passed_on: list[int], patience: 
                 running.remove(pid)
                 if pid == head:
                     status = exit_code(os.waitstatus_to_exitcode(reaped[1]))
-                    deadline = time.monotonic() + patience
+                    deadline = time.monotonic() + min(patience, LARGEST_NUMBER)
     return status

@@ -2,7 +2,6 @@
 
 import contextlib
 import hmac
-import os
 import secrets
 import selectors
 import signal
@@ -18,15 +17,15 @@ from safelaunch.start.request import Request
 from safelaunch.start.srun_plan import Srun
 from safelaunch_agent.model.job_spec import FORWARDED_SIGNALS, Rendezvous
 from safelaunch_agent.model.notices import warning
+from safelaunch_agent.model.timeouts import LAST_MOMENT
 from safelaunch_agent.model.wording import exit_code, signal_name
 from safelaunch_agent.net import ip, slurm_proxy
 from safelaunch_agent.output.console import say_now
 from safelaunch_agent.slurm import commands
 from safelaunch_agent.slurm.allocation import Allocation
-from safelaunch_agent.system import linux
+from safelaunch_agent.system.signals import CaughtSignals, start_child
 
 MOST_STRANGERS = 64
-TIME_TO_FLUSH = 2.0
 
 
 class HeadLink:
@@ -41,10 +40,7 @@ class HeadLink:
         self._head: socket.socket | None = None
         self._is_in_haste = False
         self._strangers: dict[socket.socket, bytes] = {}
-        self._signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
-        for number in (signal.SIGCHLD, *signals):
-            signal.signal(number, lambda *_: None)
+        self._signals = CaughtSignals(signals)
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._signals, selectors.EVENT_READ)
         self._selector.register(self._listener, selectors.EVENT_READ)
@@ -55,14 +51,12 @@ class HeadLink:
         """The head leaves last, so an agent that stays for `patience` after it must be frozen."""
         while srun.poll() is None:
             head_has_left = self.exit_code is not None and not self._head
-            wait = TIME_TO_FLUSH if self._is_in_haste else min(patience, 3600)
+            wait = LAST_MOMENT if self._is_in_haste else min(patience, 3600)
             if not (ready := self._selector.select(wait if head_has_left else None)):
                 srun.terminate()
             for key, _ in ready:
-                if key.fileobj == self._signals:
-                    yield from (
-                        each for each in os.read(self._signals, 256) if each != signal.SIGCHLD
-                    )
+                if key.fileobj is self._signals:
+                    yield from self._signals.take()
                 elif key.fileobj is self._listener and self._listener.fileno() >= 0:
                     self._accept()
                 elif isinstance(key.fileobj, socket.socket) and key.fileobj.fileno() >= 0:
@@ -122,7 +116,7 @@ def run(request: Request, allocation: Allocation) -> int:
         return request.show(spec, f"the agents are started with:\n  {planned.describe()}")
 
     stop_signals = settings.stop_signals(request.options)
-    link = HeadLink(linux.not_ignored([*stop_signals, *FORWARDED_SIGNALS]))
+    link = HeadLink([*stop_signals, *FORWARDED_SIGNALS])
     process = _start(planned, link, allocation.job_id)
     for number in link.signals_until_exit_of(process, request.timeouts.last_straggler):
         if number in stop_signals:
@@ -146,14 +140,7 @@ def _start(planned: Srun, link: HeadLink, job: str) -> "subprocess.Popen[bytes]"
     for_proxy = ip.listen(0) if may_be_contained else None
     proxy_port = ip.port_of(for_proxy) if for_proxy else None
     handed = replace(planned.handover, port=link.port, token=link.token, proxy_port=proxy_port)
-    parent = os.getpid()
-    # In a session of its own, so that Ctrl-C reaches the agents once, through us.
-    process = subprocess.Popen(
-        planned.command,
-        env=planned.environment(handed),
-        start_new_session=True,
-        preexec_fn=lambda: linux.signal_at_parents_death(signal.SIGTERM, parent),
-    )
+    process = start_child(planned.command, planned.environment(handed), signal.SIGTERM)
     if for_proxy:
         slurm_proxy.serve(for_proxy, handed.secret, job)
     return process

@@ -25,7 +25,7 @@ from safelaunch_agent.model.wording import exit_code
 from safelaunch_agent.output.console import say_now
 from safelaunch_agent.slurm.allocation import Allocation
 from safelaunch_agent.slurm.step import Step
-from safelaunch_agent.system import linux
+from safelaunch_agent.system.signals import CaughtSignals, start_child
 
 CREDENTIALS = struct.Struct("3i")  # pid, uid and gid
 
@@ -74,15 +74,13 @@ def run(options: Options, arguments: Sequence[str]) -> int:
         recovery_settings.check(options, allocation, step)
 
     launches, stop_signals = Launches(), settings.stop_signals(options)
-    signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-    signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
-    for number in (signal.SIGCHLD, *linux.not_ignored([*stop_signals, *FORWARDED_SIGNALS])):
-        signal.signal(number, lambda *_: None)
+    signals = CaughtSignals([*stop_signals, *FORWARDED_SIGNALS])
     process, was_stopped = _start(command, launches.address, own), False
     # A shell dies of a signal at once, while the ranks beneath it still save.
     while any([process.poll() is None, launches.running()]):
-        if signals in select.select([signals, *launches.descriptors()], [], [])[0]:
-            for number in os.read(signals, 256).replace(bytes([signal.SIGCHLD]), b""):
+        ready, _, _ = select.select([signals.fileno(), *launches.descriptors()], [], [])
+        if signals.fileno() in ready:
+            for number in signals.take():
                 was_stopped |= number in stop_signals
                 _pass_on(number, process.pid, launches.running(), number in stop_signals)
     if not (launches.any_came or was_stopped):
@@ -98,16 +96,8 @@ def run(options: Options, arguments: Sequence[str]) -> int:
 def _start(command: Sequence[str], address: str, own: Sequence[str]) -> "subprocess.Popen[bytes]":
     path = os.pathsep.join(filter(None, [wrapped.SITE_FOLDER, os.environ.get("PYTHONPATH")]))
     variables = {wrapped.VARIABLE: json.dumps([address, own]), "PYTHONPATH": path}
-    parent = os.getpid()
     try:
-        # In a session of its own, so that Ctrl-C reaches it once, through us.
-        return subprocess.Popen(
-            command,
-            env=os.environ | variables,
-            close_fds=False,
-            start_new_session=True,
-            preexec_fn=lambda: linux.signal_at_parents_death(signal.SIGTERM, parent),
-        )
+        return start_child(command, os.environ | variables, signal.SIGTERM, close_fds=False)
     except OSError as error:
         mend = "our own options go before --wrap" if command[0].startswith("-") else "check PATH"
         raise LaunchError(f"cannot run {command[0]}: {error.strerror}; {mend}") from None

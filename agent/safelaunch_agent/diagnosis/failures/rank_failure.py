@@ -35,9 +35,7 @@ def failure_of(rank: RankState) -> Incident | None:
     if rank.exit.memory_kill and exit_code(returncode) == 128 + signal.SIGKILL:
         cause, what = Cause.OUT_OF_MEMORY, f"ran out of memory ({rank.exit.memory_kill})"
     elif rank.exit.memory_kill and cause is Cause.RANK_FAILED:
-        details += (
-            f"the kernel has killed a process for want of memory ({rank.exit.memory_kill})",
-        )
+        details += (f"the kernel's OOM killer has killed a process ({rank.exit.memory_kill})",)
     if cause is Cause.RANK_FAILED and rank.treatment.signals - {signal.SIGKILL}:
         cause = Cause.FAILED_WHILE_STOPPING
     from_outside = (

@@ -11,9 +11,9 @@ from safelaunch_agent.diagnosis.hangs.wrong_init import find_wrong_init
 from safelaunch_agent.model.incidents import Incident
 from safelaunch_agent.model.messages import Interruption
 from safelaunch_agent.model.node_snapshot import NodeSnapshot
+from safelaunch_agent.model.notices import FIRST_NOTICE
 from safelaunch_agent.model.wording import duration, numbered
 
-LONG = 10.0  # a rank whose line is unknown is mentioned only after so long without progress
 INTERRUPTIONS = {
     Interruption.KILLED: "had to be killed",
     Interruption.IN_SCRIPT: "died of the signal",
@@ -46,7 +46,7 @@ def _describe_places(job: JobSnapshot) -> list[str]:
         return f"stood{place}, {duration(min(map(still_for, ranks)))} after the last progress"
 
     running = (rank for rank, each in job.ranks.items() if not each.returned)
-    telling = [rank for rank in running if job.frames(rank) or still_for(rank) >= LONG]
+    telling = [rank for rank in running if job.frames(rank) or still_for(rank) >= FIRST_NOTICE]
     places = rank_wording.by_place(telling, job)
     return rank_wording.describe_places(places, map(describe, places))
 

@@ -12,12 +12,10 @@ from safelaunch_agent.model.node_snapshot import NodeSnapshot
 from safelaunch_agent.model.notices import Say, warning
 from safelaunch_agent.model.pace import Pace
 from safelaunch_agent.model.rank_snapshot import Activity
+from safelaunch_agent.model.timeouts import TIME_TO_SHOW
 from safelaunch_agent.model.wording import SPARED
 
-SILENT_AFTER = 3.0  # three beats, at their slowest
-STACKS_LIMIT = 3.0
 LONGEST_GAP = 3600.0
-RECOVERED_AFTER = 3.0  # evidence may be missing for a moment while a rank holds the GIL
 
 
 class HangWatch:
@@ -47,24 +45,19 @@ class HangWatch:
     def is_due(self, now: float) -> bool:
         return self.stack_request is not None or now - self.pace.evidence_lag >= self._next_review
 
-    @property
-    def _silent_after(self) -> float:
-        return SILENT_AFTER + 2 * self.pace.slack
-
     def review(
         self, nodes: Sequence[NodeSnapshot], now: float, pace: Pace | None = None
     ) -> Say | Incident | None:
         """An incident ends the attempt. `pace` is for a job that has grown."""
         timeouts, self.pace = self._timeouts, pace or self.pace
         now -= self.pace.evidence_lag  # whatever had changed by then has been told
-        # A review goes through every rank, so a large job has fewer.
-        self._next_review = now + timeouts.beat_interval / 2.5 + self.pace.slack
+        self._next_review = now + self.pace.between_hang_reviews
         if self.stack_request and not self._is_answered(self.stack_request, nodes, now):
             return None
         if self._breach:
             incident = self._judge_again(*self._breach, answers=nodes)
             return self._spare(incident, now) if timeouts.only_warns else incident
-        job = JobSnapshot(nodes, now, self._silent_after)
+        job = JobSnapshot(nodes, now, self.pace.stale_after)
         self._excuse_suspension(job)
         stalls = self.stalls = find_stalls(job)
         # A rank that falls silent may still wait: NCCL's watchdog takes the GIL before it aborts.
@@ -79,7 +72,7 @@ class HangWatch:
         elif breach:
             self._breach = breach, nodes, now
             self._ask(now, fatal=not timeouts.only_warns)
-            takes_long = self.pace.slack and not timeouts.only_warns
+            takes_long = self.pace.is_large and not timeouts.only_warns
             return Say(f"ending the job, once the stacks are in: {breach}") if takes_long else None
         return self._warn(job, stalls)
 
@@ -90,9 +83,9 @@ class HangWatch:
     def _is_answered(
         self, stack_request: StackRequest, nodes: Sequence[NodeSnapshot], now: float
     ) -> bool:
-        audible = (node for node in nodes if node.heard >= self._asked_at - self._silent_after)
+        audible = (node for node in nodes if node.heard >= self._asked_at - self.pace.stale_after)
         answered = all(node.status.stacks_taken == stack_request.number for node in audible)
-        return answered or now - self._asked_at >= STACKS_LIMIT + self.pace.slack
+        return answered or now - self._asked_at >= self.pace.time_for_stacks
 
     def _judge_again(
         self,
@@ -102,7 +95,7 @@ class HangWatch:
         answers: Sequence[NodeSnapshot],
     ) -> Incident:
         """Judged as things stood before the stacks were taken, which continues a stopped rank."""
-        job = JobSnapshot(nodes, then, self._silent_after, later=answers)
+        job = JobSnapshot(nodes, then, self.pace.stale_after, later=answers)
         found = limits.find_breach(job, find_stalls(job), self._timeouts, self._excused)
         return found or breach
 
@@ -144,7 +137,7 @@ class HangWatch:
         if self._due_since is None:
             return None
         unmeasured = notable and job.rank(notable[0].suspects[0]).activity is Activity.UNKNOWN
-        if unmeasured and not stacks_taken and now - self._due_since < STACKS_LIMIT:
+        if unmeasured and not stacks_taken and now - self._due_since < TIME_TO_SHOW:
             return None
         if not stacks_taken:
             self._ask(now, fatal=False)
@@ -154,7 +147,7 @@ class HangWatch:
         self._gap = min(2 * self._gap or max(now - since, first_gap), LONGEST_GAP)
         if self._warned_of is None:
             self._warned_of = since
-            if now + self._gap >= since + timeouts.hang - STACKS_LIMIT:  # the verdict will do
+            if now + self._gap >= since + timeouts.hang - TIME_TO_SHOW:  # the verdict will do
                 self._gap = max(self._gap, min(timeouts.hang, LONGEST_GAP))
         self._next_warning = now + self._gap
         if notable:
@@ -166,7 +159,8 @@ class HangWatch:
         return warning("\n  ".join([f"for {now - since:.0f} s, {found}", *found.details]))
 
     def _note_recovery(self, now: float) -> Say | None:
-        if self._warned_of is None or now - self._last_stalled < RECOVERED_AFTER:
+        """Not at once: evidence may be missing for a moment while a rank holds the GIL."""
+        if self._warned_of is None or now - self._last_stalled < TIME_TO_SHOW:
             return None
         return self.conclude()
 

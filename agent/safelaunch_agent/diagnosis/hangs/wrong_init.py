@@ -19,12 +19,13 @@ def find_wrong_init(job: JobSnapshot) -> Incident | None:
     inits = {
         rank: each.unusual_init for rank, each in sorted(job.ranks.items()) if each.unusual_init
     }
-    found = _wrong_size(inits, job) or _wrong_rank(inits, job) or _wrong_address(inits, job)
+    wrong_size = _wrong_size(inits, job)
+    found = wrong_size or _wrong_rank(inits, job) or _wrong_address(inits, job)
     if not found:
         return None
     ranks, given, advice = found
     frames = inits[ranks[0]].frames
-    alike = len(ranks) == 1 or given.startswith("world_size")
+    alike = len(ranks) == 1 or wrong_size is not None
     who = "" if alike else f"for example, rank {ranks[0]} "
     place = "".join(f" at {frame}" for frame in frames[-1:])
     return Incident(

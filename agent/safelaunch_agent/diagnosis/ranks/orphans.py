@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from safelaunch_agent.diagnosis.ranks.bystanders import Program
 from safelaunch_agent.diagnosis.ranks.wakers import Waiter, Waker, longest_sleep
+from safelaunch_agent.model.timeouts import TIME_TO_ANSWER
 
 SHORTEST_PAUSE = 5.0
 TIME_TO_SHOW_WORK = 2.0  # after a sleep; one that is shorter still is mere polling
@@ -16,8 +17,6 @@ STEEPEST_BACKOFF = 10
 EAGER_SLEEP = 0.3
 BYTES_READ_PER_TRY = 128
 TERM_GRACE = 3.0
-CLEANER_GRACE = 5.0
-KILL_GRACE = 5.0
 
 
 @dataclass(frozen=True)
@@ -151,9 +150,9 @@ class Escalation:
 
     def force(self, others_left: bool, now: float) -> Force:
         """The others are all but the cleaners."""
-        if others_left and now < self._kill_at + KILL_GRACE:
+        if others_left and now < self._kill_at + TIME_TO_ANSWER:
             self._others_seen = now
-        overtime = now - self._others_seen - CLEANER_GRACE
+        overtime = now - self._others_seen - TIME_TO_ANSWER
         if overtime >= 0:
             return Force.GIVE_UP if overtime >= 1 else Force.KILL_CLEANERS
         return Force.KILL if now >= self._kill_at else Force.TERM

@@ -20,9 +20,8 @@ from safelaunch_agent.model.rank_messages import Order
 from safelaunch_agent.model.rank_snapshot import RankSnapshot
 from safelaunch_agent.model.rank_state import RankState, living
 from safelaunch_agent.model.stacks import Stacks, ThreadStack, fold
-from safelaunch_agent.model.timeouts import Timeouts
+from safelaunch_agent.model.timeouts import TIME_FOR_STACKS, Timeouts
 
-STACKS_LIMIT = 2.0
 # A wait that has timed out ends some seconds before we hear of the error, and of who was late.
 MEASURE_AFTER_WAIT = 10.0
 RENEW_AFTER = 30.0
@@ -101,7 +100,7 @@ class Prober:
         return any(each is not None and now - each >= self._timeouts.probe_after for each in starts)
 
     def _find_still(self, now: float) -> list[RankState]:
-        missed_a_beat = now - 1.5 * self._timeouts.beat_interval
+        missed_a_beat = now - self._timeouts.missed_beat
         return [rank for rank in self._ranks if rank.progress.progress_at <= missed_a_beat]
 
     def _look(self, still: list[RankState], probing: bool, finishing: bool, now: float) -> None:
@@ -131,7 +130,7 @@ class Prober:
     # Stacks
 
     def take_stacks(self, now: float, fatal: bool, deep: bool = False, quick: bool = False) -> None:
-        self._deadline, self._quick_will_do = now + STACKS_LIMIT, quick
+        self._deadline, self._quick_will_do = now + TIME_FOR_STACKS, quick
         for rank in filter(_can_answer, self._ranks):
             self._awaited.add(rank.local_rank)
             # Neither its children nor its native frames say anything of a rank that waits.

@@ -13,10 +13,10 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from safelaunch_agent.model.timeouts import POLL
 from safelaunch_agent.model.wording import some_of
 from safelaunch_agent.probes import process_tree
 from safelaunch_agent.process.descendants import Sweeper
-from safelaunch_agent.process.guard_process import SWEEP_POLL
 
 FORK_SAFE_THREADS = ("jemalloc_bg_thd",)
 STATELESS_DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
@@ -68,7 +68,7 @@ class Leftovers:
         while children := [each for each in self._children() if not process_tree.is_cleaner(each)]:
             if sweeper.step(children, time.monotonic()):
                 break
-            time.sleep(SWEEP_POLL)
+            time.sleep(POLL)
         for path in self.temporary:
             shutil.rmtree(path, ignore_errors=True)
             with contextlib.suppress(OSError):

@@ -2,7 +2,14 @@
 
 An uncaught exception stays in `sys.last_value`. An uncaught `SystemExit` leaves no trace that
 `atexit` or `sys.excepthook` can see; all that the interpreter does is read its `code`. So we
-hook that attribute.
+hook that attribute. It is not pretty, and each other way does more to the script:
+
+- The exit code, seen from outside, comes too late. A rank that has failed must skip the barrier,
+  and must fail the job even if a thread keeps its process alive.
+- A hook on `sys.exit` alone misses `raise SystemExit(main())`.
+- A runner around the script shows in every stack, and cannot reach a Python beneath a wrapper.
+- A trace function slows every line. `sys.monitoring` needs Python 3.12, and would run our code
+  for each frame that any exception leaves, in every thread, even at the recursion limit.
 """
 
 import os

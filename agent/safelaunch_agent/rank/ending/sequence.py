@@ -29,7 +29,6 @@ from safelaunch_agent.rank.link.agent_link import AgentLink
 from safelaunch_agent.rank.link.stop_request import StopRequest
 
 DESTROY_TIMEOUT = 10.0
-CLOSE_TIMEOUT = 10.0
 STOP_WAITING_SIGNAL = signal.SIGRTMIN + 8  # the one before it takes stacks
 
 
@@ -171,7 +170,7 @@ class Ending:
 
         with contextlib.suppress(RuntimeError):  # some Pythons start no thread as they exit
             background.start_thread(close)  # a stuck thread may hold an archive's lock
-            closed.acquire(timeout=CLOSE_TIMEOUT)
+            closed.acquire(timeout=DESTROY_TIMEOUT)
         os._exit(self.status or 0)
 
 

@@ -9,17 +9,17 @@ import io
 import os
 import time
 
+from safelaunch_agent.model.timeouts import LAST_MOMENT, POLL
+
 LOOK_INTERVAL = 0.002
-PATIENCE = 2.0
-BLIND_PAUSE = 0.05
 
 
 def wait_for_gloo_threads() -> None:
     """Return once all have slept through a moment in which the GIL was theirs for the taking."""
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + LAST_MOMENT
     before = _look()
     if not before:  # none are left, or this torch gives them no name
-        time.sleep(BLIND_PAUSE if _has_nameless_workers() else 0)
+        time.sleep(POLL if _has_nameless_workers() else 0)
         return
     while time.monotonic() < deadline:
         time.sleep(LOOK_INTERVAL)

@@ -6,12 +6,12 @@ import time
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
+from safelaunch_agent.model.timeouts import TIME_FOR_GPU
 from safelaunch_agent.rank import background, torch_private
 from safelaunch_agent.rank.evidence import gpu_marks
 from safelaunch_agent.rank.groups.default_group import Groups
 from safelaunch_agent.rank.torch_private import Group, Record
 
-PATIENCE = 0.3  # the agent waits twice as long for our answer
 REFRESH_AFTER = 2.0
 STALE_AFTER = 5.0
 TOO_SLOW = "is too slow to answer"
@@ -72,7 +72,7 @@ class NcclRecorder:
         if not self._asked.is_set():
             self._answered.clear()
             self._asked.set()
-            self._answered.wait(PATIENCE)
+            self._answered.wait(TIME_FOR_GPU)
 
     def _serve(self) -> None:
         while self._asked.wait():

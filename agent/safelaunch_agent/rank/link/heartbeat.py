@@ -18,6 +18,7 @@ from safelaunch_agent.model.rank_messages import (
     Section,
     Threads,
 )
+from safelaunch_agent.model.timeouts import LAST_MOMENT
 from safelaunch_agent.model.wording import printable
 from safelaunch_agent.rank import background, progress
 from safelaunch_agent.rank.ending.sequence import DESTROY_TIMEOUT, Ending
@@ -29,8 +30,6 @@ from safelaunch_agent.rank.groups.default_group import Groups
 from safelaunch_agent.rank.hooks import C10D
 from safelaunch_agent.rank.link.agent_link import AgentLink
 from safelaunch_agent.rank.link.stop_request import StopRequest
-
-STOP_TIMEOUT = 2.0
 
 
 def open_sections() -> InSections:
@@ -68,12 +67,12 @@ class Heartbeat:
         self._starting.acquire()
         background.start_thread(self._run)
         # Or a script that takes the GIL for good on its first line would never have beaten.
-        self._starting.acquire(timeout=STOP_TIMEOUT)
+        self._starting.acquire(timeout=LAST_MOMENT)
 
     def stop(self) -> None:
         """A thread that wakes during finalisation is ended by force, wherever it stands."""
         self._link.shut()
-        self._running.acquire(timeout=STOP_TIMEOUT)
+        self._running.acquire(timeout=LAST_MOMENT)
 
     def _run(self) -> None:
         with self._link.giving_up_on_error():
