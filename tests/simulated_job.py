@@ -7,6 +7,7 @@ from safelaunch_agent.head.coordinator import Coordinator
 from safelaunch_agent.head.terms import JobTerms
 from safelaunch_agent.model import events
 from safelaunch_agent.model import instructions as do
+from safelaunch_agent.model.checkpoints import CheckpointsSeen
 from safelaunch_agent.model.job_spec import Check
 from safelaunch_agent.model.messages import NodeInfo
 from safelaunch_agent.model.timeouts import Timeouts
@@ -25,6 +26,8 @@ class SimulatedNode:
         head = None if not job.nodes else job.nodes[0].info.host
         self.machine = Node(info, head, job.timeouts, STOP_SIGNALS, job.now)
         self.alive, self.stubborn = set(), set()
+        self.writing = {}  # files, by rank. The test answers any later look itself.
+        self.has_handler = False
         self.placements, self.done = [], []
         self.verdict, self.statuses_sent = None, 0
         self.connected = self.running = True
@@ -61,6 +64,9 @@ class SimulatedNode:
                 if rank in self.alive and (rank not in self.stubborn or number == signal.SIGKILL):
                     self.alive.remove(rank)
                     job.queue.append((self, events.RankExited(rank, -number)))
+            case do.LookForSave(rank, again=False):
+                seen = events.SaveSeen(rank, self.writing.get(rank, ()), (), self.has_handler)
+                job.queue.append((self, seen))
             case do.OpenStore():
                 assert not job.store_open
                 job.store_open = True
@@ -92,14 +98,16 @@ class SimulatedJob:
         agents=None,
         writes_report=False,
         is_open=False,
+        policy=None,
         **timeouts,
     ):
         self.now, self.timeouts = 0.0, Timeouts(**timeouts)
         self.size, self.most, self.ranks = size, most or size, ranks
         self.nodes, self.notices, self.queue = [], [], deque()
+        self.checkpoints = CheckpointsSeen()
         self.store_open, self.running, self.verdict = False, True, None
         terms = JobTerms(
-            *("head", "job", "node0", Policy(size, self.most, max_restarts, check)),
+            *("head", "job", "node0", Policy(size, self.most, max_restarts, check, **policy or {})),
             *(self.timeouts, STOP_SIGNALS, "run", "node0:29400"),
             beside="node0",
             agents=agents,
@@ -149,6 +157,8 @@ class SimulatedJob:
                 self.queue.extend(
                     (node, directive) for node in reachable if node.info.id == node_id
                 )
+            case do.LookForCheckpoints():
+                self.queue.append((self, self.checkpoints))
             case do.Say():
                 self.notices.append(str(instruction))
             case do.Exit(verdict):

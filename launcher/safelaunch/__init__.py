@@ -12,7 +12,14 @@ from typing import Any, SupportsIndex
 
 from safelaunch_agent.rank import progress as _progress
 
-__all__ = ["elastic_launch", "heartbeat", "section", "stop_requested"]
+__all__ = [
+    "elastic_launch",
+    "heartbeat",
+    "lightning_callback",
+    "section",
+    "stop_requested",
+    "trainer_callback",
+]
 __version__ = "0.1.0"
 
 
@@ -41,11 +48,28 @@ def section(name: str, timeout: float | None = None) -> Iterator[None]:
 
 
 def stop_requested() -> bool:
-    """Whether to save and end, because the job has had SIGUSR1 or is being stopped.
+    """Whether to save and end, because the time limit is near or the job is being stopped.
 
     It turns true on the same call on every rank, so call it equally often on all: once a step.
     """
     return _progress.poll_stop is not None and _progress.poll_stop()
+
+
+def trainer_callback() -> Any:
+    """For Hugging Face's `Trainer`: once `stop_requested()`, it saves and ends the script."""
+    from safelaunch import callbacks
+
+    return callbacks.for_transformers()
+
+
+def lightning_callback(path: str | os.PathLike[str] | None = None) -> Any:
+    """For Lightning's `Trainer`: once `stop_requested()`, it saves and ends the script.
+
+    It saves to `path`, or else to `last.ckpt` in the folder of the trainer's `ModelCheckpoint`.
+    """
+    from safelaunch import callbacks
+
+    return callbacks.for_lightning(path)
 
 
 def elastic_launch(

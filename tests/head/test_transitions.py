@@ -42,7 +42,6 @@ def test_a_store_that_stays_stopped_fails_the_job():
         (signal.SIGTERM, Source.CTL_SIGNAL, [], "ranks"),
         (signal.SIGUSR1, Source.LAUNCHER, [signal.SIGTERM], "ranks"),
         (signal.SIGUSR1, Source.DIRECT, [signal.SIGUSR1], "stop"),
-        (signal.SIGUSR1, Source.TIME_LIMIT, [signal.SIGUSR1], "ranks"),
     ],
 )
 def test_what_a_signal_means(number, source, handled, meaning):

@@ -1,13 +1,20 @@
 """When the ranks are warned of the allocation's end, and when the job is requeued."""
 
+import math
 import signal
 
 import pytest
 
-from safelaunch_agent.model.incidents import Cause, Incident, Verdict, stop_request
+from safelaunch_agent.model.checkpoints import CheckpointsSeen
+from safelaunch_agent.model.events import LimitNear, RankWarned
+from safelaunch_agent.model.incidents import STOP_AT_LIMIT, Cause, Incident, Verdict, stop_request
+from safelaunch_agent.model.instructions import SignalRank, WarnRank
 from safelaunch_agent.model.job_spec import SlurmJob
+from safelaunch_agent.model.rank_messages import Returned, Warned
 from safelaunch_agent.recovery.time_limit import TimeLimit
+from simulated_job import TICK, SimulatedJob
 
+NEAR = "requeueing, since the time limit is near"
 HEEDED = Verdict(after_warning=True)
 LACKS_NODES = Verdict(Incident(Cause.NODE_LOST, "a", "gone"), wants_requeue=True)
 
@@ -21,7 +28,7 @@ def warnings(time_limit, end_at, until):
     now, moments = 0.0, []
     while now < until:
         step = time_limit.look(end_at(now) - now)
-        moments += [now] if step.warning else []
+        moments += [now] if step.news and step.notice else []
         now += step.next_look
     return moments
 
@@ -76,3 +83,86 @@ def test_a_preempted_job_is_requeued(fields, release, verdict, is_requeued):
     time_limit = limit(**fields)
     time_limit.note_preemption(release)
     assert time_limit.after_job(verdict, True, 0).wants_requeue is is_requeued
+
+
+@pytest.mark.parametrize(
+    ("is_given", "has_saved", "is_requeued"),
+    [(False, True, True), (False, False, False), (True, True, False)],
+)
+def test_by_default_a_job_that_saves_is_requeued_without_end(is_given, has_saved, is_requeued):
+    time_limit = limit(requeues=50, counts_every_requeue=is_given)
+    verdict = Verdict(STOP_AT_LIMIT, wants_requeue=True, has_saved=has_saved)
+    assert time_limit.after_job(verdict, False, 0).wants_requeue is is_requeued
+
+
+def warned_job(has_saved=True, **options):
+    policy = {"settles_requeue": True, "warn_before": 120, "keeps_history": True}
+    job = SimulatedJob(policy=policy | options.pop("policy", {}), **options)
+    job.checkpoints = CheckpointsSeen(has_saved, has_saved, 1.0)
+    job.handle(LimitNear(120))
+    return job
+
+
+def wanted_by(job):
+    job.wait(1)
+    return job.machine.state.conclusion.verdict
+
+
+@pytest.mark.parametrize(("has_handler", "seconds_left"), [(False, 45), (True, 10)])
+def test_a_job_runs_on_for_as_long_as_is_safe(has_handler, seconds_left):
+    job = warned_job()
+    node = job.nodes[1]
+    if has_handler:
+        node.handle(RankWarned(0, node.was_told(WarnRank)[0].warning))
+    job.wait(120 - seconds_left - TICK)
+    assert not node.was_told(SignalRank)
+    job.wait(TICK)
+    assert node.was_told(SignalRank)
+    assert wanted_by(job) == Verdict(STOP_AT_LIMIT.adding(NEAR), False, True, has_saved=True)
+
+
+def test_our_own_handler_does_not_pass_for_the_scripts():
+    job = warned_job()
+    job.nodes[1].handle(RankWarned(0, job.nodes[1].was_told(WarnRank)[0].warning))
+    job.nodes[1].say(Warned())
+    job.wait(75)
+    assert job.nodes[1].was_told(SignalRank)
+
+
+def test_a_job_that_has_saved_nothing_is_not_requeued():
+    job = warned_job(has_saved=False)
+    job.wait(75)
+    verdict = wanted_by(job)
+    assert (verdict.exit_code, verdict.wants_requeue) == (96, False)
+    assert "no progress in this whole allocation" in verdict.describe()
+    assert "--checkpoint-dir" in verdict.describe()
+
+
+@pytest.mark.parametrize(
+    "why", ["no --requeue", "the limit has grown", "all scripts have returned"]
+)
+def test_a_job_is_left_alone_if(why):
+    job = warned_job(policy={"settles_requeue": why != "no --requeue"})
+    if "grown" in why:
+        job.handle(LimitNear(math.inf))
+    for node in job.nodes if "returned" in why else ():
+        node.say(Returned(0))
+    job.wait(119)
+    assert not job.nodes[1].was_told(SignalRank)
+
+
+def test_a_failure_after_the_warning_is_left_to_the_next_allocation():
+    job = warned_job(max_restarts=3)
+    job.nodes[1].exit(1)
+    assert wanted_by(job).wants_requeue and len(job.nodes[0].placements) == 1
+
+
+def test_a_warning_reaches_the_next_attempt_of_a_job_that_cannot_be_requeued():
+    job = warned_job(max_restarts=3, policy={"settles_requeue": False})
+    node = job.nodes[0]
+    node.handle(RankWarned(0, node.was_told(WarnRank)[0].warning))
+    node.done.clear()
+    job.wait(5)
+    assert not node.was_told(WarnRank)
+    job.nodes[1].exit(1)
+    assert len(node.placements) == 2 and node.was_told(WarnRank)

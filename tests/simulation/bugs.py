@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from safelaunch_agent.diagnosis.hangs import limits, stalls, watch
 from safelaunch_agent.head import ctl_requests, exclusions, roster, transitions
+from safelaunch_agent.head.aftermath import Aftermath
 from safelaunch_agent.head.coordinator import Coordinator
 from safelaunch_agent.head.exclusions import Exclusions
 from safelaunch_agent.head.fencing import Fencing
@@ -33,6 +34,7 @@ from safelaunch_agent.model.pace import Pace
 from safelaunch_agent.model.phases import Stage
 from safelaunch_agent.node import head_contact, node
 from safelaunch_agent.node.head_contact import HeadContact
+from safelaunch_agent.node.saves import SaveWatch
 from safelaunch_agent.node.stopping import Stopping
 from safelaunch_agent.node.stuck_ranks import StuckRanks
 from safelaunch_agent.recovery import blame, cures, evidence, next_step
@@ -41,7 +43,7 @@ from safelaunch_agent.recovery.bad_nodes import BadNodes
 from safelaunch_agent.recovery.cures import Cure
 from safelaunch_agent.recovery.pause import Pause
 from safelaunch_agent.recovery.progress import Progress
-from safelaunch_agent.recovery.time_limit import TimeLimit
+from safelaunch_agent.recovery.time_limit import Deadline, TimeLimit
 from simulation.world import World
 
 
@@ -522,12 +524,7 @@ def a_checkpoint_is_no_progress(patch):
 
 @bug("counts as progress", only("bad_code_with_checkpoints"))
 def a_save_on_the_way_out_is_progress(patch):
-    def begin(original, self, *arguments):
-        saved = self._latest.saved
-        original(self, *arguments)
-        self._latest.saved = saved
-
-    wrap(patch, AttemptLog, "begin", begin)
+    patch.setattr(AttemptLog, "note_stop", lambda self, is_planned, now: None)
 
 
 # --recover
@@ -606,7 +603,7 @@ def nothing_ends_a_pause(patch):
 
 @bug("warning do not agree", only("a_lasting_outage"))
 def a_warning_in_a_pause_is_lost(patch):
-    patch.setattr(Pause, "left_to_next_allocation", lambda self, now: None)
+    patch.setattr(Pause, "left_to_next_allocation", lambda self, is_near, now: None)
 
 
 @bug("blamed for the batch host's cut", only("the_batch_host_is_cut_off"))
@@ -645,6 +642,32 @@ def a_large_job_keeps_its_still_ranks_to_itself(patch):
     patch.setattr(head_contact, "_only_in_a_step", lambda status, recently: True)
 
 
-@bug("a short outage costs an attempt", lambda world: world.is_large)
+@bug("", lambda world: world.is_large)
 def a_large_jobs_beats_outgrow_its_limits(patch):
     patch.setattr(Pace, "_slack", property(lambda self: self.nodes / pace.BEATS_PER_SECOND * 4))
+
+
+# Saves and the time limit
+
+
+@bug("could have been finished is cut", only("a_crash_during_a_save"))
+def a_save_is_not_waited_for(patch):
+    patch.setattr(SaveWatch, "holds", lambda self, now, until: False)
+
+
+@bug("runs into its limit", has_time_limit)
+def a_deaf_script_is_left_to_the_limit(patch):
+    patch.setattr(Deadline, "is_due", lambda self, is_heeded, now: False)
+
+
+@bug("just before the time limit", has_time_limit)
+def a_failure_after_the_warning_gets_its_restart(patch):
+    patch.setattr(Pause, "left_to_next_allocation", lambda self, is_near, now: None)
+    patch.setattr(next_step, "_at_time_limit", lambda policy, attempt, step, cause: step)
+
+
+@bug("beside --before-restart", lambda world: world.prepares_restarts)
+def before_restart_is_not_waited_for(patch):
+    patch.setattr(
+        Aftermath, "is_preparing", property(lambda _: False, lambda *_: None), raising=False
+    )

@@ -1,5 +1,6 @@
 """Under --recover: scripts that save, and what must be made of their checkpoints."""
 
+from safelaunch_agent.model.checkpoints import CheckpointsSeen
 from safelaunch_agent.model.job_history import AttemptEnded
 
 CRASHES = 3  # alike and with no progress between, so many would stop the job
@@ -8,12 +9,16 @@ CRASHES = 3  # alike and with no progress between, so many would stop the job
 class Checkpoints:
     def __init__(self, world):
         self._world = world
-        self.newest = world.random.choice([0, 1])
+        self.newest, self._has_old_one = 0, world.random.choice([0, 1])
         self.saved_in = set()  # the attempts, while they ran
         self.gets_on = self.saves_when_stopped = False
 
     def save(self):
         self.newest += 1
+
+    def look(self):
+        age = 1.0 if self.newest else 1e6 if self._has_old_one else None
+        return CheckpointsSeen(self.newest, self.newest, age)
 
     def before_crash(self, rank):
         if self.gets_on:
@@ -57,5 +62,5 @@ def at_the_end(world):
         seen = {number for number, each in enumerate(ends) if each.saved}
         assert seen == world.checkpoints.saved_in, "a checkpoint counts for the wrong attempt"
     if world.only_fault("bad_code_with_checkpoints"):
-        assert not any(each.saved for each in ends), "an old or a last save counts as progress"
+        assert not any(each.saved for each in ends), "a last save counts as progress"
         assert head.verdict.root_cause, "a crash loop goes on"

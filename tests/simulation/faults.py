@@ -67,6 +67,13 @@ def a_rank_crashes(world, host):
         rank.crash(world.random.choice([1, 7, -signal.SIGKILL]))
 
 
+def a_crash_during_a_save(world, host):
+    for rank in world.all_ranks:
+        if rank.running and world.random.random() < 0.5:
+            rank.saves_until = world.now + 0.5 * world.timeouts.shutdown
+    a_rank_crashes(world, host)
+
+
 def a_rank_lingers(world, host):
     for rank in [each for each in host.ranks if each.running][:1]:
         rank.hold = world.random.choice([Hold.BLOCKED, Hold.WAKEABLE, Hold.WORKING])
@@ -205,7 +212,7 @@ def a_hang_up_and_a_cut(world, host):
 LONGEST = 14
 WAYS = [Source.DIRECT, Source.GUARD]
 FAULTS = [
-    *(a_rank_crashes, a_rank_crashes, a_rank_lingers, the_store_dies, the_store_is_stopped),
+    *(a_rank_crashes, a_crash_during_a_save, a_rank_lingers, the_store_dies, the_store_is_stopped),
     *(the_agent_is_killed, the_agent_and_guard_are_killed),
     *(a_pause, a_partition, a_partition, a_reconnect),
     *(a_stop_signal, a_preemption, a_user_signal, a_node_joins, a_bad_gpu),

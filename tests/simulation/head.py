@@ -59,12 +59,13 @@ class Allocation:
         world, host = self._world, self._head.host
         if host.running and not host.defer(self._look, None):
             step = self.limit.look(self.ends_at - world.now)
-            if step.warning:
+            if step.news and not self.warned:
                 promises.time_limit_warns(world)
                 self.warned = True
                 world.note_fault("the_time_limit", host)
                 world.note_signal(signal.SIGUSR1)
-                self._head.handle(step.warning)
+            if step.news:
+                self._head.handle(step.news)
             world.after(step.next_look, self._look)
 
     def settle(self, verdict):
@@ -97,7 +98,18 @@ class Head:
             Allocation(self) if world.random.random() < 0.15 and not world.recovers else None
         )
         if self.allocation:
-            policy = replace(policy, settles_requeue=self.allocation.job.max_requeues is not None)
+            job = self.allocation.job
+            policy = replace(
+                policy,
+                settles_requeue=job.max_requeues is not None,
+                no_requeue=job.over_limit(has_saved=True),
+                warn_before=job.warn_before,
+            )
+        policy = replace(
+            policy,
+            keeps_history=bool(world.recovers or self.allocation),
+            prepares_restarts=world.prepares_restarts,
+        )
         self.history, self.places = [], {}
         terms = JobTerms(
             *("head", "job", host.name, policy, world.timeouts, world.stop_signals),
@@ -111,7 +123,7 @@ class Head:
         self.machine = Coordinator(terms, host.clock())
         self.store = Store(host)  # the latest of any node's
         self.store.is_open = False
-        self.exited = self.tick_is_due = False
+        self.exited = self.tick_is_due = self.is_preparing = False
         self.verdict = self.concluded_at = None
         self.notices = []
         self.checks = set()  # the attempts that ran the check
@@ -161,6 +173,10 @@ class Head:
             self.tick_is_due = True
             world.after(0.02, self.handle, events.Tick())
 
+    def _end_preparing(self):
+        self.is_preparing = False
+        self.handle(events.RestartPrepared())
+
     def obey_ctl(self, request):
         if not self.running or self.host.defer(self.obey_ctl, request):
             return
@@ -186,6 +202,8 @@ class Head:
             case do.Say():
                 self.notices.append(str(instruction))
             case do.LendPort():
+                assert not self.is_preparing, "an attempt starts beside --before-restart"
+                promises.has_time_for_attempt(world)
                 (recovery_promises if world.recovers else promises).attempt_starts(world)
                 fencing_promises.attempt_starts(world)
                 slurm.attempt_starts(world)
@@ -193,9 +211,10 @@ class Head:
             case do.AskSlurm():
                 world.slurm.answer()
             case do.LookForCheckpoints():
-                world.after(
-                    world.moment(), self.handle, events.CheckpointsSeen(world.checkpoints.newest)
-                )
+                world.after(world.moment(), self.handle, world.checkpoints.look())
+            case do.PrepareRestart():
+                self.is_preparing = True
+                world.after(world.moment(), self._end_preparing)
             case do.AddToHistory(entry):
                 self.history.append(entry)
             case do.SettleRequeue(verdict):

@@ -162,6 +162,10 @@ class Host:
                 self.ranks[local_rank].signal(number, only_if_caught)
             case do.NotifyRank(local_rank, number):
                 self.ranks[local_rank].notify(number)
+            case do.WarnRank(local_rank, warning):
+                self.ranks[local_rank].warn(warning)
+            case do.LookForSave(local_rank, _, again):
+                self.ranks[local_rank].look_for_save(again)
             case do.OrderRank(local_rank, order, call):
                 self.ranks[local_rank].obey(order, call)
             case do.Inspect(local_rank):

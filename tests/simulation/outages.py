@@ -4,7 +4,7 @@ import signal
 from dataclasses import replace
 
 from safelaunch_agent.model.ctl_messages import CtlRequest, Verb
-from safelaunch_agent.model.events import Signalled, Source
+from safelaunch_agent.model.events import LimitNear, Signalled
 from safelaunch_agent.model.job_history import AttemptEnded, NodesJudged, bad_nodes
 
 PATIENCE = 900.0
@@ -49,15 +49,17 @@ def _end_a_pause(world):
     world.fails_from_outside = lambda rank: False
     way = world.random.choice(
         [
-            Signalled(signal.SIGUSR1, Source.TIME_LIMIT),
+            LimitNear(60.0),
             Signalled(signal.SIGUSR2),
             Signalled(signal.SIGINT),
             CtlRequest("", Verb.RESTART),
             CtlRequest("", Verb.STOP),
         ]
     )
-    (head.obey_ctl if isinstance(way, CtlRequest) else head.host.signal)(way)
-    is_warning = isinstance(way, Signalled) and way.source is Source.TIME_LIMIT
+    ways = {CtlRequest: head.obey_ctl, Signalled: head.host.signal, LimitNear: head.handle}
+    ways[type(way)](way)
+    if is_warning := isinstance(way, LimitNear):
+        world.note_signal(signal.SIGUSR1)
     must_requeue = is_warning and not state.terms.policy.no_requeue
 
     def check(attempt):
@@ -66,7 +68,7 @@ def _end_a_pause(world):
             requeues = bool(head.verdict and head.verdict.wants_requeue)
             assert requeues == must_requeue, "a pause and the time limit's warning do not agree"
 
-    if signal.SIGUSR1 not in world.stop_signals or not is_warning:
+    if must_requeue or not is_warning:
         world.after(TIME_TO_OBEY, check, state.attempt_number)
 
 

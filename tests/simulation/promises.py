@@ -7,11 +7,12 @@ lost, may conclude alone. It may then call a job failed that succeeded, but neve
 
 import signal
 
-from safelaunch_agent.model.incidents import EXIT_PAUSED, Cause
+from safelaunch_agent.model.incidents import EXIT_PAUSED, STOP_AT_LIMIT, Cause
 from safelaunch_agent.model.job_spec import Check
 from safelaunch_agent.model.outlook import Hold
 
 TIME_TO_END = 100  # after the last fault; it covers every restart
+TIME_TO_STOP = 6.0  # past the limit, which here is only seconds after its warning
 TIME_TO_PASS_ON = 1.0  # a signal, in a calm network
 PLANNED = (Cause.NODE_JOINED, Cause.NODE_LEFT, Cause.RESTART_REQUESTED)
 # After these the job may start again for free.
@@ -75,6 +76,18 @@ def rank_is_dismissed(rank):
     assert not (rank.hold and rank.wakes_at), "a sleep is cut short"
 
 
+def save_may_be_cut(rank):
+    if rank.world.only_fault("a_crash_during_a_save"):
+        assert rank.world.now >= rank.saves_until, "a save that could have been finished is cut"
+
+
+def has_time_for_attempt(world):
+    head = world.head
+    is_late = head.allocation and head.allocation.warned and head.policy.may_requeue
+    causes = [each.root_cause for each in head.machine.state.history.attempts[:-1]]
+    assert not (is_late and causes and causes[-1]), "an attempt starts just before the time limit"
+
+
 def time_limit_warns(world):
     allocation = world.head.allocation
     assert not allocation.warned, "the time limit warns twice"
@@ -87,11 +100,18 @@ def requeue_is_decided(world, verdict):
     ranks = world.ranks_of(head.machine.state.attempt_number)
     heeding = [rank for rank in ranks if rank.heeds_warning]
     has_paused = verdict.exit_code == EXIT_PAUSED
+    was_stopped = has_paused and verdict.root_cause.what.startswith(STOP_AT_LIMIT.what)
+    if was_stopped:
+        assert head.allocation.warned, "a requeue that is not due"
+        assert not verdict.wants_requeue or verdict.has_saved, "a job is requeued with no progress"
+        return
     if has_paused:
         _assert_work_is_done(world, "a pause")
         assert heeding and signal.SIGUSR1 in world.signals, "a requeue that is not due"
     elif verdict.root_cause is None and world.only_fault("the_time_limit"):
         assert not any(rank.notified for rank in heeding), "a pause passes for the job's end"
+    if verdict.root_cause and not has_paused and head.allocation.warned:
+        return  # it has failed, and its restart may be left to the next allocation
     may = has_paused and not head.host.signalled and job.requeues < job.max_requeues
     assert may or not verdict.wants_requeue, "a requeue that is not due"
     assert verdict.wants_requeue or not may, "a requeue is left out"
@@ -180,7 +200,15 @@ def _assert_requests_were_met(world):
     for number, sent in world.signals.items() if world.only_fault(*SIGNAL_FAULTS) else ():
         for rank in world.all_ranks:
             ran = rank.started_at < sent < rank.ran_until - TIME_TO_PASS_ON
-            assert rank.notified[number] or not ran, "a signal does not reach a rank"
+            is_for_it = rank.manner in ("saves", "asks") or not world.only_fault("the_time_limit")
+            assert rank.notified[number] or not (ran and is_for_it), (
+                "a signal does not reach a rank"
+            )
+    if world.only_fault("the_time_limit") and head.policy.settles_requeue:
+        late = [
+            each for each in world.all_ranks if each.ran_until > allocation.ends_at + TIME_TO_STOP
+        ]
+        assert not late, "a job that can be requeued runs into its limit"
     if allocation and not world.faults:  # so it has not warned
         due = allocation.ends_at - allocation.job.warn_before
         ran_until = max((rank.ran_until for rank in world.all_ranks), default=0)

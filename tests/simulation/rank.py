@@ -38,6 +38,8 @@ class Rank:
         self.hold = None  # what a thread of its own will do after the script's last line
         self.wakes_at = None  # if that thread sleeps once, and not in a loop
         self.lost_work = False
+        self.saves_until = 0.0  # a periodic save is under way
+        self._warning = None
 
     def start(self):
         random = self.world.random
@@ -83,7 +85,9 @@ class Rank:
             self.say(Returned(1, ScriptError("OSError", from_outside=True)))
             self.crash(1)
         elif self.running and (
-            self.world.head.store.is_stopped or self.is_stranded or self.world.now < self.busy_until
+            self.world.head.store.is_stopped
+            or self.is_stranded
+            or self.world.now < max(self.busy_until, self.saves_until)
         ):
             self.later(1, self.finish)
         elif self.running:
@@ -146,7 +150,22 @@ class Rank:
         self.notified[number] += 1
         promises.rank_is_notified(self, number)
 
+    def warn(self, warning):
+        if self.manner in ("saves", "asks") and self.alive and warning != self._warning:
+            self._warning = warning
+            self.notify(warning.signal)
+            self.later(0, self.host.handle, events.RankWarned(self.local_rank, warning))
+
+    def look_for_save(self, again):
+        def answer():
+            files = ("last.pt",) * (self.world.now < self.saves_until)
+            if self.alive:
+                self.host.handle(events.SaveSeen(self.local_rank, files, (), self.manner != "dies"))
+
+        self.later(0.1 * again, answer)
+
     def signal(self, number, only_if_caught):
+        promises.save_may_be_cut(self)
         if number != signal.SIGKILL:
             promises.rank_is_signalled(self)
             self.was_signalled, self.signalled_at = True, self.world.now

@@ -7,7 +7,7 @@ NODE_FAULTS = (
     *("a_drain", "a_lasting_cut", "the_agent_is_killed", "the_agent_and_guard_are_killed"),
     "a_flaky_node",
 )
-PASSING_FAULTS = ("a_rank_crashes", "the_store_dies", "a_reconnect")
+PASSING_FAULTS = ("a_rank_crashes", "a_crash_during_a_save", "the_store_dies", "a_reconnect")
 
 
 def attempt_starts(world):

@@ -85,6 +85,7 @@ class World:
         self.has_long_attempt = self.recovers or seed % 4 == 2  # it may outlast a lease
         self.is_open = seed % 3 == 0 and not self.recovers  # it has no secret
         self.is_large = seed % 13 in (3, 5)
+        self.prepares_restarts = seed % 17 < 2
         self.bad_rank = None  # it fails wherever it runs
         self.fails_from_outside = lambda rank: False
         self.trainings = {}  # by attempt

@@ -239,8 +239,7 @@ class Agent:
             self._report.write_outcome(spec.outcome_file, verdict, attempts, own)
 
     async def _conclude_job(self, head: Head, verdict: Verdict) -> None:
-        if not verdict.wants_requeue:
-            head.announcer.note_end(verdict)
+        await head.announce_end(verdict)
         await self._write_last_lines(verdict, head.announcer.in_brief())
         await head.announcer.finish()
         await first_of(in_thread(self._console.wait_until_written), self._stops.soon_after_first())

@@ -8,17 +8,23 @@ from collections.abc import Callable, Mapping
 from safelaunch_agent.daemon.announcer import Announcer
 from safelaunch_agent.daemon.requeueing import NotRequeued, Requeueing
 from safelaunch_agent.daemon.stop_signals import StopSignals
-from safelaunch_agent.model.events import Preempted, Signalled
-from safelaunch_agent.model.incidents import PAUSE, Verdict
+from safelaunch_agent.model.events import LimitNear, Preempted
+from safelaunch_agent.model.incidents import Verdict
 from safelaunch_agent.model.job_history import Requeued
 from safelaunch_agent.model.job_spec import JobSpec
 from safelaunch_agent.model.notices import Sayer, warning
 from safelaunch_agent.model.slurm_states import JOB_POLL, QueueState
 from safelaunch_agent.model.timeouts import TIME_TO_ANSWER
 from safelaunch_agent.model.wording import some_of
-from safelaunch_agent.recovery.time_limit import LEFT_TO_SLURM, TimeLimit, drops_preempted_jobs
-from safelaunch_agent.slurm import commands
-from safelaunch_agent.slurm.answers import NoAnswer, SlurmError
+from safelaunch_agent.recovery.time_limit import (
+    LEFT_TO_SLURM,
+    PREEMPTED,
+    REQUEUED_BY_OTHERS,
+    TimeLimit,
+    drops_preempted_jobs,
+)
+from safelaunch_agent.slurm import commands, config
+from safelaunch_agent.slurm.answers import NoAnswer, ShownJob, SlurmError
 from safelaunch_agent.system.tasks import in_thread, spawn
 
 
@@ -35,19 +41,16 @@ class AllocationWatch:
             math.inf if job.end_time is None else time.monotonic() + job.end_time - time.time()
         )
         self._asked_at = -math.inf
-        self._preemption: asyncio.Task[None] | None = None
+        self._preemption: asyncio.Task[object] | None = None
+        self._others_requeue = ""
         self._complaints: set[str] = set()
 
     @property
     def seconds_left(self) -> float:
         return self._end - time.monotonic()
 
-    @property
-    def may_requeue(self) -> bool:
-        return self._job.max_requeues is not None
-
     async def warn_in_time(
-        self, post: Callable[[Signalled], None], is_stopping: Callable[[], bool]
+        self, post: Callable[[LimitNear], None], is_stopping: Callable[[], bool]
     ) -> None:
         while self._job.warn_before:
             # Also just before the warning, in case the limit has grown.
@@ -57,26 +60,41 @@ class AllocationWatch:
             step = self._limit.look(self.seconds_left)
             if step.notice:
                 self._say(step.notice)
-            if step.warning:
-                post(step.warning)
+            if step.news:
+                post(step.news)
             await asyncio.sleep(step.next_look)
 
     def look_for_preemption(self, post: Callable[[Preempted], None] | None) -> None:
-        """After a SIGTERM. That looks like any other, and a job's variables never tell of it."""
+        """After a SIGTERM. A job's variables tell neither of that nor of another's requeue."""
 
         async def look() -> None:
             try:
                 job = await in_thread(commands.job, self._job.id)
-                if grace := job.preemption_grace:
+                if job.requeues != self._job.requeues:
+                    self._others_requeue = REQUEUED_BY_OTHERS
+                elif grace := job.preemption_grace:
                     if post:
                         post(Preempted(grace))
-                    if self.may_requeue and job.may_requeue:
-                        self._limit.note_preemption(await in_thread(commands.release))
+                    if job.may_requeue:
+                        await self._note_preemption(job)
             except SlurmError as error:
                 self._complain("whether the job is preempted", error)
 
-        if commands.can_ask() and (post or self.may_requeue):
-            self._preemption = spawn(look())
+        if commands.can_ask():
+            self._preemption = spawn(asyncio.wait([spawn(look())], timeout=TIME_TO_ANSWER))
+
+    async def _note_preemption(self, job: ShownJob) -> None:
+        release = await in_thread(commands.release)
+        if self._job.max_requeues is not None:
+            self._limit.note_preemption(release)
+        if not drops_preempted_jobs(release) and config.requeues_preempted_jobs(job.partition):
+            self._others_requeue = PREEMPTED
+
+    async def others_requeue(self) -> str:
+        """Why the job will run again though we have not asked for that; empty if it will not."""
+        if self._preemption:
+            await self._preemption
+        return self._others_requeue
 
     def refresh_soon(self) -> None:
         if not self._job.warn_before and time.monotonic() - self._asked_at > JOB_POLL:
@@ -88,7 +106,7 @@ class AllocationWatch:
     async def judge(self, verdict: Verdict) -> Verdict:
         """Whether the job has only paused, and whether it wants a requeue."""
         if self._preemption:
-            await asyncio.wait([self._preemption], timeout=TIME_TO_ANSWER)
+            await self._preemption
         return self._limit.after_job(verdict, self._stops.first.done(), time.monotonic())
 
     async def requeue(self, verdict: Verdict) -> Verdict:
@@ -98,9 +116,11 @@ class AllocationWatch:
         requeueing = Requeueing(self._spec, bad, self._check_job, self._stops.late, self._say)
         try:
             await requeueing.prepare()
-            if verdict.root_cause != PAUSE:
+            if not verdict.is_pause:
                 self._say(verdict.notice())
-            notice = f"requeueing job {job.id} ({job.requeues + 1} of {job.max_requeues})"
+            is_free = verdict.has_saved and not job.counts_every_requeue
+            notice = f"requeueing job {job.id}"
+            notice += "" if is_free else f" ({job.requeues + 1} of {job.max_requeues})"
             self._say(notice + (f", without {some_of(bad)}" if bad else ""))
             announcer.note_requeue(why, verdict)
             await requeueing.unless_stopped(announcer.catch_up())
@@ -114,12 +134,15 @@ class AllocationWatch:
     async def _check_job(self) -> None:
         try:
             job = await in_thread(commands.job, self._job.id)
+            if job.requeues != self._job.requeues:
+                self._others_requeue = REQUEUED_BY_OTHERS
             if job.state is not QueueState.RUNNING or job.requeues != self._job.requeues:
                 raise NotRequeued("the job has been cancelled, or requeued by another")
             if not job.may_requeue:
                 raise NotRequeued("SLURM does not allow it; submit the job with sbatch --requeue")
             # With send_user_signal, no SIGTERM has told us of it.
             if job.preemption_grace and not drops_preempted_jobs(await in_thread(commands.release)):
+                await self._note_preemption(job)
                 raise NotRequeued(LEFT_TO_SLURM)
         except NoAnswer:
             raise

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from safelaunch_agent.daemon.stop_signals import StopSignals
 from safelaunch_agent.model import history_summary, job_history
 from safelaunch_agent.model.incidents import Verdict
-from safelaunch_agent.model.job_history import AnyEntry, JobEnded
+from safelaunch_agent.model.job_history import AllocationBegan, AnyEntry, JobEnded
 from safelaunch_agent.model.job_spec import JobSpec
 from safelaunch_agent.model.notices import Sayer, warning
 from safelaunch_agent.model.report import JobEvent, root_cause_of
@@ -20,7 +20,8 @@ from safelaunch_agent.model.timeouts import LAST_MOMENT
 from safelaunch_agent.model.wording import counted
 from safelaunch_agent.output import history_folder
 from safelaunch_agent.output.event_command import EventCommand
-from safelaunch_agent.system.tasks import InOrder, first_of
+from safelaunch_agent.system.linux import HOST
+from safelaunch_agent.system.tasks import InOrder, first_of, in_thread, spawn
 
 LAST_WAIT = 10.0
 IN_TURN = 3.0  # of that; then the last event no longer waits for those before it
@@ -35,18 +36,32 @@ class Announcer:
         self._on_event = spec.on_event
         self._unsent: deque[JobEvent] = deque()
         self._runners = [EventCommand(spec.on_event)] if spec.on_event else []
-        self._folder = Path(spec.recovery.history_folder) if spec.recovery else None
+        self._spec = spec
+        keeper = spec.recovery or spec.slurm_job
+        self._folder = Path(keeper.history_folder) if keeper else None
         self.history: list[AnyEntry] = list(spec.recovery.past) if spec.recovery else []
         self._commands, self._writes = InOrder(), InOrder()
-        self._has_complained = False
+        # Only --recover needs its history. Any other job must not be bothered for it.
+        self._has_complained = not spec.recovery
 
     @property
     def bad_nodes(self) -> dict[str, str]:
         return job_history.bad_nodes(self.history)
 
+    def stamp(self, event: JobEvent) -> JobEvent:
+        return replace(event, job=self._job, time=time.time())
+
+    def note_start(self) -> None:
+        if not self._spec.recovery:  # which has opened its history before
+            command = self._spec.command
+            words = command.arguments if command.is_python else command.program + command.arguments
+            self.record(AllocationBegan(history_folder.as_text(words), HOST))
+        if self._folder:
+            spawn(in_thread(history_folder.prune, self._folder.parent))
+
     def announce(self, event: JobEvent) -> None:
         if self._runners:
-            self._unsent.append(replace(event, job=self._job, time=time.time()))
+            self._unsent.append(self.stamp(event))
             self._commands.add(partial(self._run, self._runners[0], self._unsent.popleft))
 
     def record(self, entry: AnyEntry) -> None:
@@ -68,7 +83,7 @@ class Announcer:
         self.announce(JobEvent("end", text, cause, tuple(self.bad_nodes), verdict.exit_code))
 
     def in_brief(self) -> str:
-        return history_summary.in_brief(self._job, self.history) if self.history else ""
+        return history_summary.in_brief(self._job, self.history) if self._spec.recovery else ""
 
     async def catch_up(self) -> None:
         """Before a requeue, whose SIGTERM would hit the command. A slow disk must not cost it."""
@@ -78,7 +93,9 @@ class Announcer:
         await asyncio.gather(self._finish_writes(), self._finish_commands())
 
     async def _finish_writes(self) -> None:
-        if not await first_of(self._writes.finish(LAST_WAIT), self._stops.soon_after_late()):
+        if not self._spec.recovery:
+            await self._writes.finish(LAST_MOMENT)
+        elif not await first_of(self._writes.finish(LAST_WAIT), self._stops.soon_after_late()):
             self._say(warning(f"the history in {self._folder} is incomplete, as its disk hangs"))
 
     async def _finish_commands(self) -> None:

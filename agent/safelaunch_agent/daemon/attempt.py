@@ -46,6 +46,7 @@ class Attempt:
         post: Callable[[events.NodeEvent], None],
     ) -> None:
         self.ranks = ranks
+        self._checkpoint_dir = spec.checkpoint_dir
         self._socket = rank_socket
         self._logs = logs
         self._console = console
@@ -82,6 +83,11 @@ class Attempt:
             case instructions.SignalRank(_, number):
                 self._stopped.set()
                 rank.stop(number)
+            case instructions.WarnRank(local_rank, limits_warning):
+                if rank.warn(limits_warning):
+                    self._post(events.RankWarned(local_rank, limits_warning))
+            case instructions.LookForSave():
+                spawn(self.probes.report_save(rank, instruction, self._checkpoint_dir))
             case instructions.Release(_, in_vain):
                 self._socket.release(rank, in_vain)
             case instructions.OrderRank(_, order, call):

@@ -13,6 +13,7 @@ from pathlib import Path
 from safelaunch_agent.daemon import job_views
 from safelaunch_agent.daemon.allocation_watch import AllocationWatch
 from safelaunch_agent.daemon.announcer import Announcer
+from safelaunch_agent.daemon.between_attempts import BetweenAttempts
 from safelaunch_agent.daemon.ctl_head import CtlOnHead
 from safelaunch_agent.daemon.recovery_head import RecoveryHead
 from safelaunch_agent.daemon.stop_signals import StopSignals
@@ -25,6 +26,7 @@ from safelaunch_agent.model.events import CoordinatorEvent, HungUp, Signalled, S
 from safelaunch_agent.model.greeting import Greeting, conceal
 from safelaunch_agent.model.history import AttemptRecord
 from safelaunch_agent.model.incidents import Verdict
+from safelaunch_agent.model.job_history import Requeued
 from safelaunch_agent.model.job_spec import JobSpec
 from safelaunch_agent.model.messages import (
     AgentKilled,
@@ -77,6 +79,7 @@ class Head:
         self._allocation = (
             AllocationWatch(spec, self.announcer, stops, console.say) if spec.slurm_job else None
         )
+        self._between = BetweenAttempts(spec, self.announcer.stamp, self.post, console.say)
         self._last_asked_on: tuple[int, int | None] | None = None  # about a preemption
         self._verdict: asyncio.Future[Verdict] = asyncio.Future()
         self._finished = asyncio.Event()
@@ -165,6 +168,7 @@ class Head:
     async def run(self) -> Verdict:
         """Until every node has heard the verdict."""
         spec, timing, updates = self._spec, None, None
+        self.announcer.note_start()
         if self._allocation:
             timing = spawn(self._allocation.warn_in_time(self.post, self._is_stopping))
         if spec.metrics_file:
@@ -184,9 +188,25 @@ class Head:
             await first_of(updates, asyncio.sleep(metrics.INTERVAL))
         return verdict
 
+    async def announce_end(self, verdict: Verdict) -> None:
+        """Our own requeue has been announced before it was asked for."""
+        if verdict.wants_requeue:
+            return
+        if (
+            self._allocation
+            and verdict.root_cause
+            and (why := await self._allocation.others_requeue())
+        ):
+            self._console.say(f"the job is requeued: {why}")
+            self.announcer.note_requeue(why, verdict)
+            self.announcer.record(Requeued(why))
+        else:
+            self.announcer.note_end(verdict)
+
     def close(self) -> None:
         if self._next_tick:
             self._next_tick.cancel()
+        self._between.close()
         self._release_ports()
         self._socket.close()
 
@@ -289,6 +309,7 @@ class Head:
                 case instructions.ReclaimPort() if greeter:
                     greeter.open()
                 case instructions.ReleasePorts():
+                    self._between.close()
                     self._release_ports()
                 case instructions.SettleRequeue(verdict):
                     spawn(self._settle_requeue(verdict))
@@ -298,8 +319,10 @@ class Head:
                     self.announcer.announce(event)
                 case instructions.AddToHistory(entry):
                     self.announcer.record(entry)
-                case instructions.LookForCheckpoints() if self._recovery:
-                    self._recovery.look_for_checkpoints()
+                case instructions.LookForCheckpoints():
+                    self._between.look_for_checkpoints()
+                case instructions.PrepareRestart():
+                    self._between.prepare(instruction)
                 case instructions.AskSlurm() if self._recovery:
                     self._recovery.ask_slurm()
                 case instructions.Exit(verdict) if not self._verdict.done():

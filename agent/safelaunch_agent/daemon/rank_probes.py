@@ -10,13 +10,28 @@ import psutil
 from safelaunch_agent.diagnosis.failures import printed_errors
 from safelaunch_agent.diagnosis.ranks.work import got_anything_done
 from safelaunch_agent.model.ctl_messages import CtlQuery, NodeAnswer, RankVitals, Verb
-from safelaunch_agent.model.events import LingerSeen, NodeEvent, RankSeen, StacksTaken, WorkSeen
-from safelaunch_agent.model.instructions import TakeStacks
+from safelaunch_agent.model.events import (
+    LingerSeen,
+    NodeEvent,
+    RankSeen,
+    SaveSeen,
+    StacksTaken,
+    WorkSeen,
+)
+from safelaunch_agent.model.instructions import LookForSave, TakeStacks
 from safelaunch_agent.model.outlook import Outlook
 from safelaunch_agent.model.rank_messages import SAMPLE_SECONDS, Order, Sample
 from safelaunch_agent.model.stacks import Stacks, ThreadStack, fold
-from safelaunch_agent.model.timeouts import TIME_FOR_RANK, TIME_TO_SHOW, Timeouts
-from safelaunch_agent.probes import process_tree, procfs, stack_dumps, tcp_traffic, usage
+from safelaunch_agent.model.timeouts import POLL, TIME_FOR_RANK, TIME_TO_SHOW, Timeouts
+from safelaunch_agent.model.wording import printable
+from safelaunch_agent.probes import (
+    checkpoints,
+    process_tree,
+    procfs,
+    stack_dumps,
+    tcp_traffic,
+    usage,
+)
 from safelaunch_agent.probes.linger import LingerWatch
 from safelaunch_agent.process.guard import Guard
 from safelaunch_agent.process.rank_process import RankProcess
@@ -60,6 +75,15 @@ class RankProbes:
         threads = await self._take_stacks(rank, how)
         if not rank.exited:
             self._post(StacksTaken(rank.local_rank, threads, how.quick))
+
+    async def report_save(self, rank: RankProcess, how: LookForSave, folder: str | None) -> None:
+        threads: tuple[ThreadStack, ...] = ()
+        if how.again:
+            await asyncio.sleep(2 * POLL)
+            threads = await self._take_stacks(rank, TakeStacks(rank.local_rank, quick=True))
+        files = await in_thread(_find_saved_files, rank.pid, folder) if rank.pid else ()
+        if not rank.exited:
+            self._post(SaveSeen(rank.local_rank, files, threads, rank.has_handler(how.signal)))
 
     async def report_lingering(
         self, rank: RankProcess, watch: LingerWatch, output_is_held_up: bool
@@ -148,6 +172,11 @@ class RankProbes:
 def _look_at_children(rank: RankProcess, pid: int, fatal: bool) -> tuple[ThreadStack, ...]:
     living = stack_dumps.of_children(pid, rank.stack_file, fatal)
     return living + stack_dumps.of_crashed_children(rank.crash_file)
+
+
+def _find_saved_files(pid: int, folder: str | None) -> tuple[str, ...]:
+    pids = [pid, *(each.pid for each in process_tree.below(pid))]
+    return tuple(map(printable, checkpoints.being_written(pids, folder)))
 
 
 def _measure_work(ranks: Sequence[RankProcess], loader: int | None) -> list[WorkSeen]:

@@ -1,22 +1,20 @@
 """The head's errands under `--recover`: it runs srun, and finds out what the coordinator asks."""
 
 import asyncio
-import contextlib
 import signal
 from collections.abc import Callable, Collection
 
 from safelaunch_agent.daemon.node_watch import NodeWatch
 from safelaunch_agent.daemon.stop_signals import StopSignals
-from safelaunch_agent.model.events import CheckpointsSeen, CoordinatorEvent, StepEnded
+from safelaunch_agent.model.events import CoordinatorEvent, StepEnded
 from safelaunch_agent.model.job_spec import JobSpec
 from safelaunch_agent.model.notices import Sayer
 from safelaunch_agent.model.timeouts import LAST_MOMENT
 from safelaunch_agent.model.wording import exit_code
-from safelaunch_agent.probes import checkpoints
 from safelaunch_agent.process.srun_shepherd import HeldShepherd
 from safelaunch_agent.system import helpers
 from safelaunch_agent.system.signals import start_child
-from safelaunch_agent.system.tasks import first_of, in_thread, spawn, wait_at_most, within
+from safelaunch_agent.system.tasks import first_of, in_thread, spawn, wait_at_most
 
 
 class RecoveryHead:
@@ -32,8 +30,6 @@ class RecoveryHead:
         self._post = post
         self._nodes = NodeWatch(spec, known_bad, post, say)
         self._timeouts = spec.timeouts
-        self._checkpoints = checkpoints.Checkpoints(checkpoints.places(spec.command.arguments[1:]))
-        self._looking = asyncio.Lock()
         self._step_ended = asyncio.Event()
         self._shepherd: HeldShepherd | None = None
         # If we die, it passes an INT on. On a TERM it would kill the agents before they requeued.
@@ -41,9 +37,6 @@ class RecoveryHead:
         helpers.pids.add(self._srun.pid)
         spawn(self._await_step())
         self._polling = spawn(self._nodes.run())
-
-    def look_for_checkpoints(self) -> None:
-        spawn(self._look())
 
     def ask_slurm(self) -> None:
         spawn(self._nodes.ask_until_answered())
@@ -73,11 +66,3 @@ class RecoveryHead:
         if self._shepherd:
             self._shepherd.release_soon()
         self._post(StepEnded(exit_code(returncode)))
-
-    async def _look(self) -> None:
-        async with self._looking:  # so that the answers come in order
-            newest = 0
-            with contextlib.suppress(TimeoutError):
-                search = in_thread(self._checkpoints.newest)
-                newest = await within(2 * checkpoints.TIME_TO_LOOK, search)
-            self._post(CheckpointsSeen(newest))

@@ -3,16 +3,22 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from safelaunch_agent.diagnosis.failures import gpu_health, post_mortem
+from msgspec import structs
+
+from safelaunch_agent.diagnosis.failures import gpu_health, post_mortem, torn_checkpoints
 from safelaunch_agent.head.exclusions import Exclusions
 from safelaunch_agent.head.fencing import Fencing
 from safelaunch_agent.head.job_attempt import JobAttempt
 from safelaunch_agent.head.job_state import JobState
 from safelaunch_agent.head.member import Member
 from safelaunch_agent.head.membership import Membership
+from safelaunch_agent.model.checkpoints import Torn
 from safelaunch_agent.model.incidents import EXIT_BAD_NODE, PLANNED, Cause, Incident, Verdict
+from safelaunch_agent.model.instructions import PrepareRestart
+from safelaunch_agent.model.node_snapshot import NodeSnapshot
 from safelaunch_agent.model.notices import Say
 from safelaunch_agent.model.phases import Stage
+from safelaunch_agent.model.report import JobEvent, root_cause_of
 from safelaunch_agent.model.stacks import describe_stacks
 from safelaunch_agent.recovery import cure_wording, next_step
 from safelaunch_agent.recovery.attempt_log import AttemptLog
@@ -35,7 +41,9 @@ class Aftermath:
         self._exclusions = exclusions
         self._fencing = fencing
         self.log = AttemptLog(state.terms.policy, state.order, state.now)
-        self._pause = Pause(may_requeue=not state.terms.policy.no_requeue)
+        self._pause = Pause(state.terms.policy.may_requeue)
+        self.is_preparing = False  # for the next attempt
+        self._last_set_aside: Torn | None = None
 
     # Before an attempt
 
@@ -46,7 +54,12 @@ class Aftermath:
     @property
     def put_off(self) -> Incident | None:
         """The last failure, if its retry is left to the next allocation."""
-        return self._pause.left_to_next_allocation(self._state.now)
+        state = self._state
+        is_near = state.deadline.warning is not None and not self.is_preparing
+        return self._pause.left_to_next_allocation(is_near, state.now)
+
+    def hear_prepared(self) -> None:
+        self.is_preparing = False
 
     def hear_signals(self) -> None:
         if self._pause.is_ended_by(self._state.signals.for_ranks, self._state.now):
@@ -59,12 +72,11 @@ class Aftermath:
     def after_gathering(self, cause: Incident) -> NextStep:
         """Too few nodes have come or stayed, or too little time is left."""
         state, policy, lack = self._state, self._state.terms.policy, None
-        if next_step.seeks_cure(policy, state.incidents.all, has_run=state.attempt_number > 0):
-            if cause is self.put_off:
-                lack = Lack.TIME
-                self._exclusions.record()
-            else:
-                cause, lack = self._exclusions.explain_shortage(cause)
+        if cause is self.put_off:
+            lack = Lack.TIME
+            self._exclusions.record()
+        elif next_step.seeks_cure(policy, state.incidents.all, has_run=state.attempt_number > 0):
+            cause, lack = self._exclusions.explain_shortage(cause)
         step = next_step.without_attempt(policy, cause, lack)
         return _explained(step, cure_wording.describe_end(step, policy))
 
@@ -92,7 +104,11 @@ class Aftermath:
 
     def after_attempt(self, attempt: JobAttempt) -> NextStep:
         state, policy = self._state, self._state.terms.policy
-        cause = self._settle_root_cause(attempt)
+        nodes = attempt.snapshots()
+        torn = torn_checkpoints.describe_losses(self.log.torn(by_this_attempt=True), nodes)
+        cause, failed_on = self._settle_root_cause(attempt, nodes, torn)
+        if policy.keeps_history:
+            self.log.sum_up(cause, nodes, attempt.checking, state.now)
         for member in self._roster.placed if attempt.checking and not cause else ():
             member.pass_check()
         culprit = self._find_dispensable(cause) if attempt.checking and cause else None
@@ -109,9 +125,15 @@ class Aftermath:
             can_lose_culprit=culprit is not None,
             veto=self._fencing.veto,
             cut=attempt.cut,
+            is_limit_near=state.deadline.warning is not None,
+            has_progressed=self.log.progress.in_this_allocation,
+            failed_on=failed_on,
+            may_set_aside=failed_on != self._last_set_aside,
             record=self._sum_up(attempt, cause, records) if policy.recovers else None,
         )
         step = next_step.decide(policy, ended)
+        if step.set_aside and step.cause:  # we follow the advice ourselves
+            step = replace(step, cause=structs.replace(step.cause, advice=""))
 
         if culprit and step.cure is Cure.DROP_NODE:
             self._membership.expel(culprit, Verdict(cause))
@@ -120,25 +142,29 @@ class Aftermath:
             step, policy, state.restarts, self._move(step, attempt.nodes)
         )
         self._tell(step, cause, notice)
-        self.log.end(step, cause, notice.text if cause else "", state.now)
+        self.log.end(step, cause, notice.text if cause else "", torn if cause else [], state.now)
         if step.cure.goes_on:
-            self._prepare_restart(step)
+            self._prepare_restart(step, notice, attempt.checking)
             return step
         return _explained(step, notice.text, *self.log.doubts_about(step))
 
-    def _settle_root_cause(self, attempt: JobAttempt) -> Incident | None:
-        """As it is to be reported, now that every rank has ended."""
-        state, nodes = self._state, attempt.snapshots()
+    def _settle_root_cause(
+        self, attempt: JobAttempt, nodes: Sequence[NodeSnapshot], torn: Sequence[str]
+    ) -> tuple[Incident | None, Torn | None]:
+        """As it is to be reported, now that every rank has ended; and what it has failed on."""
+        state, failed_on = self._state, None
         if cause := state.incidents.root_cause:
             known, has_restarts = state.incidents.all, state.terms.policy.max_restarts > 0
             cause = post_mortem.explain(
                 cause, known, nodes, state.now, has_restarts, attempt.stop, attempt.checking
             )
+            failed_on = torn_checkpoints.find_failed_on(cause, self.log.torn(by_this_attempt=False))
+            cause = (torn_checkpoints.blame(cause, failed_on) if failed_on else cause).adding(*torn)
         state.history.close(cause or attempt.cut, nodes)
         stacks = state.history.attempts[-1].stacks
         if cause and cause.cause is Cause.HANG and stacks:
             state.order(Say(f"the ranks' last stacks:\n{describe_stacks(stacks, STACKS_SHOWN)}"))
-        return cause
+        return cause, failed_on
 
     def _find_dispensable(self, cause: Incident) -> Member | None:
         """The node on which the incident lies, if the job can do without it."""
@@ -159,7 +185,7 @@ class Aftermath:
         exclusions.review()
         ends = (end for node in snapshots for end in node.status.ends)
         return TrackRecord(
-            self.log.sum_up(cause, snapshots, records, attempt.checking, self._state.now),
+            self.log.failures_with(cause, records, attempt.checking, self._state.now),
             size=len(attempt.nodes),
             fit_nodes=exclusions.fit_nodes(),
             losses=exclusions.losses_among(attempt.nodes),
@@ -197,11 +223,19 @@ class Aftermath:
         if step.cure.goes_on:
             state.say(notice)
 
-    def _prepare_restart(self, step: NextStep) -> None:
-        if step.cause and step.cause.cause is Cause.NODE_LOST:
-            self._roster.note_loss(step.cause)  # with its advice, should no other node come
-        if step.cause and step.pause:
-            self._pause.begin(self._state.now + step.pause, step.cause)
+    def _prepare_restart(self, step: NextStep, notice: Say, checking: bool) -> None:
+        state, cause, torn = self._state, step.cause, step.set_aside
+        if cause is None:
+            return
+        if cause.cause is Cause.NODE_LOST:
+            self._roster.note_loss(cause)  # with its advice, should no other node come
+        self._pause.begin(step.pause, cause, state.now)
+        self._last_set_aside = torn
+        if torn or (state.terms.policy.prepares_restarts and not checking):
+            self.is_preparing = True
+            text = f"{cause}; {notice.text}" if step.finding else str(cause)
+            failure = JobEvent("failure", text, root_cause_of(cause))
+            state.order(PrepareRestart(failure, torn.path if torn else None))
 
 
 def _explained(step: NextStep, *details: str) -> NextStep:

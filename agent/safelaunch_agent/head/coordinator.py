@@ -16,8 +16,16 @@ from safelaunch_agent.head.outsiders import Outsiders
 from safelaunch_agent.head.terms import JobTerms
 from safelaunch_agent.head.transitions import STAGE_NEEDED, Trigger
 from safelaunch_agent.model import events, instructions
+from safelaunch_agent.model.checkpoints import CheckpointsSeen
 from safelaunch_agent.model.events import CoordinatorEvent
-from safelaunch_agent.model.incidents import Cause, Incident, Verdict, stop_request
+from safelaunch_agent.model.incidents import (
+    PAUSE,
+    STOP_AT_LIMIT,
+    Cause,
+    Incident,
+    Verdict,
+    stop_request,
+)
 from safelaunch_agent.model.instructions import CoordinatorInstruction
 from safelaunch_agent.model.job_spec import Check
 from safelaunch_agent.model.messages import AgentKilled, NodeStatus
@@ -92,8 +100,12 @@ class Coordinator:
                 self._exclusions.hear_slurm(event)
             case events.StepEnded(exit_code):
                 self._exclusions.hear_steps_end(exit_code)
-            case events.CheckpointsSeen(newest):
-                self._aftermath.log.hear_checkpoints(newest)
+            case CheckpointsSeen():
+                self._aftermath.log.hear_checkpoints(event)
+            case events.RestartPrepared():
+                self._aftermath.hear_prepared()
+            case events.LimitNear():
+                state.deadline.hear(event, state.now)
             case events.RequeueSettled(verdict):
                 self._pronounce(verdict)
             case events.ReportWritten() if state.conclusion:
@@ -130,6 +142,7 @@ class Coordinator:
         if attempt is None or state.phase is not Phase.RUNNING:
             return False
         is_busy = attempt.someone_waits or attempt.review_is_due(state.now)
+        is_busy |= state.deadline.warning is not None
         return not (is_busy or state.incidents or self._gathering.in_last_call)
 
     # From phase to phase
@@ -155,7 +168,7 @@ class Coordinator:
         elif outcome and self._fencing.awaits_slurm:
             if state.reminder.due(state.now):
                 state.order(Say("waiting for SLURM, which may have requeued the job without us"))
-        elif outcome and not (aftermath.is_paused or aftermath.log.awaits_evidence):
+        elif outcome and not (aftermath.is_paused or aftermath.is_preparing):
             self._start()
 
     def _start(self) -> None:
@@ -175,10 +188,11 @@ class Coordinator:
             self._gathering.consider_growing()
             self._look_for_hangs(attempt)
             self._yield_to_rival()
+            self._stop_before_limit()
         has_failed = state.awaits(Trigger.FAILURE) and state.incidents.root_cause
         if has_failed and not self._aftermath.lets_others_fail():
             attempt.note_stop(state.now)
-            self._aftermath.log.note_failure(state.now)
+            self._aftermath.log.note_stop(state.restart_is_planned, state.now)
             state.take(Trigger.FAILURE)
         if self._all_have_reached(Trigger.ALL_REAPED):
             if taken_back := attempt.hang_watch.conclude():
@@ -186,6 +200,8 @@ class Coordinator:
             state.take(Trigger.ALL_REAPED)
         if self._all_have_reached(Trigger.ALL_CLEAR):
             state.take(Trigger.ALL_CLEAR)
+            if not attempt.checking and (attempt.stop or state.terms.policy.settles_requeue):
+                self._aftermath.log.look_for_checkpoints()
         if state.phase is Phase.CLOSING and self._is_over():
             self._take(self._aftermath.after_attempt(attempt))
         else:
@@ -206,13 +222,19 @@ class Coordinator:
         if step.cure.goes_on:
             self.state.order(instructions.ReclaimPort())
             self.state.restart(step.counts)
+            self._exclusions.review()  # a node that was found bad at the last moment
         else:
             self._finish(step)
 
     def _finish(self, step: NextStep) -> None:
         state = self.state
-        heeded = any(end.heeded_warning for each in state.roster.statuses for end in each.ends)
-        verdict = Verdict(step.cause, heeded and step.cause is None, step.cure is Cure.REQUEUE)
+        ends = [end for each in state.roster.statuses for end in each.ends]
+        verdict = Verdict(
+            step.cause or (PAUSE if any(end.has_work_left for end in ends) else None),
+            after_warning=step.cause is None and any(end.heeded_warning for end in ends),
+            wants_requeue=step.cure is Cure.REQUEUE,
+            has_saved=self._aftermath.log.progress.has_saved,
+        )
         # Before any node can leave: its next command may be a new job on the same port.
         state.order(instructions.ReleasePorts())
         state.take(Trigger.VERDICT)
@@ -239,6 +261,16 @@ class Coordinator:
             state.say(finding)
             if finding.level is Level.WARNING:
                 state.announce("hang", finding.text)
+
+    def _stop_before_limit(self) -> None:
+        """Not once every script has returned: the job may still end in time."""
+        state, roster = self.state, self.state.roster
+        if not state.deadline.warning or state.incidents.root_cause:
+            return
+        is_heeded = any(each.heeds_warning for each in roster.statuses)
+        if state.deadline.is_due(is_heeded, state.now) and roster.slowest_stage < Stage.RETURNED:
+            state.say("stopping the ranks before the time limit")
+            self._report(STOP_AT_LIMIT)
 
     def _yield_to_rival(self) -> None:
         """The ranks are killed for it, and must not pass for finished ones."""

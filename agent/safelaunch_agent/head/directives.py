@@ -25,10 +25,11 @@ class Directives:
 
     def compose(self) -> None:
         state, signals = self._state, self._state.signals
-        stop_signal = signals.stop or (signal.SIGTERM if state.restart_is_planned else None)
         directive = Directive(
             state.phase,
-            stop_signal=stop_signal,
+            stop_signal=signals.stop,
+            is_planned=state.restart_is_planned,
+            warning=state.deadline.warning,
             preemption_grace=signals.preemption_grace,
             kill_now=signals.kill_now or self._fencing.rivalry is not None,
             signals=signals.for_ranks,
@@ -43,7 +44,8 @@ class Directives:
         state, policy, statuses = self._state, self._state.terms.policy, self._state.roster.statuses
         all_started = len(statuses) == len(state.roster.placed)
         warned = signal.SIGUSR1 in directive.signals or any(each.warned for each in statuses)
-        wants_stop = warned or directive.stop_signal is not None
+        warned |= directive.warning is not None
+        wants_stop = warned or directive.is_planned or directive.stop_signal is not None
         if wants_stop and all_started and state.phase is not Phase.GATHERING:
             attempt.agree_on_stop(statuses)
         may_pause = policy.settles_requeue and warned

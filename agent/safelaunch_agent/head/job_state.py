@@ -22,6 +22,7 @@ from safelaunch_agent.model.messages import NodeInfo
 from safelaunch_agent.model.notices import Reminder, Say
 from safelaunch_agent.model.phases import Phase
 from safelaunch_agent.model.report import JobEvent, root_cause_of
+from safelaunch_agent.recovery.time_limit import Deadline
 
 
 class KnownIncidents:
@@ -91,6 +92,7 @@ class JobState:
         self.reminder = Reminder(now)  # for the wait that the present phase is
         self.roster = Roster(terms)
         self.signals = JobSignals(terms.stop_signals)
+        self.deadline = Deadline(terms.policy, terms.timeouts)
         self.incidents = KnownIncidents()
         self.history = History()
         self.restarts = 0  # those that count against --max-restarts

@@ -5,9 +5,16 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
+from safelaunch_agent.model.checkpoints import CheckpointsSeen
 from safelaunch_agent.model.gpus import Gpu
 from safelaunch_agent.model.incidents import Incident, Verdict
-from safelaunch_agent.model.messages import AgentKilled, Directive, LeftFile, NodeStatus
+from safelaunch_agent.model.messages import (
+    AgentKilled,
+    Directive,
+    LeftFile,
+    LimitWarning,
+    NodeStatus,
+)
 from safelaunch_agent.model.outlook import Outlook
 from safelaunch_agent.model.rank_messages import RankNews, ScriptError
 from safelaunch_agent.model.stacks import Crash, ThreadStack
@@ -61,8 +68,14 @@ class NodesUnfit(Struct, frozen=True):
     may_requeue: bool = True  # False if they still run the job, and no others could
 
 
-class CheckpointsSeen(Struct, frozen=True):
-    newest: int  # the latest time at which any was changed; 0 if none was found
+class LimitNear(Struct, frozen=True):
+    """From the time of `--warn-before` on."""
+
+    seconds_left: float  # `math.inf` if the limit has grown since
+
+
+class RestartPrepared(Struct, frozen=True):
+    """Or that has failed, or has been given up."""
 
 
 class StepEnded(Struct, frozen=True):
@@ -78,7 +91,6 @@ class Source(enum.Enum):
     GUARD = "the guard, which the ranks take for the launcher"
     LAUNCHER = "the safelaunch that started srun"
     HEAD = "another node, or the head"
-    TIME_LIMIT = "--warn-before"
     CTL_STOP = "safelaunch-ctl stop"
     CTL_SIGNAL = "safelaunch-ctl signal"
 
@@ -154,6 +166,20 @@ class StacksTaken(Struct, frozen=True):
     quick: bool = False  # as its `TakeStacks` was
 
 
+class SaveSeen(Struct, frozen=True):
+    local_rank: int
+    files: tuple[str, ...] = ()  # the checkpoints that it is writing
+    threads: tuple[ThreadStack, ...] = ()
+    has_handler: bool = False  # for the signal that it is about to get
+
+
+class RankWarned(Struct, frozen=True):
+    """It has been sent the time limit's warning."""
+
+    local_rank: int
+    warning: LimitWarning
+
+
 class LingerSeen(Struct, frozen=True):
     local_rank: int
     outlook: Outlook
@@ -164,7 +190,17 @@ class Swept(Struct, frozen=True):
     left_in_shm: tuple[LeftFile, ...] = ()
 
 
-RankEvent = RankSaid | SpeakerLeft | RankExited | RankSeen | WorkSeen | StacksTaken | LingerSeen
+RankEvent = (
+    RankSaid
+    | SpeakerLeft
+    | RankExited
+    | RankSeen
+    | WorkSeen
+    | StacksTaken
+    | SaveSeen
+    | RankWarned
+    | LingerSeen
+)
 StoreEvent = StoreSeen | StoreExited
 NodeEvent = (
     Tick | Directive | Signalled | HeadGone | Refused | Fault | Swept | RankEvent | StoreEvent
@@ -183,5 +219,7 @@ CoordinatorEvent = (
     | Signalled
     | NodesUnfit
     | CheckpointsSeen
+    | LimitNear
+    | RestartPrepared
     | StepEnded
 )

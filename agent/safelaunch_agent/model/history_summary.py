@@ -15,8 +15,9 @@ from safelaunch_agent.model.job_history import (
 )
 from safelaunch_agent.model.wording import counted, duration, some_of
 
-TRAINING, START_UP, DETECTION, RESTART, QUEUE = USES = (
+TRAINING, LOST, START_UP, DETECTION, RESTART, QUEUE = USES = (
     "training",
+    "lost work",
     "start-up",
     "detection",
     "restart",
@@ -39,6 +40,8 @@ def time_spent(entries: Sequence[AnyEntry], now: float | None = None) -> dict[st
             parts = {RESTART: following.stopping, START_UP: following.start_up}
         if isinstance(following, AttemptEnded | Requeued):
             parts[DETECTION] = following.detection
+        if isinstance(following, AttemptEnded):
+            parts[LOST] = following.lost
         for use, seconds in parts.items():
             spent[use] += min(seconds, left)
             left -= min(seconds, left)
@@ -77,8 +80,10 @@ def in_full(job: str, entries: Sequence[AnyEntry], now: float | None = None) -> 
         attempt += isinstance(entry, AttemptBegan)
         if text := _describe(entry, attempt):
             lines.append(f"  {duration(entry.time - entries[0].time):>12}  {text}")
-        if isinstance(entry, AttemptEnded) and entry.cure:
-            lines.append(f"  {'':>12}    {entry.cure}")
+        if isinstance(entry, AttemptEnded):
+            lost = f"{duration(entry.lost)} of work since the last checkpoint is lost"
+            notes = *entry.torn, lost if entry.lost else "", entry.cure
+            lines += [f"  {'':>12}    {note}" for note in notes if note]
     if bad := bad_nodes(entries):
         lines.append("tell the administrators about:")
         lines += [f"  {node}: {why}" for node, why in bad.items()]
@@ -116,4 +121,5 @@ def _headline(job: str, entries: Sequence[AnyEntry], is_running: bool) -> str:
 
 def _describe_time(spent: dict[str, float]) -> str:
     total = sum(spent.values()) or 1.0
-    return ", ".join(f"{use} {duration(spent[use])} ({spent[use] / total:.0%})" for use in USES)
+    uses = (use for use in USES if use != LOST or spent[use])  # unknown without checkpoints
+    return ", ".join(f"{use} {duration(spent[use])} ({spent[use] / total:.0%})" for use in uses)

@@ -24,7 +24,7 @@ MOST_SUSPECTS_SENT = 256
 class Cause(enum.Enum):
     BAD_INPUT = "bad input"
     SIGNAL = "signal"  # an agent was told to stop
-    PAUSED = "paused"  # the ranks ended well at a warning, to go on after a requeue
+    PAUSED = "paused"  # before the time limit, to go on after a requeue
     JOIN_TIMEOUT = "join timeout"
     NODE_JOINED = "node joined"
     NODE_LEFT = "node left"
@@ -44,7 +44,7 @@ class Cause(enum.Enum):
 
 
 DEPARTURES = (Cause.LEFT_EARLY, Cause.MAY_HAVE_LEFT_EARLY)  # by themselves, they are no failure
-PLANNED = (Cause.NODE_JOINED, Cause.NODE_LEFT, Cause.RESTART_REQUESTED)
+PLANNED = (Cause.NODE_JOINED, Cause.NODE_LEFT, Cause.RESTART_REQUESTED, Cause.PAUSED)
 LEVELS = {Cause.BAD_INPUT: Level.ERROR, Cause.SIGNAL: Level.STOPPED, Cause.PAUSED: Level.STOPPED}
 
 
@@ -64,6 +64,7 @@ class Incident(Struct, frozen=True):
     from_outside: bool = False  # the network, a server or the storage has failed the rank
     exception: str = ""  # its type's name, if one has ended the rank
     childs_signal: int | None = None  # the rank has only passed on that this killed its child
+    loading: tuple[str, ...] = ()  # the paths that it was reading
 
     def __str__(self) -> str:
         ranks = self.suspects if self.rank is None else [self.rank]
@@ -100,6 +101,7 @@ def stop_request(host: str, number: int, by_ctl: bool) -> Incident:
 PAUSE = Incident(
     Cause.PAUSED, "", "the script has ended after the warning, perhaps with work left", EXIT_PAUSED
 )
+STOP_AT_LIMIT = Incident(Cause.PAUSED, "", "the job was stopped before its time limit", EXIT_PAUSED)
 
 
 class Verdict(Struct, frozen=True):
@@ -108,6 +110,11 @@ class Verdict(Struct, frozen=True):
     root_cause: Incident | None = None
     after_warning: bool = False  # the ranks ended well, because they had been warned
     wants_requeue: bool = False  # in the verdict that the nodes get, SLURM has granted it
+    has_saved: bool = False  # a checkpoint, in this allocation
+
+    @property
+    def is_pause(self) -> bool:
+        return self.root_cause is not None and self.root_cause.cause is Cause.PAUSED
 
     @property
     def outcome(self) -> str:

@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from safelaunch_agent.model.incidents import Verdict
 from safelaunch_agent.model.job_history import AnyEntry
-from safelaunch_agent.model.messages import Directive, NodeStatus, Placement
+from safelaunch_agent.model.messages import Directive, LimitWarning, NodeStatus, Placement
 from safelaunch_agent.model.notices import Say
 from safelaunch_agent.model.rank_messages import Order
 from safelaunch_agent.model.report import JobEvent
@@ -65,6 +65,13 @@ class LookForCheckpoints(Struct, frozen=True):
     """Answer with `CheckpointsSeen`."""
 
 
+class PrepareRestart(Struct, frozen=True):
+    """Answer with `RestartPrepared`."""
+
+    failure: JobEvent  # for `--before-restart`
+    set_aside: str | None = None
+
+
 class AskSlurm(Struct, frozen=True):
     """Keep asking it about the job, until there is a `SlurmAnswered`."""
 
@@ -101,6 +108,21 @@ class NotifyRank(Struct, frozen=True):
     local_rank: int
     number: int
     only_if_caught: bool = False
+
+
+class WarnRank(Struct, frozen=True):
+    """Unless that would kill it. If it is sent the signal, answer with `RankWarned`."""
+
+    local_rank: int
+    warning: LimitWarning
+
+
+class LookForSave(Struct, frozen=True):
+    """Answer with `SaveSeen`."""
+
+    local_rank: int
+    signal: int
+    again: bool = False  # after a moment, and with its stacks
 
 
 class Release(Struct, frozen=True):
@@ -150,7 +172,16 @@ class Sweep(Struct, frozen=True):
 
 
 RankInstruction = (
-    SignalRank | NotifyRank | Release | OrderRank | Inspect | MeasureWork | TakeStacks | ShowHolders
+    SignalRank
+    | NotifyRank
+    | WarnRank
+    | LookForSave
+    | Release
+    | OrderRank
+    | Inspect
+    | MeasureWork
+    | TakeStacks
+    | ShowHolders
 )
 StoreInstruction = OpenStore | CloseStore | KillStore
 NodeInstruction = (
@@ -176,5 +207,6 @@ CoordinatorInstruction = (
     | Announce
     | AddToHistory
     | LookForCheckpoints
+    | PrepareRestart
     | AskSlurm
 )

@@ -1,4 +1,4 @@
-"""What `--recover` writes down, so that a job's history outlasts its restarts and requeues."""
+"""What a SLURM job writes down, so that its history outlasts its restarts and requeues."""
 
 import enum
 from collections.abc import Iterable, Sequence
@@ -59,6 +59,8 @@ class AttemptEnded(Entry, frozen=True):
     step: int | None = None
     saved: bool = False  # a checkpoint was seen to change
     progressed: bool = False  # since the last failure, which may be this attempt's
+    lost: float = 0.0  # seconds of training after the last checkpoint
+    torn: list[str] = []  # what was left incomplete, in words
 
 
 class NodesJudged(Entry, frozen=True):
@@ -99,3 +101,7 @@ def since_last_end(entries: Sequence[AnyEntry]) -> Sequence[AnyEntry]:
 def bad_nodes(entries: Iterable[AnyEntry]) -> dict[str, str]:
     judged = [each.bad_nodes for each in entries if isinstance(each, NodesJudged)]
     return dict(judged[-1]) if judged else {}
+
+
+def allocations_that_saved(entries: Iterable[AnyEntry]) -> int:
+    return len({each.requeues for each in entries if isinstance(each, AttemptEnded) and each.saved})

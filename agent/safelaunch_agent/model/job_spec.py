@@ -87,7 +87,20 @@ class SlurmJob:
     warn_before: float = 0.0
     requeues: int = 0
     max_requeues: int | None = None  # None without --requeue
+    warn_signal: int = signal.SIGUSR1
+    counts_every_requeue: bool = True  # False spares those of allocations that have saved
+    history_folder: str = ""
     stepless_node: str = ""  # ours, if the job may be preempted and no step would hear of it
+
+    def over_limit(self, has_saved: bool) -> str:
+        """Why it may not be requeued again; empty if it may, or if it never asks to."""
+        if self.max_requeues is None or (has_saved and not self.counts_every_requeue):
+            return ""
+        if self.requeues < self.max_requeues:
+            return ""
+        if self.counts_every_requeue:
+            return f"--max-requeues is {self.max_requeues}"
+        return f"it has been requeued {self.requeues} times, and no new checkpoint was seen"
 
 
 @dataclass(frozen=True)
@@ -123,7 +136,7 @@ class Recovery:
     nodes: tuple[str, ...]  # by SLURM's names, as are the next two
     own_node: str
     batch_host: str  # empty under salloc
-    history_folder: str
+    history_folder: str  # as the head has it, whatever the agents' home
     no_requeue: str  # why the job cannot be requeued; empty if it can
     allocated: int  # how many nodes the job began with; `nodes` lacks any that failed before us
     log_file: bytes | None = None  # the head's stderr, if that is a file
@@ -165,6 +178,8 @@ class JobSpec:
     health_check_port: int | None = None
     recovery: Recovery | None = None
     on_event: str | None = None
+    before_restart: str | None = None
+    checkpoint_dir: str | None = None
     per_task: PerTask | None = None
     outcome_file: str | None = None  # for the caller of `elastic_launch`
 

@@ -111,6 +111,8 @@ class RankEnd(Struct, frozen=True, array_like=True, gc=False):
     last_progress: float | None = None  # on the same clock; None if none was ever seen
     step: int | None = None
     interruption: Interruption = Interruption.NONE
+    cut_save: tuple[str, ...] | None = None  # we stopped it in a save, of these files if known
+    has_work_left: bool = False  # a callback of ours has ended its script
 
 
 class LeftFile(Struct, frozen=True):
@@ -123,6 +125,13 @@ class StackRequest(Struct, frozen=True):
 
     number: int
     fatal: bool = False  # the ranks are about to be ended, so the look may disturb them
+
+
+class LimitWarning(Struct, frozen=True):
+    """Of the time limit. It stands until each rank has had it, in whichever attempt."""
+
+    number: int  # a limit that has grown brings another
+    signal: int
 
 
 class NodeStatus(Struct, frozen=True, tag=True, omit_defaults=True):
@@ -144,7 +153,8 @@ class NodeStatus(Struct, frozen=True, tag=True, omit_defaults=True):
     stopped_by_ctl: bool = False
     kill_now: bool = False
     signals: dict[int, int] = {}  # how many of each it has passed to its ranks
-    warned: bool = False  # one of them has had SIGUSR1
+    warned: bool = False  # one of them has had SIGUSR1, or the time limit's warning
+    heeds_warning: bool = False  # one of them will end by itself on the latter
     furthest_call: int | None = None  # of `stop_requested()`, once its ranks hold still
     still_ranks: tuple[RankSnapshot, ...] = ()
     stacks_taken: int = 0  # the `StackRequest` that `stacks` answers
@@ -179,6 +189,8 @@ class Directive(Struct, frozen=True, tag=True, omit_defaults=True):
     dismissals: int = 0  # how often they have idled past their limit
     cut: Incident | None = None  # the verdict in place of a success
     stop_signal: int | None = None  # None while nobody has asked for the job to stop
+    is_planned: bool = False  # the attempt is stopped with no failure or signal, so ranks may save
+    warning: LimitWarning | None = None
     preemption_grace: float = 0.0
     kill_now: bool = False
     signals: dict[int, int] = {}

@@ -121,6 +121,7 @@ class ScriptError(Struct, frozen=True):
     from_outside: bool = False  # anywhere in its chain
     exception: str = ""  # the name of the type that `text` tells of; none for an exit or a crash
     childs_signal: int | None = None  # it only passes on that this has killed a child
+    loading: tuple[str, ...] = ()  # the paths that the failed calls were reading
 
 
 class Hello(Struct, frozen=True, tag=True):
@@ -185,6 +186,7 @@ class Returned(Struct, frozen=True, tag=True):
     status: int
     error: ScriptError | None = None
     heeds_warning: bool = True  # it has a handler for SIGUSR1, or has been told to stop
+    has_work_left: bool = False  # a callback of ours has ended it
 
 
 class Arrived(Struct, frozen=True, tag=True):

@@ -1,9 +1,11 @@
 """The parts of a `RankState`. Each follows one matter, and alone writes its fields."""
 
+import signal
 from dataclasses import dataclass, field
 
 from safelaunch_agent.model.events import RankSeen
 from safelaunch_agent.model.incidents import Incident
+from safelaunch_agent.model.messages import LimitWarning
 from safelaunch_agent.model.rank_messages import Arrived, Evidence, ScriptError
 
 
@@ -83,6 +85,8 @@ class StopCalls:
     made: int | None = None  # once it has said
     warned: bool = False
     heeds_warning: bool = True  # as far as we know
+    limit_warning: LimitWarning | None = None  # the last that it has been sent
+    has_handler: bool = False  # of the script's own, for that
 
     def note_asking(self) -> None:
         self.asks, self.made = True, None
@@ -92,6 +96,18 @@ class StopCalls:
 
     def note_warning(self) -> None:
         self.warned = True
+
+    def note_limit_warning(self, warning: LimitWarning) -> None:
+        self.warned, self.has_handler, self.limit_warning = True, True, warning
+
+    def note_no_handler(self) -> None:
+        self.warned, self.has_handler = True, False
+
+    @property
+    def has_heeded(self) -> bool:
+        """Once it has ended. The rank itself looks only at its handler for SIGUSR1."""
+        is_other = self.limit_warning is not None and self.limit_warning.signal != signal.SIGUSR1
+        return self.warned and (self.heeds_warning or is_other)
 
     def note_return(self, heeds_warning: bool) -> None:
         self.heeds_warning = heeds_warning
@@ -132,9 +148,13 @@ class Treatment:
     dismissals: int = 0  # how often it was told to exit, after its script
     cut: Incident | None = None  # it was dismissed while it might still have done work
     failure: Incident | None = None
+    cut_save: tuple[str, ...] | None = None  # as in `RankEnd`
 
     def note_signal(self, number: int) -> None:
         self.signals.add(number)
+
+    def note_cut_save(self, files: tuple[str, ...]) -> None:
+        self.cut_save = files
 
     def note_dismissal(self, cut: Incident | None) -> None:
         self.dismissals, self.cut = self.dismissals + 1, self.cut or cut

@@ -99,6 +99,8 @@ class RankState:
                 self.progress.see(event, self.waits.latest.on_gpu, now)
             case events.RankSeen():
                 self.kernel.see(event, now)
+            case events.RankWarned(_, warning):
+                self.stop_calls.note_limit_warning(warning)
             case events.LingerSeen(_, outlook):
                 self.outlook = outlook
                 self.asleep_until = now + outlook.asleep_for if outlook.asleep_for else 0.0
@@ -129,7 +131,7 @@ class RankState:
             case rank_messages.AsksForStop():
                 self.stop_calls.note_asking()
             case rank_messages.Warned():
-                self.stop_calls.note_warning()
+                self.stop_calls.note_no_handler()
             case rank_messages.CallsMade(count):
                 self.stop_calls.note_made(count)
             case rank_messages.Returned():

@@ -15,8 +15,6 @@ SAME_SIGNAL_WITHIN = 2.0
 
 
 def stops_job(event: Signalled, stop_signals: Collection[int]) -> bool:
-    if event.source is Source.TIME_LIMIT:
-        return False
     return event.source is Source.CTL_STOP or event.number in stop_signals
 
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from safelaunch_agent.diagnosis.failures.rank_failure import end_of, failure_of
 from safelaunch_agent.diagnosis.ranks import demands
 from safelaunch_agent.diagnosis.ranks.probing import Prober
-from safelaunch_agent.model.events import RankEvent, RankSaid, StacksTaken, Swept
+from safelaunch_agent.model.events import RankEvent, RankSaid, SaveSeen, StacksTaken, Swept
 from safelaunch_agent.model.incidents import Incident
 from safelaunch_agent.model.instructions import NodeInstruction, NotifyRank, Sweep
 from safelaunch_agent.model.messages import Directive, NodeInfo, NodeStatus, RankEnd
@@ -102,6 +102,7 @@ class LocalRanks:
             stacks=self.prober.stacks(),
             cut=next((rank.treatment.cut for rank in self._ranks if rank.treatment.cut), None),
             warned=any(rank.stop_calls.warned for rank in self._ranks),
+            heeds_warning=self._stop_agreement.heeds_warning,
             furthest_call=self._stop_agreement.furthest_call,
         )
 
@@ -127,6 +128,8 @@ class LocalRanks:
                 self._barrier.release(rank, now)  # an exception is on its way, so it must not wait
             case StacksTaken():
                 self.prober.receive(event, now)
+            case SaveSeen():
+                self.stopping.hear(event, now)
         self._note_incident(rank)
 
     def notify(self, number: int) -> None:
@@ -140,7 +143,7 @@ class LocalRanks:
 
     def advance(self, directive: Directive, now: float) -> None:
         self.prober.advance(directive, directive.finishing or self._finishing, now)
-        self._stop_agreement.advance(directive)
+        self._stop_agreement.advance(directive, self.stopping.begun, now)
         self.stopping.advance(directive, now)
         self._barrier.open(directive, now)
         self._stuck.advance(directive, now)

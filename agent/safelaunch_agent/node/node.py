@@ -256,7 +256,8 @@ class Node:
             or root_cause(self._incidents)
         )
         if stopping and not ranks.stopping.begun:
-            ranks.stopping.begin(self._stop_signal or directive.stop_signal, now)
+            requested = self._stop_signal or directive.stop_signal
+            ranks.stopping.begin(requested, directive.is_planned, now)
             ranks.advance(directive, now)
         if stopping and (signals.got_term or directive.stop_signal == signal.SIGTERM):
             ranks.stopping.note_term(now)

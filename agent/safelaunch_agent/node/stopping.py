@@ -1,16 +1,19 @@
-"""Ends a node's ranks: their stacks, one signal, a grace, SIGKILL."""
+"""Ends a node's ranks: their stacks, the end of any save, one signal, a grace, SIGKILL."""
 
+import math
 import signal
 from collections.abc import Callable, Sequence
 
 from safelaunch_agent.diagnosis.ranks.probing import Prober
+from safelaunch_agent.model.events import SaveSeen
 from safelaunch_agent.model.instructions import NodeInstruction, SignalRank
 from safelaunch_agent.model.messages import Directive
 from safelaunch_agent.model.notices import Say, warning
 from safelaunch_agent.model.rank_state import RankState, living
 from safelaunch_agent.model.stacks import describe_stacks
-from safelaunch_agent.model.timeouts import Timeouts
-from safelaunch_agent.model.wording import numbered
+from safelaunch_agent.model.timeouts import TIME_TO_ANSWER, Timeouts
+from safelaunch_agent.model.wording import numbered, some_of
+from safelaunch_agent.node.saves import SaveWatch
 
 UNKILLABLE_AFTER = 10.0
 STACKS_SHOWN = 3
@@ -29,9 +32,13 @@ class Stopping:
         self._timeouts = timeouts
         self._emit = emit
         self._requested: int | None = None  # the signal that the job got; None after a failure
+        self._is_planned = False  # then nobody has sent that signal, and nothing counts down
         self._began: float | None = None
         self._term_at: float | None = None
-        self.signalled = False  # all of them
+        self.signalled = False  # all of them, but for those that are saving
+        self._saves: dict[int, SaveWatch] = {}
+        self._said_to_save: set[int] = set()
+        self._saves_ended_at = -math.inf
         self._dealt_with: set[int] = set()
         self._doomed = False  # the last look before SIGKILL has been asked for
         self._killed_at: float | None = None
@@ -48,10 +55,14 @@ class Stopping:
     def had_to_kill(self) -> bool:
         return self._doomed
 
-    def begin(self, requested: int | None, now: float) -> None:
+    def begin(self, requested: int | None, is_planned: bool, now: float) -> None:
         if self._began is None:
-            self._began, self._requested = now, requested
-            self._prober.take_last_stacks(now, quick=requested is not None)
+            self._is_planned = is_planned and requested is None
+            self._began, self._requested = now, signal.SIGTERM if self._is_planned else requested
+            self._prober.take_last_stacks(now, quick=not self.after_failure)
+
+    def hear(self, seen: SaveSeen, now: float) -> None:
+        self._saves[seen.local_rank].hear(seen, now)
 
     def note_term(self, now: float) -> None:
         """SLURM counts down to its KILL from here, whatever began the stop."""
@@ -74,15 +85,15 @@ class Stopping:
     def advance(self, directive: Directive, now: float) -> None:
         if self._began is None:
             return
-        if not self.signalled:
-            self._signal_those_ready(now)
+        limit = self._time_left_after_term(directive) + (self._term_at or 0) - self._began
+        grace = self._timeouts.grace(self._requested, directive.preemption_grace)
+        grace = min(max(grace, self._timeouts.shutdown) if self._is_planned else grace, limit)
+        self._signal_those_ready(now, until=self._began + grace)
         if self._prober.busy:
             return
         left = living(self._ranks)
-        grace = self._timeouts.grace(self._requested, directive.preemption_grace)
-        if self._term_at is not None:
-            after_term = self._timeouts.grace(signal.SIGTERM, directive.preemption_grace)
-            grace = min(grace, self._term_at - self._began + after_term)
+        # A signal that was held back still gets a moment to work.
+        grace = min(max(grace, self._saves_ended_at + TIME_TO_ANSWER - self._began), limit)
         if not left:
             return
         who = f"{numbered('rank', (rank.rank for rank in left))} on {left[0].host}"
@@ -104,18 +115,58 @@ class Stopping:
                 )
                 self.kill(now)
 
-    def _signal_those_ready(self, now: float) -> None:
+    def _time_left_after_term(self, directive: Directive) -> float:
+        if self._term_at is None:
+            return math.inf
+        return self._timeouts.grace(signal.SIGTERM, directive.preemption_grace)
+
+    def _signal_those_ready(self, now: float, until: float) -> None:
         """After a failure all stacks come first. But a rank that may save waits for no other's."""
-        if self.after_failure and self._prober.busy:
+        if self._killed_at is not None and self.signalled:
             return
-        self.signalled = not self._prober.busy
+        if self.after_failure and self._prober.busy and not self.signalled:
+            return
+        self.signalled |= not self._prober.busy
         self._prober.seal(now)
         for rank in living(self._ranks):
             if self._prober.awaits(rank) or rank.local_rank in self._dealt_with:
                 continue
-            self._dealt_with.add(rank.local_rank)
             # These are on their way out. A signal would cut their handlers short and hide the code.
             leaving = rank.barrier.exiting or rank.status or rank.departure
             if rank.treatment.failure or not leaving:
+                number = self._requested or signal.SIGTERM
+                if self._is_held_for_save(rank, number, now, until):
+                    continue
                 will_hear = rank.stop_calls.asks and self._requested == signal.SIGTERM
-                self.send(rank, self._requested or signal.SIGTERM, only_if_caught=will_hear)
+                self.send(rank, number, only_if_caught=will_hear)
+            self._dealt_with.add(rank.local_rank)
+        self._say_who_saves(until - now)
+
+    def _is_held_for_save(self, rank: RankState, number: int, now: float, until: float) -> bool:
+        """A signal from outside reaches a handler at once, as under torchrun. Ctrl-C has one."""
+        if number == signal.SIGINT:
+            return False
+        if rank.local_rank not in self._saves:
+            threads = self._prober.threads_of(rank)
+            self._saves[rank.local_rank] = SaveWatch(rank, threads, number, self._emit, now)
+        watch = self._saves[rank.local_rank]
+        if watch.has_handler and not (self.after_failure or self._is_planned):
+            return False
+        if watch.holds(now, until):
+            return True
+        if watch.save:
+            self._saves_ended_at = now
+        if watch.save and watch.save.is_under_way:
+            rank.treatment.note_cut_save(watch.save.files)
+        return False
+
+    def _say_who_saves(self, seconds: float) -> None:
+        held = self._saves.keys() - self._dealt_with - self._said_to_save
+        saves = {each: save for each in sorted(held) if (save := self._saves[each].save)}
+        if saves:
+            self._said_to_save |= saves.keys()
+            who = numbered("rank", (self._ranks[each].rank for each in saves))
+            files = some_of(dict.fromkeys(file for save in saves.values() for file in save.files))
+            limit = f", for up to {seconds:.0f} s" if seconds < math.inf else ""
+            what = f"to finish saving {files or 'a checkpoint'}{limit}"
+            self._emit(Say(f"waiting for {who} on {self._ranks[0].host} {what}"))

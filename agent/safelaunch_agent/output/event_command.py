@@ -1,4 +1,4 @@
-"""Runs the command of `--on-event`. An event's text goes to its stdin, and nowhere else."""
+"""Runs `--on-event` or `--before-restart`. An event's text goes to its stdin, and nowhere else."""
 
 import contextlib
 import os
@@ -14,8 +14,9 @@ TIME_LIMIT = 30.0
 
 
 class EventCommand:
-    def __init__(self, command: str) -> None:
+    def __init__(self, command: str, time_limit: float | None = None) -> None:
         self._command = command
+        self._time_limit = time_limit or TIME_LIMIT
         self._process: subprocess.Popen[bytes] | None = None
 
     def run(self, event: JobEvent) -> str:
@@ -27,10 +28,10 @@ class EventCommand:
         except OSError as error:
             return f"could not be started: {error.strerror}"
         try:
-            process.communicate(msgspec.json.encode(event) + b"\n", TIME_LIMIT)
+            process.communicate(msgspec.json.encode(event) + b"\n", self._time_limit)
         except subprocess.TimeoutExpired:
             self.kill()
-            return f"was killed after {TIME_LIMIT:g} s"
+            return f"was killed after {self._time_limit:g} s"
         return describe_end(process.returncode) if process.returncode else ""
 
     def kill(self) -> None:

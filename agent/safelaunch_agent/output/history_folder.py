@@ -2,14 +2,22 @@
 
 import contextlib
 import os
+import re
+import shlex
 import time
 import uuid
+from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
 
 from safelaunch_agent.model.job_history import AnyEntry, in_order
 from safelaunch_agent.output.report_file import replace_file
+
+DAY = 24 * 3600
+KEPT_FOR = 90 * DAY
+FOLDERS_NAME = re.compile(r"(until-\d+-)?\d+(_\d+)?@.*")
+ENTRYS_NAME = re.compile(r"\d{3,}-\d+\.\d{6}-[0-9a-f]{4}\.json")
 
 
 def default_root() -> Path:
@@ -43,3 +51,23 @@ def write(folder: Path, entry: AnyEntry) -> None:
 def set_aside(folder: Path) -> None:
     """SLURM's ids come round again."""
     folder.rename(folder.with_name(f"until-{time.time():.0f}-{folder.name}"))
+
+
+def as_text(command: Sequence[str]) -> str:
+    return os.fsencode(shlex.join(command)).decode(errors="replace")
+
+
+def prune(root: Path) -> None:
+    """Once a day, however many jobs start. It removes only files that we have written."""
+    stamp, now = root / ".pruned", time.time()
+    with contextlib.suppress(OSError):
+        if stamp.exists() and now - stamp.stat().st_mtime < DAY:
+            return
+        stamp.touch()
+        for folder in root.iterdir():
+            with contextlib.suppress(OSError):
+                if FOLDERS_NAME.fullmatch(folder.name) and now - folder.lstat().st_mtime > KEPT_FOR:
+                    for entry in folder.iterdir():
+                        if ENTRYS_NAME.fullmatch(entry.name):
+                            entry.unlink()
+                    folder.rmdir()

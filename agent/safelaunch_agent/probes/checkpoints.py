@@ -1,19 +1,25 @@
-"""Looks for the files that a script saves, to tell a job that gets on from a crash loop."""
+"""Looks for a script's checkpoints: whether any has changed, is being written, or is incomplete."""
 
 import contextlib
 import hashlib
 import heapq
 import os
 import re
+import stat
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-TIME_TO_LOOK = 0.5  # a restart waits for it
+from safelaunch_agent.model.checkpoints import SET_ASIDE, CheckpointsSeen, Torn
+from safelaunch_agent.probes import checkpoint_formats, procfs
+
 LARGEST_READ, MOST_READ = 1 << 20, 64  # in bytes, and in files for one look
+STILL_WRITTEN = 60.0  # an open file that has not changed for longer is only kept open
 # Both are searched for in a file's name with that of its folder.
 SAVED = re.compile(r"\.(pth?|safetensors|distcp|bin|pkl|np[yz])$|ckpt|checkpoint", re.IGNORECASE)
-NOT_SAVED = re.compile(r"\.(log|out|err|csv|jsonl|ya?ml|toml|py)$|(tfevents|config|args)[^/]*$")
+NOT_SAVED = re.compile(
+    r"\.(out|err|csv|jsonl|ya?ml|toml|py|lock)$|(tfevents|config|args|(\b|_)log\b)[^/]*$"
+)
 SKIPPED_FOLDERS = re.compile(r"\..*|__pycache__|site-packages|wandb|node_modules")
 
 
@@ -24,24 +30,72 @@ def places(arguments: Iterable[str]) -> list[str]:
     return list(dict.fromkeys([os.curdir, *paths]))
 
 
+def is_checkpoint(path: str, is_in_named_folder: bool = False) -> bool:
+    """In the folder that the user has named, all but logs and settings are."""
+    name = "/".join(path.split("/")[-2:])
+    return bool(is_in_named_folder or SAVED.search(name)) and not NOT_SAVED.search(name)
+
+
+def being_written(pids: Iterable[int], named_folder: str | None) -> tuple[str, ...]:
+    folder, found = named_folder and os.path.join(os.path.realpath(named_folder), ""), []
+    for pid in pids:
+        for number in procfs.numbered_entries(pid, "fd"):
+            path = procfs.target_of(pid, number)
+            is_named = bool(folder and path.startswith(folder))
+            if number > 2 and path.startswith("/") and is_checkpoint(path, is_named):
+                found += [path] * _is_written(pid, number)
+    return tuple(dict.fromkeys(found))
+
+
+def _is_written(pid: int, descriptor: int) -> bool:
+    flags = int(procfs.fields(pid, "fdinfo", descriptor).get("flags", "0"), 8)
+    with contextlib.suppress(OSError):
+        if flags & os.O_ACCMODE != os.O_RDONLY and not flags & os.O_APPEND:
+            status = os.stat(f"/proc/{pid}/fd/{descriptor}")
+            return stat.S_ISREG(status.st_mode) and time.time() - status.st_mtime < STILL_WRITTEN
+    return False
+
+
+def set_aside(path: str) -> Path:
+    """Into a hidden folder beside it, and under a name with another ending."""
+    torn = Path(path)
+    (folder := torn.with_name(SET_ASIDE)).mkdir(exist_ok=True)
+    return torn.rename(folder / f"{torn.name}.{time.time_ns()}")
+
+
 class Checkpoints:
-    def __init__(self, paths: Iterable[str]) -> None:
-        self._paths = list(paths)
-        self._looked_until: int | None = None
-        self._newest = 0
+    def __init__(self, paths: Sequence[str], are_named: bool, since: int) -> None:
+        """What is older than `since`, in ns by the wall clock, was not saved by this job."""
+        self._paths = paths
+        self._are_named = are_named
+        self._since = self._looked_until = self._newest = since
         self._contents: set[tuple[str, bytes]] = set()
 
-    def newest(self) -> int:
-        """The latest time of change, in ns. A file that is only written again has not changed."""
-        files = dict(_find(self._paths))
-        since = self._looked_until
-        self._looked_until = max([since or 0, *(each.st_mtime_ns for each in files.values())])
-        written = {path: each for path, each in files.items() if each.st_mtime_ns > (since or 0)}
-        may_read = since is not None and len(written) <= MOST_READ
+    def look(self, seconds: float) -> CheckpointsSeen:
+        """It searches for that long, and takes at most half as long again for what it has found."""
+        files = dict(self._find(time.monotonic() + seconds))
+        self._note_changes(files)
+        checkpoints: dict[str, int] = {}
+        for path, status in files.items():
+            own = checkpoint_formats.checkpoint_of(path)
+            checkpoints[own] = max(checkpoints.get(own, 0), status.st_mtime_ns)
+        torn = dict(self._find_torn(checkpoints, time.monotonic() + seconds / 2))
+        whole = max((each for path, each in checkpoints.items() if path not in torn), default=None)
+        return CheckpointsSeen(
+            self._newest - self._since,
+            max((whole or 0) - self._since, 0),
+            None if whole is None else time.time() - whole / 1e9,
+            tuple(torn.values()),
+        )
+
+    def _note_changes(self, files: dict[str, os.stat_result]) -> None:
+        """A file that is only written again has not changed."""
+        written = {path: e for path, e in files.items() if e.st_mtime_ns > self._looked_until}
+        self._looked_until = max([self._looked_until, *(e.st_mtime_ns for e in written.values())])
+        may_read = len(written) <= MOST_READ
         # Each is read, so that none passes for new at the next look.
         if [path for path in written if not (may_read and self._is_repeat(path, written[path]))]:
             self._newest = self._looked_until
-        return self._newest
 
     def _is_repeat(self, path: str, status: os.stat_result) -> bool:
         """An empty file is a marker, whose time is all that it has to say."""
@@ -55,30 +109,42 @@ class Checkpoints:
         self._contents.add(content)
         return is_known
 
+    def _find_torn(self, written: dict[str, int], deadline: float) -> Iterator[tuple[str, Torn]]:
+        in_order = sorted(written, key=written.__getitem__, reverse=True)
+        for index, path in enumerate(in_order[:MOST_READ], 1):
+            if time.monotonic() > deadline:
+                return
+            earlier = checkpoint_formats.of_its_kind(path, in_order[index:])
+            cut_off, missing = checkpoint_formats.flaws(path, earlier[:2], deadline)
+            if cut_off or missing:
+                whole = (not any(checkpoint_formats.flaws(e, (), deadline)) for e in earlier)
+                when = written[path] - self._since
+                yield path, Torn(os.path.realpath(path), when, cut_off, missing, any(whole))
 
-def _find(paths: Iterable[str]) -> Iterator[tuple[str, os.stat_result]]:
-    """Folders that have changed lately are searched first."""
-    deadline = time.monotonic() + TIME_TO_LOOK
-    folders = []
-    for path in paths:
-        with contextlib.suppress(OSError):
-            if os.path.isdir(path):
-                folders.append((-time.time_ns(), path))
-            elif _is_checkpoint(path):
-                yield path, os.stat(path)
-    heapq.heapify(folders)
-    while folders and time.monotonic() < deadline:
-        with contextlib.suppress(OSError), os.scandir(heapq.heappop(folders)[1]) as entries:
-            for entry in entries:
-                if time.monotonic() > deadline:
-                    break
-                with contextlib.suppress(OSError):
-                    if entry.is_dir() and not SKIPPED_FOLDERS.fullmatch(entry.name):
-                        heapq.heappush(folders, (-entry.stat().st_mtime_ns, entry.path))
-                    elif _is_checkpoint(entry.path) and entry.is_file():
-                        yield entry.path, entry.stat()
+    def _find(self, deadline: float) -> Iterator[tuple[str, os.stat_result]]:
+        """Folders that have changed lately are searched first. A step's may still be empty."""
+        folders = []
+        for path in self._paths:
+            with contextlib.suppress(OSError):
+                if os.path.isdir(path):
+                    folders.append((-time.time_ns(), path))
+                elif is_checkpoint(path):
+                    yield path, os.stat(path)
+        heapq.heapify(folders)
+        while folders and time.monotonic() < deadline:
+            with contextlib.suppress(OSError), os.scandir(heapq.heappop(folders)[1]) as entries:
+                for entry in entries:
+                    if time.monotonic() > deadline:
+                        break
+                    with contextlib.suppress(OSError):
+                        is_folder = entry.is_dir()
+                        if is_folder and not SKIPPED_FOLDERS.fullmatch(entry.name):
+                            heapq.heappush(folders, (-entry.stat().st_mtime_ns, entry.path))
+                        if is_checkpoint(entry.path, self._are_named) and (
+                            _is_empty_step(entry) if is_folder else entry.is_file()
+                        ):
+                            yield entry.path, entry.stat()
 
 
-def _is_checkpoint(path: str) -> bool:
-    name = "/".join(path.split("/")[-2:])
-    return bool(SAVED.search(name)) and not NOT_SAVED.search(name)
+def _is_empty_step(folder: os.DirEntry[str]) -> bool:
+    return bool(checkpoint_formats.STEP_FOLDER.search(folder.name)) and not os.listdir(folder)

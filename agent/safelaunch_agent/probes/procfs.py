@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 
 
 def read(*path: object) -> str:
@@ -33,6 +34,13 @@ def state(pid: int) -> str:
 
 def catches(pid: int, signal_number: int) -> bool:
     return bool(int(fields(pid, "status").get("SigCgt", "0"), 16) >> (signal_number - 1) & 1)
+
+
+def blocks(pid: int, thread: int, signal_number: int) -> bool:
+    """On purpose. To start a thread or a child, a program blocks all signals for a moment."""
+    mask = int(fields(pid, "task", thread, "status").get("SigBlk", "0"), 16)
+    is_all = bool(mask >> (signal.SIGSEGV - 1) & 1)
+    return bool(mask >> (signal_number - 1) & 1) and not (is_all and thread == pid)
 
 
 def target_of(pid: int, descriptor: int) -> str:

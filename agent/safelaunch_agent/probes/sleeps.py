@@ -77,6 +77,10 @@ def outlasts_signal(pid: int, thread: int) -> bool:
     return call.name in ("wait4", "waitid") or (call.name == "futex" and call.arguments[3] == 0)
 
 
+def waits_for_signal(pid: int, thread: int) -> bool:
+    return _SystemCall.of(pid, thread).name == "rt_sigtimedwait"
+
+
 def _waiters_of(process: process_tree.Process, ends: FarEnds) -> Iterator[Waiter]:
     pid = process.pid
     for thread in procfs.numbered_entries(pid, "task"):

@@ -12,6 +12,7 @@ import psutil
 
 from safelaunch_agent.diagnosis.ranks.pythons import Claim, Pythons
 from safelaunch_agent.diagnosis.ranks.work import Usage
+from safelaunch_agent.model.messages import LimitWarning
 from safelaunch_agent.model.rank_messages import (
     Arrived,
     Beat,
@@ -25,7 +26,7 @@ from safelaunch_agent.model.rank_messages import (
     Sample,
     Threads,
 )
-from safelaunch_agent.probes import process_tree, procfs
+from safelaunch_agent.probes import process_tree, procfs, sleeps
 from safelaunch_agent.probes.linger import LingerWatch
 from safelaunch_agent.process import descendants
 
@@ -66,6 +67,7 @@ class RankProcess:
     stack_answers: list[asyncio.Future[Evidence | Threads]] = field(default_factory=list)
     samples: list[asyncio.Future[Sample]] = field(default_factory=list)
     signal_received: int | None = None
+    last_warning: LimitWarning | None = None
     exited: bool = False
 
     def __post_init__(self) -> None:
@@ -119,13 +121,25 @@ class RankProcess:
                 if not only_if_caught or procfs.catches(script.pid, number):
                     script.send_signal(number)
 
+    def warn(self, warning: LimitWarning) -> bool:
+        """Whether it has been sent that now. It is not, if it would die of it."""
+        with contextlib.suppress(psutil.Error):
+            for script in self._scripts() if warning != self.last_warning else ():
+                if _listens_for(script.pid, warning.signal):
+                    script.send_signal(warning.signal)
+                    self.last_warning = warning
+                    return True
+        return False
+
+    def has_handler(self, number: int) -> bool:
+        with contextlib.suppress(psutil.Error):
+            return any(_listens_for(script.pid, number) for script in self._scripts())
+        return False
+
     def can_heed(self, number: int) -> bool:
         """By a handler, or through `stop_requested()`. Otherwise the signal would only kill it."""
-        if self.pythons.asker and number in (signal.SIGTERM, signal.SIGUSR1):
-            return True
-        with contextlib.suppress(psutil.Error):
-            return any(procfs.catches(script.pid, number) for script in self._scripts())
-        return False
+        asks = self.pythons.asker is not None and number in (signal.SIGTERM, signal.SIGUSR1)
+        return asks or self.has_handler(number)
 
     def _scripts(self) -> list[process_tree.Process]:
         """The script may run beneath a wrapper, which a signal for it would kill."""
@@ -163,6 +177,13 @@ def new_ranks(count: int, first_rank: int, files: Path) -> list[RankProcess]:
         RankProcess(i, first_rank + i, f"{files}/live-{i}", f"{files}/crash-{i}")
         for i in range(count)
     ]
+
+
+def _listens_for(pid: int, number: int) -> bool:
+    """With a handler; or with `sigwait()` or a signalfd, for which no thread may take it."""
+    threads = procfs.numbered_entries(pid, "task")
+    deaf = (procfs.blocks(pid, e, number) or sleeps.waits_for_signal(pid, e) for e in threads)
+    return procfs.catches(pid, number) or (bool(threads) and all(deaf))
 
 
 def _answer(questions: list[asyncio.Future[Answer]], answer: Answer) -> None:

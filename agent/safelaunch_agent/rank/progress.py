@@ -7,6 +7,7 @@ Sections = dict[int, tuple[str, float | None]]
 
 beats = 0
 step: int | None = None
+has_work_left = False  # a callback of ours ends the script
 sections: tuple[int, Sections] = 0, {}  # how often they have changed, and those that are open
 
 # None outside safelaunch.

@@ -1,23 +1,24 @@
-"""Keeps the job's history of attempts: how each has failed, and whether the job has got on."""
+"""Keeps the job's history of attempts: how each has failed, and whether it has made progress."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from safelaunch_agent.model.checkpoints import CheckpointsSeen, Torn
 from safelaunch_agent.model.incidents import Incident
 from safelaunch_agent.model.instructions import AddToHistory, LookForCheckpoints
 from safelaunch_agent.model.job_history import AttemptBegan, AttemptEnded, Failure, since_last_end
 from safelaunch_agent.model.node_snapshot import NodeSnapshot
 from safelaunch_agent.recovery import blame, evidence
-from safelaunch_agent.recovery.next_step import NextStep
+from safelaunch_agent.recovery.next_step import Lack, NextStep
 from safelaunch_agent.recovery.policy import Policy
 from safelaunch_agent.recovery.progress import Progress
 
 MAY_HAVE_SAVED = 10.0  # seconds of training
 NO_PROGRESS_SEEN = (
-    "no checkpoint was seen to change; if the job does make progress, give --checkpoint-dir or call "
-    "safelaunch.heartbeat(step)"
+    "no checkpoint was seen to change; if the job does make progress, give --checkpoint-dir, "
+    "or call safelaunch.heartbeat(step)"
 )
 
 
@@ -25,7 +26,7 @@ NO_PROGRESS_SEEN = (
 class _Latest:
     began: float
     is_trial: bool = False
-    saved: bool = False
+    looks: list[CheckpointsSeen] = field(default_factory=list)
     failed_at: float | None = None  # when the first rank did, if the others were given time
     noticed: float | None = None  # when the head began to stop it
     trained: float = 0.0
@@ -33,22 +34,19 @@ class _Latest:
 
 
 class AttemptLog:
-    """Without `--recover` it looks for nothing, and writes nothing down."""
-
     def __init__(
         self, policy: Policy, emit: Callable[[AddToHistory | LookForCheckpoints], None], now: float
     ) -> None:
-        self._is_kept = policy.recovers
+        self._policy = policy
         self._emit = emit
         past = [each for each in since_last_end(policy.past) if isinstance(each, AttemptEnded)]
         self._failures = [each.failure for each in past if each.failure]
-        self._progress = Progress(past)
+        self.progress = Progress(past, policy.knows_checkpoints)
         self.number = sum(isinstance(each, AttemptBegan) for each in policy.past) - 1
         self._latest = _Latest(now)
         self._last_judged = now
         self._looks = 0  # for checkpoints, not yet answered
-        self._newest_checkpoint = 0
-        self._look_for_checkpoints()
+        self._newest_before = 0  # of the checkpoints, as the attempt found them
 
     @property
     def awaits_evidence(self) -> bool:
@@ -61,68 +59,95 @@ class AttemptLog:
 
     def begin(self, places: Iterable[tuple[str, int]], checking: bool, now: float) -> None:
         self.number += 1
-        if self._is_kept:
-            self._latest = _Latest(now, blame.is_on_trial(self._failures, dict(places)))
-            self._emit(AddToHistory(AttemptBegan(checking)))
-
-    def hear_checkpoints(self, newest: int) -> None:
-        self._looks -= 1
-        self._latest.saved |= newest > self._newest_checkpoint
-        self._newest_checkpoint = max(self._newest_checkpoint, newest)
+        self._newest_before = max([self._newest_before, *(e.newest for e in self._latest.looks)])
+        self._latest = _Latest(now, blame.is_on_trial(self._failures, dict(places)))
+        self._record(AttemptBegan(checking))
 
     def time_since_first_failure(self, now: float) -> float:
         if self._latest.failed_at is None:
             self._latest.failed_at = now
         return now - self._latest.failed_at
 
-    def note_failure(self, now: float) -> None:
-        """It looks now, since what a script saves while it is being stopped is no progress."""
+    def note_stop(self, is_planned: bool, now: float) -> None:
+        """It looks now, since what a script saves on its way out of a failure is no progress."""
         self._latest.noticed = now
-        self._look_for_checkpoints()
+        if self._policy.recovers and not is_planned:
+            self.look_for_checkpoints()
+
+    # Checkpoints
+
+    def look_for_checkpoints(self) -> None:
+        self._looks += 1
+        self._emit(LookForCheckpoints())
+
+    def hear_checkpoints(self, seen: CheckpointsSeen) -> None:
+        self._looks -= 1
+        self._latest.looks.append(seen)
+
+    def torn(self, by_this_attempt: bool) -> list[Torn]:
+        found = self._latest.looks[-1].torn if self._latest.looks else ()
+        return [each for each in found if (each.written > self._newest_before) == by_this_attempt]
+
+    def _has_saved(self) -> bool:
+        """It began a save before it failed, and one has been finished."""
+        looks, before = self._latest.looks, self._newest_before
+        has_begun = min((each.newest for each in looks), default=0) > before
+        return has_begun and looks[-1].newest_whole > before
+
+    # After an attempt
 
     def sum_up(
+        self, cause: Incident | None, nodes: Sequence[NodeSnapshot], checking: bool, now: float
+    ) -> None:
+        latest, saved = self._latest, self._has_saved()
+        times = evidence.timing_of(nodes, latest.began, latest.noticed, now)
+        latest.trained = now - latest.began - times.start_up - times.detection - times.stopping
+        self.progress.note(times.step, saved, latest.trained, not (cause or checking))
+        lost = 0.0
+        if cause and latest.looks and self.progress.sees_checkpoints:
+            age = latest.looks[-1].age
+            since_save = latest.trained if age is None else age - times.detection - times.stopping
+            lost = max(min(since_save, latest.trained), 0.0)
+        latest.summary = replace(times, saved=saved, lost=lost)
+
+    def failures_with(
         self,
         cause: Incident | None,
-        nodes: Sequence[NodeSnapshot],
         records: Sequence[evidence.NodeRecord],
         checking: bool,
         now: float,
     ) -> list[Failure]:
         """The job's failures, with this attempt's. That is kept only if `end` finds it judged."""
-        latest = self._latest
-        times = evidence.timing_of(nodes, latest.began, latest.noticed, now)
-        latest.trained = now - latest.began - times.start_up - times.detection - times.stopping
-        latest.summary = replace(times, saved=latest.saved)
-        self._progress.note(times.step, latest.saved, latest.trained, not (cause or checking))
         if cause is None:
             return self._failures
-        progressed, elapsed = self._progress.since_last_failure, now - self._last_judged
+        progressed, elapsed = self.progress.since_last_failure, now - self._last_judged
         return [*self._failures, evidence.failure_of(cause, records, checking, progressed, elapsed)]
 
-    def end(self, step: NextStep, cause: Incident | None, cure: str, now: float) -> None:
-        if not self._is_kept:
-            return
+    def end(
+        self, step: NextStep, cause: Incident | None, cure: str, torn: list[str], now: float
+    ) -> None:
         if step.failure:
             self._failures.append(step.failure)
             self._last_judged = now
-            self._progress.start_over()
+            self.progress.start_over()
         entry = replace(
             self._latest.summary,
             cause=str((step.cause if step.finding else cause) or ""),
             cure=cure,
             failure=step.failure,
-            progressed=self._progress.since_last_failure,
+            progressed=self.progress.since_last_failure,
+            torn=torn,
         )
-        self._emit(AddToHistory(entry))
-        if step.cure.goes_on:
-            self._look_for_checkpoints()  # as the next attempt finds them
+        self._record(entry)
 
     def doubts_about(self, step: NextStep) -> list[str]:
-        """A stop for want of progress is wrong if the job saves where we cannot see it."""
-        is_unsure = step.finding and step.finding.lacks_progress and self._progress.is_blind
+        """A stop for lack of progress is wrong if the job saves where we cannot see it."""
+        lacks_progress = step.lack is Lack.PROGRESS or (
+            step.finding and step.finding.lacks_progress
+        )
+        is_unsure = lacks_progress and self.progress.is_blind
         return [NO_PROGRESS_SEEN] if is_unsure and self._latest.trained > MAY_HAVE_SAVED else []
 
-    def _look_for_checkpoints(self) -> None:
-        if self._is_kept:
-            self._looks += 1
-            self._emit(LookForCheckpoints())
+    def _record(self, entry: AttemptBegan | AttemptEnded) -> None:
+        if self._policy.keeps_history:
+            self._emit(AddToHistory(entry))

@@ -27,6 +27,7 @@ class Blame(enum.Enum):
     SUSPECT = "a node, or whatever its ranks do"
     NODE = "a node"
     CODE = "the code or the data"
+    CHECKPOINT = "a checkpoint that an earlier attempt has left incomplete"
     OUTAGE = "something outside the job, which has not come back"
 
 
@@ -49,6 +50,7 @@ class Ground(enum.Enum):
     MANY_ERRORS = enum.auto()
     FROM_OUTSIDE = enum.auto()
     LONG_OUTAGE = enum.auto()
+    TORN_CHECKPOINT = enum.auto()
 
 
 @dataclass(frozen=True)

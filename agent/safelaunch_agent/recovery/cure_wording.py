@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from safelaunch_agent.model.incidents import EXIT_BAD_NODE, EXIT_DO_NOT_RESTART, Cause
 from safelaunch_agent.model.job_history import Sign
 from safelaunch_agent.model.notices import Say, warning
-from safelaunch_agent.model.wording import counted, duration, some_of
+from safelaunch_agent.model.wording import counted, duration, printable, some_of
 from safelaunch_agent.recovery.blame import Blame, Finding, Ground
 from safelaunch_agent.recovery.cures import Cure
 from safelaunch_agent.recovery.next_step import Lack, NextStep
@@ -31,6 +31,7 @@ GROUNDS = {
     Ground.STAYS_WITH_NODE: "{nodes} alone has failed {count} times, whichever ranks it had",
     Ground.SAME_ERROR: f"the same error has come {{count}} times, {_STUCK}",
     Ground.MANY_ERRORS: f"{{count}} attempts have failed, {_STUCK}",
+    Ground.TORN_CHECKPOINT: "the script fails on an incomplete checkpoint",
     Ground.FROM_OUTSIDE: "the error came from outside",
     Ground.LONG_OUTAGE: f"errors from outside have ended {{count}} attempts in {{time}}, {_STUCK}",
 }
@@ -68,6 +69,8 @@ def describe(step: NextStep, policy: Policy, restarts: int, moves: Moves) -> Say
             return Say(f"restarting with other nodes after {cause}")
     if cause and step.counts:
         return Say(f"{count} after {cause.in_full()}")
+    if cause and cause.cause is Cause.PAUSED:
+        return Say("restarting, since the time limit has grown")
     return Say("restarting, as safelaunch-ctl has asked")
 
 
@@ -79,6 +82,8 @@ def describe_end(step: NextStep, policy: Policy) -> str:
             return NONE_CAN_COME
         case Lack.TIME:
             return "requeueing, since the time limit is near"
+        case Lack.PROGRESS:
+            return "not requeued, since it has made no progress in this whole allocation"
         case Lack.RESTARTS:
             return f"stopping, since --max-restarts is {policy.max_restarts}"
         case Lack.SPARE | Lack.STEP if step.cure is Cure.REQUEUE:
@@ -86,7 +91,7 @@ def describe_end(step: NextStep, policy: Policy) -> str:
             return f"requeueing with no {lacking} left{why}"
         case Lack.SPARE | Lack.STEP:
             return f"stopping, since no {lacking} is left and {policy.no_requeue}"
-    if finding is None or finding.blame not in (Blame.CODE, Blame.OUTAGE):
+    if finding is None or finding.blame not in (Blame.CODE, Blame.CHECKPOINT, Blame.OUTAGE):
         return ""
     whose = ": it is the code or the data" * _is_scripts_doing(step)
     return f"stopping{whose}, since {describe_ground(finding)}"
@@ -115,6 +120,8 @@ def _describe_cure(step: NextStep, finding: Finding, moves: Moves) -> str:
         case Cure.SHRINK:
             shrink = f"going on with {counted(moves.nodes_left, 'node')} and no spare"
             return f"{swap}, and {shrink}" if newcomers else shrink
+    if step.set_aside:
+        return printable(f"setting {step.set_aside.path} aside and restarting")
     return "restarting in place"
 
 

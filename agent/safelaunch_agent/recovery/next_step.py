@@ -9,6 +9,7 @@ import enum
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from safelaunch_agent.model.checkpoints import Torn
 from safelaunch_agent.model.incidents import PLANNED, Cause, Incident
 from safelaunch_agent.model.job_history import Failure
 from safelaunch_agent.model.job_spec import Check, JobSpec
@@ -18,7 +19,7 @@ from safelaunch_agent.recovery.cures import Cure
 from safelaunch_agent.recovery.policy import Policy
 
 MEMBERSHIP_CHANGES = {Cause.NODE_JOINED, Cause.NODE_LEFT, Cause.NODE_LOST}
-NO_FAILURES = {*MEMBERSHIP_CHANGES, Cause.RESTART_REQUESTED}
+NO_FAILURES = {*MEMBERSHIP_CHANGES, Cause.RESTART_REQUESTED, Cause.PAUSED}
 NO_USE_RESTARTING = {Cause.BAD_INPUT, Cause.SIGNAL, Cause.NODE_BROKEN}
 
 
@@ -47,17 +48,22 @@ class EndedAttempt:
     can_lose_culprit: bool = False  # enough nodes are left without the one that failed its check
     veto: Incident | None = None  # ranks of this attempt may still be running
     cut: Incident | None = None  # the verdict in place of a success
+    is_limit_near: bool = False  # the time limit's warning has come
+    has_progressed: bool = False  # in this allocation
+    failed_on: Torn | None = None
+    may_set_aside: bool = False  # that one, which has not been tried before
     record: TrackRecord | None = None
 
 
 class Lack(enum.Enum):
-    """For want of what the job ends, or is requeued."""
+    """What the job lacks, so that it ends or is requeued."""
 
     NODES = enum.auto()  # and none can join
     SPARE = enum.auto()
     STEP = enum.auto()
     RESTARTS = enum.auto()
     TIME = enum.auto()
+    PROGRESS = enum.auto()  # in a whole allocation
 
 
 @dataclass(frozen=True)
@@ -69,6 +75,7 @@ class NextStep:
     pause: float = 0.0  # before the next attempt
     finding: Finding | None = None  # if the failure has been judged
     failure: Failure | None = None  # if it is to count in later judgements
+    set_aside: Torn | None = None  # before the next attempt
 
 
 def decide(policy: Policy, attempt: EndedAttempt) -> NextStep:
@@ -81,7 +88,20 @@ def decide(policy: Policy, attempt: EndedAttempt) -> NextStep:
             step = NextStep(Cure.STOP, cause, lack=Lack.NODES)
     if attempt.veto and step.cure.goes_on:
         return replace(step, cure=Cure.STOP, cause=attempt.veto)
+    if attempt.is_limit_near and step.cure.goes_on and step.cause:
+        return _at_time_limit(policy, attempt, step, step.cause)
     return step
+
+
+def _at_time_limit(
+    policy: Policy, attempt: EndedAttempt, step: NextStep, cause: Incident
+) -> NextStep:
+    """Another attempt would get nowhere, so it is left to the next allocation."""
+    if cause.cause is not Cause.PAUSED:
+        return replace(step, cure=Cure.REQUEUE, lack=Lack.TIME) if policy.may_requeue else step
+    if attempt.has_progressed:
+        return replace(step, cure=Cure.REQUEUE, lack=Lack.TIME)
+    return replace(step, cure=Cure.STOP, lack=Lack.PROGRESS)
 
 
 def without_attempt(policy: Policy, cause: Incident, lack: Lack | None) -> NextStep:
@@ -115,7 +135,7 @@ def _after_script(policy: Policy, attempt: EndedAttempt) -> NextStep:
         return NextStep(Cure.STOP, attempt.cut)
     if final := [each for each in attempt.incidents if each.cause in NO_USE_RESTARTING]:
         return NextStep(Cure.STOP, final[0] if cause.cause in NO_FAILURES else cause)
-    if cause.cause is Cause.RESTART_REQUESTED:
+    if cause.cause in (Cause.RESTART_REQUESTED, Cause.PAUSED):  # the limit may have grown
         return NextStep(Cure.RESTART, cause)
     if cause.cause in MEMBERSHIP_CHANGES and attempt.can_replace_nodes:
         return NextStep(Cure.REGROUP, cause)
@@ -156,6 +176,8 @@ def _cure(policy: Policy, attempt: EndedAttempt, cause: Incident, record: TrackR
         if cause.cause not in (Cause.NODE_LOST, Cause.NODE_LEFT):
             cause = next(iter(record.losses.values()))
         finding = Finding(Blame.NODE, Ground.OUT_OF_SERVICE, tuple(record.losses))
+    elif attempt.failed_on:
+        return _after_torn_checkpoint(policy, attempt, cause, attempt.failed_on)
     else:
         failure, finding = record.failures[-1], blame.judge(record.failures)
     fit_nodes = () if finding.ground is Ground.OUT_OF_REACH else record.fit_nodes
@@ -173,3 +195,15 @@ def _cure(policy: Policy, attempt: EndedAttempt, cause: Incident, record: TrackR
     if finding.blame in (Blame.CODE, Blame.OUTAGE):
         return step
     return replace(step, lack=Lack.SPARE if finding.blame is Blame.NODE else Lack.RESTARTS)
+
+
+def _after_torn_checkpoint(
+    policy: Policy, attempt: EndedAttempt, cause: Incident, torn: Torn
+) -> NextStep:
+    """With no earlier one, the script might silently train from its first step again."""
+    step = NextStep(Cure.STOP, cause, finding=Finding(Blame.CHECKPOINT, Ground.TORN_CHECKPOINT))
+    if not (policy.knows_checkpoints and attempt.may_set_aside and torn.has_earlier):
+        return step
+    if attempt.restarts >= policy.max_restarts:
+        return replace(step, lack=Lack.RESTARTS)
+    return replace(step, cure=Cure.RESTART, counts=True, set_aside=torn)

@@ -13,16 +13,18 @@ LONG_IF_BLIND, LONG_IN_ANY_CASE = 600.0, 3600.0
 
 
 class Progress:
-    def __init__(self, past: Sequence[AttemptEnded]) -> None:
+    def __init__(self, past: Sequence[AttemptEnded], knows_checkpoints: bool = False) -> None:
+        self._knows_checkpoints = knows_checkpoints
+        self.in_this_allocation = self.has_saved = False
         self.since_last_failure = bool(past) and past[-1].progressed
         self._furthest_step = max(
             (each.step for each in past if each.step is not None), default=None
         )
-        self._sees_checkpoints = any(each.saved for each in past)
+        self.sees_checkpoints = knows_checkpoints or any(each.saved for each in past)
 
     @property
     def is_blind(self) -> bool:
-        return self._furthest_step is None and not self._sees_checkpoints
+        return self._furthest_step is None and not self.sees_checkpoints
 
     def start_over(self) -> None:
         """A failure has been judged."""
@@ -33,8 +35,10 @@ class Progress:
         further = step is not None and (self._furthest_step is None or step > self._furthest_step)
         if further:
             self._furthest_step = step
-        self._sees_checkpoints |= saved
-        long = LONG_IN_ANY_CASE if self._sees_checkpoints else LONG_IF_BLIND
-        self.since_last_failure |= (
-            succeeded or further or saved or (step is None and trained >= long)
-        )
+        self.sees_checkpoints |= saved
+        long = LONG_IN_ANY_CASE if self.sees_checkpoints else LONG_IF_BLIND
+        is_likely = further or (step is None and trained >= long)
+        progressed = succeeded or saved or (is_likely and not self._knows_checkpoints)
+        self.since_last_failure |= progressed
+        self.in_this_allocation |= progressed
+        self.has_saved |= saved

@@ -1,26 +1,31 @@
-"""Decides when to warn the ranks of the allocation's end, and whether to requeue the job.
+"""Decides when to warn the ranks of the allocation's end, when to stop them, and on a requeue.
 
 SLURM's own `--signal` was rejected: it may come a minute early or late.
 """
 
 import math
-import signal
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from safelaunch_agent.model.events import Signalled, Source
+from safelaunch_agent.model.events import LimitNear
 from safelaunch_agent.model.incidents import PAUSE, Verdict
 from safelaunch_agent.model.job_spec import SlurmJob
+from safelaunch_agent.model.messages import LimitWarning
 from safelaunch_agent.model.notices import Say, warning
 from safelaunch_agent.model.slurm_states import JOB_POLL
+from safelaunch_agent.model.timeouts import TIME_TO_ANSWER, TIME_TO_SHOW, Timeouts
+from safelaunch_agent.model.wording import signal_name
+from safelaunch_agent.recovery.policy import Policy
 
 HONOURS_PREEMPTION_FROM = (24, 5)
 CLOCKS_DIFFER = 3.0
-TIME_TO_START = 20.0  # before a script has its handler, the warning would kill it
+TIME_TO_START = 20.0  # for a job that is to be warned as it starts
 OUTSIDE_WARNING_LASTS = 900.0  # a script that goes on for longer has not ended because of it
 TOLD_TO_STOP = "the job was told to stop"
+PREEMPTED = "SLURM has preempted it"
+REQUEUED_BY_OTHERS = "the script, a user or SLURM has asked for it"
 LEFT_TO_SLURM = "SLURM preempts the job, and requeues it itself if the site's PreemptMode says so"
 
 
@@ -28,7 +33,37 @@ LEFT_TO_SLURM = "SLURM preempts the job, and requeues it itself if the site's Pr
 class AfterLook:
     next_look: float  # in seconds; the limit may be changed at any time
     notice: Say | None = None
-    warning: Signalled | None = None  # for the ranks
+    news: LimitNear | None = None  # for the head
+
+
+class Deadline:
+    """The head's part: from the warning on, how long a job that can be requeued may still run."""
+
+    def __init__(self, policy: Policy, timeouts: Timeouts) -> None:
+        self._policy = policy
+        self._timeouts = timeouts
+        self._warnings = 0
+        self._warned_at, self._end = 0.0, math.inf
+
+    @property
+    def warning(self) -> LimitWarning | None:
+        is_near = self._end < math.inf
+        return LimitWarning(self._warnings, self._policy.warn_signal) if is_near else None
+
+    def hear(self, news: LimitNear, now: float) -> None:
+        if not self.warning:
+            self._warnings, self._warned_at = self._warnings + 1, now
+        self._end = now + news.seconds_left
+
+    def is_due(self, is_heeded: bool, now: float) -> bool:
+        """A script that heeds the warning is left to itself, for all but the time of a requeue.
+
+        Any other is stopped in time for a save that may be under way.
+        """
+        for_requeue = min(2 * TIME_TO_ANSWER, self._policy.warn_before / 4)
+        margin = for_requeue if is_heeded else self._timeouts.last_straggler
+        is_known = now >= self._warned_at + TIME_TO_SHOW
+        return self._policy.settles_requeue and is_known and now >= self._end - margin
 
 
 class TimeLimit:
@@ -45,11 +80,17 @@ class TimeLimit:
             return AfterLook(min(seconds_left / 2, TIME_TO_START), notice)
         until_warning = seconds_left - lead
         if until_warning <= 1 and not self._warned:
-            self._warned = True
-            notice = Say(f"the allocation ends in {max(seconds_left, 0):.0f} s; sending SIGUSR1")
-            return AfterLook(JOB_POLL, notice, Signalled(signal.SIGUSR1, Source.TIME_LIMIT))
-        self._warned &= until_warning <= CLOCKS_DIFFER  # else the limit has grown: warn anew
-        return AfterLook(JOB_POLL if self._warned else min(JOB_POLL, until_warning))
+            self._warned, name = True, signal_name(self._job.warn_signal)
+            text = f"the allocation ends in {max(seconds_left, 0):.0f} s; sending {name}"
+            return AfterLook(
+                JOB_POLL, Say(f"{text} to ranks that handle it"), LimitNear(seconds_left)
+            )
+        if self._warned and until_warning <= CLOCKS_DIFFER:
+            return AfterLook(JOB_POLL, news=LimitNear(seconds_left))
+        has_grown, self._warned = self._warned, False
+        return AfterLook(
+            min(JOB_POLL, until_warning), news=LimitNear(math.inf) if has_grown else None
+        )
 
     def note_signals(self, counts: Mapping[int, int], now: float) -> None:
         """How many of each the ranks have been passed, whoever sent them."""
@@ -71,14 +112,14 @@ class TimeLimit:
             verdict, stopped = replace(verdict, wants_requeue=True), False
         if verdict.wants_requeue and stopped:
             return verdict.not_requeued(TOLD_TO_STOP)
-        if verdict.wants_requeue and job.requeues >= job.max_requeues:
-            return verdict.not_requeued(f"--max-requeues is {job.max_requeues}")
+        if verdict.wants_requeue and (why := job.over_limit(verdict.has_saved)):
+            return verdict.not_requeued(why)
         return verdict
 
     def why_requeued(self, verdict: Verdict) -> str:
         if self._is_dropped:
-            return "SLURM has preempted it"
-        return "the time limit was near" if verdict.root_cause == PAUSE else str(verdict.root_cause)
+            return PREEMPTED
+        return "the time limit was near" if verdict.is_pause else str(verdict.root_cause)
 
 
 def drops_preempted_jobs(release: tuple[int, int]) -> bool:

@@ -178,12 +178,16 @@ class ShownJob(_Record):
             self._read("TresPerJob", str, absent=""),
         )
 
+    @property
+    def partition(self) -> str:
+        return self._read("Partition", str)
+
     def partitions(self, script: str, default: str) -> str:
         """A running job shows only the one that it is in, so its list is sought at the source.
 
         `default` is SBATCH_PARTITION. Older releases do not show sbatch's command line.
         """
-        own = self._read("Partition", str)
+        own = self.partition
         command_line = re.findall(r"(?m)^ +SubmitLine=.*", self._text)
         text = "\n".join([*command_line, f" -p {default}", *reversed(_sbatch_lines(script))])
         lists = re.findall(r"""\s(?:-p *|--partition[= ]+)["']?([^\s"']+)""", text)

@@ -41,6 +41,18 @@ def preempts() -> bool:
     return _has_plugin("PreemptType")
 
 
+def requeues_preempted_jobs(partition: str) -> bool:
+    """By the partition's mode, or else the cluster's. A QOS's own mode is in no file."""
+    lines = re.findall(r"(?im)^[ \t]*PartitionName=(\S+)(.*)", _read())
+    own = [
+        answers.setting(rest, "PreemptMode")
+        for name, rest in lines
+        if name in (partition, "DEFAULT")
+    ]
+    clusters = answers.setting(re.sub(r"(?im)^[ \t]*PartitionName=.*", "", _read()), "PreemptMode")
+    return "REQUEUE" in next(filter(None, [*reversed(own), clusters]), "").upper()
+
+
 def gpu_file_stems() -> list[str]:
     """The names of the GPUs' device files, without their numbers."""
     named = re.findall(

@@ -217,7 +217,21 @@ class Options:
     ] = False
     history_dir: Annotated[
         str | None,
-        ours(RECOVERY, "Where its history is kept; else ~/.local/state/safelaunch.", "DIR"),
+        ours(RECOVERY, "Where a job's history is kept; else ~/.local/state/safelaunch.", "DIR"),
+    ] = None
+    checkpoint_dir: Annotated[
+        str | None,
+        ours(
+            RECOVERY, "Where the script saves. --recover may move a torn checkpoint aside.", "DIR"
+        ),
+    ] = None
+    before_restart: Annotated[
+        str | None,
+        ours(
+            RECOVERY,
+            "Run this shell command between attempts, with the failure as JSON.",
+            "COMMAND",
+        ),
     ] = None
     on_event: Annotated[
         str | None,
@@ -225,12 +239,18 @@ class Options:
     ] = None
 
     warn_before: Annotated[
-        float, ours(SLURM, "Send the ranks SIGUSR1 this long before the limit.", "S")
+        float, ours(SLURM, "Warn the ranks this long before the time limit.", "S")
     ] = 0
+    warn_signal: Annotated[
+        str, ours(SLURM, "The warning's signal. Only ranks that handle it get it.", "NAME")
+    ] = "USR1"
     requeue: Annotated[
-        bool, ours(SLURM, "Requeue the job if its ranks end well after the warning.")
+        bool, ours(SLURM, "After the warning, requeue the job, and if need be stop it for that.")
     ] = False
-    max_requeues: Annotated[int, ours(SLURM, "How often at most.", "N")] = 10
+    max_requeues: Annotated[
+        int | None,
+        ours(SLURM, "How often at most; else 10, not counting allocations that have saved.", "N"),
+    ] = None
 
     log_dir: Annotated[str | None, torchruns(OUTPUT, "Where log files go.", "DIR")] = None
     redirects: Annotated[

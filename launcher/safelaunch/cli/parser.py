@@ -26,6 +26,8 @@ ANY_BYTES = {
         "metrics_file",
         "history_dir",
         "on_event",
+        "before_restart",
+        "checkpoint_dir",
         "srun_args",
         "agent_prefix",
         "log_line_prefix_template",

@@ -1,8 +1,6 @@
 """Checks `--recover` against the allocation, and opens the job's history."""
 
 import contextlib
-import os
-import shlex
 import shutil
 import time
 from dataclasses import dataclass
@@ -19,7 +17,7 @@ from safelaunch_agent.model.job_history import (
     Requeued,
     bad_nodes,
 )
-from safelaunch_agent.model.job_spec import Recovery
+from safelaunch_agent.model.job_spec import Recovery, SlurmJob
 from safelaunch_agent.model.launch_error import LaunchError
 from safelaunch_agent.model.notices import warning
 from safelaunch_agent.model.slurm_states import NodeState
@@ -73,20 +71,17 @@ def ask_slurm(allocation: Allocation) -> JobFacts:
         return JobFacts(hostlist.expand(allocation.node_list), host, allocation.is_batch)
 
 
-def plan(options: Options, allocation: Allocation, facts: JobFacts) -> Recovery:
-    root = Path(options.history_dir or history_folder.default_root()).absolute()
+def plan(options: Options, allocation: Allocation, job: SlurmJob, facts: JobFacts) -> Recovery:
     no_requeue = ""
     if not facts.may_requeue:
         no_requeue = "SLURM does not let the job be requeued"
     elif not options.requeue:
         no_requeue = "--requeue is switched off"
-    elif allocation.requeues >= options.max_requeues:
-        no_requeue = f"--max-requeues is {options.max_requeues}"
     return Recovery(
         tuple(facts.nodes),
         allocation.own_node,
         facts.batch_host,
-        str(history_folder.folder_of(root, allocation.cluster, allocation.job_id)),
+        job.history_folder,
         no_requeue,
         allocation.nodes,
     )
@@ -120,7 +115,7 @@ def open_history(
         if past and not requeues and _is_of_an_earlier_job(past, facts):
             history_folder.set_aside(folder)
             past = []
-        words = os.fsencode(shlex.join(options.command or ())).decode(errors="replace")
+        words = history_folder.as_text(options.command or ())
         began = AllocationBegan(words, facts.batch_host, time=time.time(), requeues=requeues)
         new = [*_missing_end(past, facts, requeues), began]
         for entry in new:

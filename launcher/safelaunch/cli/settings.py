@@ -152,9 +152,24 @@ def job_spec(
         check=Check.ONLY if options.check else Check.FIRST if options.preflight else Check.NONE,
         metrics_file=_metrics_file(options),
         on_event=options.on_event,
+        before_restart=options.before_restart or None,
+        checkpoint_dir=_checkpoint_dir(options.checkpoint_dir),
         timer_file=os.environ.get("TORCHELASTIC_TIMER_FILE", "") if has_timer else None,
         health_check_port=None if health_port is None else int(health_port),
     )
+
+
+def _checkpoint_dir(path: str | None) -> str | None:
+    """It need not exist yet."""
+    if not path:
+        return None
+    if "://" in path:
+        raise LaunchError(
+            f"--checkpoint-dir {path} is no folder here; call heartbeat(step) instead"
+        )
+    if os.path.isfile(path := os.path.expanduser(path)):
+        raise LaunchError(f"--checkpoint-dir {path} is a file; name its folder")
+    return os.path.abspath(path)
 
 
 def _metrics_file(options: Options) -> str | None:

@@ -1,17 +1,22 @@
 """Checks the options against the allocation."""
 
 import shutil
+import signal
 from dataclasses import replace
+from pathlib import Path
 
 from safelaunch.cli.options import Options
 from safelaunch_agent.model.job_spec import JobSpec, SlurmJob
 from safelaunch_agent.model.launch_error import LaunchError
 from safelaunch_agent.model.notices import warning
+from safelaunch_agent.output import history_folder
 from safelaunch_agent.output.console import say_now
 from safelaunch_agent.probes import gpu_runtime
 from safelaunch_agent.slurm import config
 from safelaunch_agent.slurm.allocation import Allocation
 from safelaunch_agent.slurm.step import Step
+
+USUAL_REQUEUES = 10
 
 
 def job(
@@ -20,7 +25,8 @@ def job(
     """It `is_checked` if a `safelaunch` of the batch script has started this one."""
     if not 0 <= options.warn_before < float("inf"):
         raise LaunchError(f"--warn-before is {options.warn_before:g}; give a number of seconds")
-    if options.max_requeues < 0:
+    warn_signal = _warn_signal(options.warn_signal)
+    if (options.max_requeues or 0) < 0:
         raise LaunchError(f"--max-requeues is {options.max_requeues}; give 0 or more")
     if allocation is None:
         if is_head and (options.warn_before or options.requeue):
@@ -35,15 +41,27 @@ def job(
             raise LaunchError(
                 f"{flag} needs scontrol, which is not on PATH; add it, or drop {flag}"
             )
-    most = options.max_requeues if options.requeue else None
+    most = USUAL_REQUEUES if options.max_requeues is None else options.max_requeues
+    root = Path(options.history_dir or history_folder.default_root()).absolute()
     return SlurmJob(
         allocation.job_id,
         allocation.plain_id,
         end_time,
         options.warn_before,
         allocation.requeues,
-        most,
+        most if options.requeue else None,
+        warn_signal,
+        counts_every_requeue=options.max_requeues is not None,
+        history_folder=str(history_folder.folder_of(root, allocation.cluster, allocation.job_id)),
     )
+
+
+def _warn_signal(name: str) -> int:
+    bare = name.strip().upper().removeprefix("SIG")
+    for number in signal.Signals:
+        if bare in (number.name[3:], str(number.value)) and number.name[3:] not in ("KILL", "STOP"):
+            return number.value
+    raise LaunchError(f"--warn-signal is {name!r}; give one that a script can handle, such as USR2")
 
 
 def without_step(spec: JobSpec, allocation: Allocation) -> JobSpec:

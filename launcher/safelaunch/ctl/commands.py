@@ -103,7 +103,7 @@ def report(
         Path,
         typer.Argument(
             metavar="PATH|JOB",
-            help="A file that --report has written, or the SLURM id of a job with --recover.",
+            help="A file that --report has written, or a SLURM job's id.",
         ),
     ],
     trace: Annotated[

@@ -1,4 +1,4 @@
-"""Finds the history of a job that has run with `--recover`, and shows it."""
+"""Finds the history of a SLURM job, and shows it."""
 
 import datetime
 import time
@@ -30,7 +30,7 @@ def describe(job: str, root: Path | None) -> str:
         raise NoJob(f"job {job} is an array; name one of its tasks, such as {example}")
     if not pages:
         raise NoJob(
-            f"{root} has no history of job {job}; only --recover keeps one, "
-            "and the job may have been given another --history-dir"
+            f"{root} has no history of job {job}; it may have been given another --history-dir, "
+            "or have ended over 90 days ago"
         )
     return "\n\n".join(pages)

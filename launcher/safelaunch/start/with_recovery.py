@@ -19,7 +19,7 @@ from safelaunch.start import srun_plan
 from safelaunch.start.handover import Handover
 from safelaunch.start.request import Request
 from safelaunch_agent.daemon.agent import run_agent
-from safelaunch_agent.model.job_history import AnyEntry
+from safelaunch_agent.model.job_history import AnyEntry, allocations_that_saved
 from safelaunch_agent.model.job_spec import Rendezvous, StepCommand
 from safelaunch_agent.model.wording import counted
 from safelaunch_agent.net import ip
@@ -31,7 +31,9 @@ from safelaunch_agent.system.tasks import in_thread, reminding
 
 def run_head(request: Request, allocation: Allocation) -> int:
     options, facts = request.options, recovery_settings.ask_slurm(allocation)
-    recovery = recovery_settings.plan(options, allocation, facts)
+    job = request.slurm_job
+    assert job
+    recovery = recovery_settings.plan(options, allocation, job, facts)
     nodes = len(recovery.nodes)
     srun = srun_plan.plan(request, replace(allocation, groups=(nodes,)))
     recovery_settings.warn_of_gaps(allocation, facts)
@@ -51,6 +53,9 @@ def run_head(request: Request, allocation: Allocation) -> int:
     recovery = replace(recovery, log_file=srun.handover.log_file)
     opening = partial(recovery_settings.open_history, recovery, options, facts, allocation.requeues)
     past = asyncio.run(_wait_for_history(opening, recovery.history_folder))
+    if job.max_requeues and not job.counts_every_requeue:
+        job = replace(job, max_requeues=job.max_requeues + allocations_that_saved(past))
+    recovery = replace(recovery, no_requeue=recovery.no_requeue or job.over_limit(has_saved=False))
     listener = ip.listen(0)
     handed = msgspec.structs.replace(
         srun.handover,
@@ -63,6 +68,7 @@ def run_head(request: Request, allocation: Allocation) -> int:
     return run_agent(
         replace(
             spec,
+            slurm_job=job,
             secret=handed.secret,
             rendezvous=replace(rendezvous, listener_fd=listener.detach()),
             recovery=replace(recovery, step=step, past=past),

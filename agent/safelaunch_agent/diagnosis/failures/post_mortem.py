@@ -40,7 +40,7 @@ def explain(
     stop: Stop | None = None,
     checking: bool = False,
 ) -> Incident:
-    if cause.cause is Cause.BAD_INPUT:
+    if cause.cause in (Cause.BAD_INPUT, Cause.PAUSED):
         return cause
     if cause.cause is Cause.SIGNAL:
         return _add_left_in_shm(describe_stop(cause, nodes, *stop or Stop(now)), nodes)

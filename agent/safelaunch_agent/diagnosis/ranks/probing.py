@@ -154,6 +154,9 @@ class Prober:
             if is_best and (self._stack_request or self._stopping):
                 self._taken[local_rank] = threads
 
+    def threads_of(self, rank: RankState) -> tuple[ThreadStack, ...]:
+        return self._taken.get(rank.local_rank, ())
+
     def awaits(self, rank: RankState) -> bool:
         return rank.local_rank in self._awaited
 

@@ -20,7 +20,7 @@ from safelaunch_agent.model.rank_messages import (
     Returned,
     ScriptError,
 )
-from safelaunch_agent.rank import background, hooks
+from safelaunch_agent.rank import background, hooks, progress
 from safelaunch_agent.rank.ending import errors, exit_status, flush, late_errors, settle
 from safelaunch_agent.rank.ending.abandoned import AbandonedThreads
 from safelaunch_agent.rank.evidence.waits import WaitFinder
@@ -90,9 +90,8 @@ class Ending:
             self.status, error = exit_status.outcome()
             with contextlib.suppress(ValueError):  # a fork's main thread may not count as such
                 signal.signal(STOP_WAITING_SIGNAL, self._raise_stopped_waiting)
-            self._link.call(
-                Returned(self.status, self._summarise(error), self._stop_request.heeds_warning)
-            )
+            heeds, summary = self._stop_request.heeds_warning, self._summarise(error)
+            self._link.call(Returned(self.status, summary, heeds, progress.has_work_left))
 
     def _summarise(self, error: BaseException | None) -> ScriptError | None:
         if error is None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from safelaunch_agent.model.rank_messages import Initialised, Initialising, RankConfig
 from safelaunch_agent.rank import gaps, hooks, torch_private
-from safelaunch_agent.rank.ending import exit_status, late_errors
+from safelaunch_agent.rank.ending import async_saves, exit_status, late_errors
 from safelaunch_agent.rank.evidence import gpu_marks
 from safelaunch_agent.rank.groups.graphs import Graphs
 from safelaunch_agent.rank.groups.stores import Stores
@@ -61,6 +61,8 @@ class Groups:
                     self._remember(name)
                     self.graphs.release([name or ""])
                     return original(group)
+            if not exit_status.error_in_flight():
+                async_saves.wait_for_all(self._config.rank)
             with around_destroy() if self.spans_job() else contextlib.nullcontext(False) as in_vain:
                 with self.lock:
                     self.own_rank = None

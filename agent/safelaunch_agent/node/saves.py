@@ -1,0 +1,63 @@
+"""Holds a stop back from a rank that is saving, so that its signal tears no checkpoint."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from safelaunch_agent.diagnosis.ranks.saving import is_saving
+from safelaunch_agent.model.events import SaveSeen
+from safelaunch_agent.model.instructions import LookForSave, NodeInstruction
+from safelaunch_agent.model.rank_state import RankState
+from safelaunch_agent.model.stacks import ThreadStack
+from safelaunch_agent.model.timeouts import TIME_FOR_STACKS
+
+BETWEEN_FILES = 1.0  # of one save, in a script whose stack does not show it
+
+
+@dataclass(frozen=True)
+class Save:
+    seen_at: float
+    files: tuple[str, ...]
+    is_under_way: bool = True  # at the last look
+
+
+class SaveWatch:
+    """For one rank, from the moment at which it would be signalled."""
+
+    def __init__(
+        self,
+        rank: RankState,
+        threads: tuple[ThreadStack, ...],
+        signal: int,
+        emit: Callable[[NodeInstruction], None],
+        now: float,
+    ) -> None:
+        self._look_again = LookForSave(rank.local_rank, signal, again=True)
+        self._threads = threads
+        self._emit = emit
+        self._began = now
+        self._has_looked = self._is_answered = False
+        self.has_handler = False
+        self.save: Save | None = None
+        emit(LookForSave(rank.local_rank, signal))
+
+    def hear(self, seen: SaveSeen, now: float) -> None:
+        self._threads = seen.threads or self._threads  # one that holds the GIL stands where it did
+        self._has_looked, self._is_answered, self.has_handler = True, True, seen.has_handler
+        if seen.files or is_saving(self._threads):
+            self.save = Save(now, seen.files or (self.save.files if self.save else ()))
+        elif self.save:
+            self.save = Save(self.save.seen_at, self.save.files, is_under_way=False)
+
+    def holds(self, now: float, until: float) -> bool:
+        if not self._has_looked:
+            return now < min(self._began + TIME_FOR_STACKS, until)
+        if self.save is None or now >= until:
+            return False
+        # A script that saves all the time may never rest so long. In the end, any gap will do.
+        rest = BETWEEN_FILES if now < (self._began + until) / 2 else 0
+        if not self.save.is_under_way and now - self.save.seen_at >= rest and self._is_answered:
+            return False
+        if self._is_answered:
+            self._is_answered = False
+            self._emit(self._look_again)
+        return True

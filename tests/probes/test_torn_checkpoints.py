@@ -1,0 +1,130 @@
+"""Which checkpoints are found to be incomplete, or to be under way."""
+
+import io
+import json
+import os
+import zipfile
+
+import pytest
+
+from safelaunch_agent.probes import checkpoints
+
+
+def zipped():
+    data = io.BytesIO()
+    with zipfile.ZipFile(data, "w") as archive:
+        archive.writestr("data.pkl", "x" * 500)
+    return data.getvalue()
+
+
+def safetensors():
+    header = json.dumps({"__metadata__": {}, "w": {"data_offsets": [0, 400]}}).encode()
+    return len(header).to_bytes(8, "little") + header + bytes(400)
+
+
+STEP = {"model.safetensors": safetensors(), "optimizer.pt": zipped(), "trainer_state.json": b"{}"}
+
+
+def save(folder, files):
+    """Each file is newer than all before it."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, content in files.items():
+        (folder / name).write_bytes(content)
+    for path in (*map(folder.joinpath, files), folder):
+        save.moment += 1
+        os.utime(path, ns=(save.moment, save.moment))
+
+
+save.moment = 0
+
+
+def look(folder, are_named=False):
+    return checkpoints.Checkpoints([str(folder)], are_named, since=0).look(600)
+
+
+@pytest.mark.parametrize("name", STEP)
+def test_a_file_that_ends_at_any_byte_is_found(tmp_path, name):
+    save(tmp_path / "checkpoint-100", STEP)
+    for length in range(4 * name.endswith(".pt"), len(STEP[name])):
+        save(tmp_path / "checkpoint-150", STEP | {name: STEP[name][:length]})
+        (torn,) = look(tmp_path).torn
+        assert torn.path == str(tmp_path / "checkpoint-150")
+        assert (torn.cut_off, torn.missing, torn.has_earlier) == ((name,), (), True)
+
+
+@pytest.mark.parametrize("kept", range(len(STEP)))
+def test_a_step_that_lacks_the_files_of_the_one_before_is_found(tmp_path, kept):
+    save(tmp_path / "checkpoint-100", STEP)
+    whole_at = save.moment - 1
+    save(tmp_path / "checkpoint-150", dict(list(STEP.items())[:kept]))
+    seen = look(tmp_path)
+    assert [each.missing for each in seen.torn] == [tuple(STEP)[kept:]]
+    assert seen.newest > seen.newest_whole == whole_at
+
+
+def test_a_distributed_checkpoint_needs_its_metadata(tmp_path):
+    save(tmp_path / "any name", {"__0_0.distcp": b"x"})
+    (torn,) = look(tmp_path).torn
+    assert (torn.missing, torn.has_earlier) == ((".metadata",), False)
+    save(tmp_path / "any name", {".metadata": b"x"})
+    assert look(tmp_path).torn == ()
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {
+            "step-1": STEP | {"rng_0.pth": b"x", "rng_1.pth": b"x"},
+            "step-2": STEP | {"rng_0.pth": b"x"},
+        },
+        {"step-1": STEP, "step-2": STEP | {"eval.json": b"{}"}, "step-3": STEP},
+        {"run1": STEP | {"final.pt": zipped()}, "run2": STEP},
+        {"step-1": {"metrics.json": b'{"a": 1}\n{"a": 2}\n', "old.pt": b"\x80\x02", "done": b""}},
+    ],
+    ids=["fewer ranks", "evaluated later", "another run", "other formats"],
+)
+def test_a_whole_one_is_not(tmp_path, layout):
+    for name, files in layout.items():
+        save(tmp_path / name, files)
+    assert look(tmp_path, are_named=True).torn == ()
+
+
+def test_a_pipe_is_not_opened(tmp_path):
+    save(tmp_path / "step-1", STEP)
+    os.mkfifo(tmp_path / "step-1/pipe.pt")
+    assert look(tmp_path).torn == ()
+
+
+def test_what_is_set_aside_is_kept_whole_and_not_found_again(tmp_path):
+    save(tmp_path, {"model-1.pt": zipped()})
+    save(tmp_path, {"model-2.pt": zipped()[:50], "tokenizer.bin": b"x"})
+    (torn,) = look(tmp_path).torn
+    assert torn.has_earlier
+    assert checkpoints.set_aside(torn.path).read_bytes() == zipped()[:50]
+    assert [each.name for each in tmp_path.rglob("*.pt")] == ["model-1.pt"]
+    assert look(tmp_path, are_named=True).torn == ()
+
+
+@pytest.mark.parametrize(
+    ("name", "mode", "age", "is_named", "counts"),
+    [
+        ("last.pt", "wb", 0, False, True),
+        ("checkpoint-5/.tmpAb3", "wb", 0, False, True),
+        ("weights", "wb", 0, True, True),
+        ("weights", "wb", 0, False, False),
+        ("train.bin", "rb", 0, False, False),
+        ("train.bin", "r+b", 3600, False, False),
+        ("losses.bin", "ab", 0, False, False),
+        ("train.log", "wb", 0, True, False),
+        ("log.txt", "wb", 0, True, False),
+        ("checkpoint.lock", "wb", 0, False, False),
+    ],
+)
+def test_which_open_files_are_a_save(tmp_path, name, mode, age, is_named, counts):
+    file = tmp_path / "run" / name
+    file.parent.mkdir(parents=True)
+    file.touch()
+    with open(file, mode):
+        os.utime(file, (0, file.stat().st_mtime - age))
+        found = checkpoints.being_written([os.getpid()], str(tmp_path) if is_named else None)
+    assert found == (str(file),) * counts
