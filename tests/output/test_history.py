@@ -1,8 +1,11 @@
 """A job's history on disk, and what `safelaunch-ctl report JOBID` makes of it."""
 
+import os
 import shutil
+import time
 
 import pytest
+from msgspec.structs import replace
 
 from harness import CASES, CTL
 from safelaunch_agent.model.history_summary import in_brief, time_spent
@@ -33,7 +36,7 @@ HISTORY = [
 
 def test_every_second_is_accounted_for():
     spent = {"training": 300, "start-up": 24, "detection": 80, "restart": 5, "queue": 300}
-    assert time_spent(HISTORY) == spent and sum(spent.values()) == 1709 - 1000
+    assert time_spent(HISTORY) == spent | {"lost work": 0} and sum(spent.values()) == 1709 - 1000
 
 
 def test_a_running_attempt_counts_until_now():
@@ -81,3 +84,30 @@ def test_a_history_of_format_1_opens_by_its_jobs_id(lab):
     assert "  node02: the agent is gone" in found.lines and "queue 5.0 min (42%)" in found.output
     assert array.finish() == 3 and "name one of its tasks, such as 7_2" in array.output
     assert missing.finish() == 3 and "has no history of job 8;" in missing.output
+
+
+def test_old_histories_are_pruned_once_a_day_and_no_other_file(tmp_path):
+    def make(name, days, extra=None):
+        history_folder.write(folder := tmp_path / name, HISTORY[0])
+        if extra:
+            (folder / extra).touch()
+        os.utime(folder, (0, time.time() - days * history_folder.DAY))
+
+    make("1@mini", 91), make("2_7@mini", 89), make("3@mini", 91, "notes.json"), make("mine", 91)
+    history_folder.prune(tmp_path)
+    left = {each.name: len(list(each.iterdir())) for each in tmp_path.glob("[!.]*")}
+    assert left == {"2_7@mini": 1, "3@mini": 1, "mine": 1}
+    assert (tmp_path / "3@mini/notes.json").exists()
+    make("4@mini", 91)
+    history_folder.prune(tmp_path)
+    assert (tmp_path / "4@mini").exists()
+
+
+def test_work_after_the_last_checkpoint_is_not_counted_as_training():
+    def losing(entry):
+        return (
+            replace(entry, lost=20.0) if isinstance(entry, AttemptEnded) and entry.cause else entry
+        )
+
+    before, after = time_spent(HISTORY), time_spent(list(map(losing, HISTORY)))
+    assert after["lost work"] == before["training"] - after["training"] >= 20

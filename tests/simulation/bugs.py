@@ -22,7 +22,7 @@ from safelaunch_agent.head.member import Member
 from safelaunch_agent.head.membership import Membership
 from safelaunch_agent.head.outsiders import Outsiders
 from safelaunch_agent.head.roster import Roster
-from safelaunch_agent.model import events, pace, signals
+from safelaunch_agent.model import events, signals
 from safelaunch_agent.model.ctl_messages import Verb
 from safelaunch_agent.model.incidents import Cause, Verdict
 from safelaunch_agent.model.job_history import Sign
@@ -272,12 +272,9 @@ def ctl_stop_depends_on_the_signals_to_handle(patch):
     patch.setattr(signals, "stops_job", lambda event, stop_signals: event.number in stop_signals)
 
 
-@bug("nobody asked for this stop", has_time_limit)
-def the_time_limits_warning_may_stop_the_job(patch):
-    def stops_job(original, event, stop_signals):
-        return original(event, stop_signals) or event.number in stop_signals
-
-    wrap(patch, signals, "stops_job", stops_job)
+@bug("nobody asked for this stop", suffers("a_user_signal"))
+def a_signal_for_the_ranks_stops_the_job(patch):
+    patch.setattr(signals, "stops_job", lambda event, stop_signals: True)
 
 
 @bug("a second stop signal", suffers("a_stop_signal"))
@@ -601,7 +598,7 @@ def nothing_ends_a_pause(patch):
     patch.setattr(Pause, "end", lambda self: None)
 
 
-@bug("warning do not agree", only("a_lasting_outage"))
+@bug("warning do not agree|a pause goes on", only("a_lasting_outage"))
 def a_warning_in_a_pause_is_lost(patch):
     patch.setattr(Pause, "left_to_next_allocation", lambda self, is_near, now: None)
 
@@ -642,9 +639,9 @@ def a_large_job_keeps_its_still_ranks_to_itself(patch):
     patch.setattr(head_contact, "_only_in_a_step", lambda status, recently: True)
 
 
-@bug("", lambda world: world.is_large)
+@bug("a short outage costs an attempt", only("a_reconnect", lambda world: world.is_large))
 def a_large_jobs_beats_outgrow_its_limits(patch):
-    patch.setattr(Pace, "_slack", property(lambda self: self.nodes / pace.BEATS_PER_SECOND * 4))
+    patch.setattr(Pace, "interval", property(lambda self: 1 + 20 * self._slack))
 
 
 # Saves and the time limit
@@ -655,7 +652,7 @@ def a_save_is_not_waited_for(patch):
     patch.setattr(SaveWatch, "holds", lambda self, now, until: False)
 
 
-@bug("runs into its limit", has_time_limit)
+@bug("runs into its limit", lambda world: has_time_limit(world) and not world.planned_faults)
 def a_deaf_script_is_left_to_the_limit(patch):
     patch.setattr(Deadline, "is_due", lambda self, is_heeded, now: False)
 

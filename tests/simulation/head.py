@@ -59,7 +59,7 @@ class Allocation:
         world, host = self._world, self._head.host
         if host.running and not host.defer(self._look, None):
             step = self.limit.look(self.ends_at - world.now)
-            if step.news and not self.warned:
+            if step.news and step.notice:
                 promises.time_limit_warns(world)
                 self.warned = True
                 world.note_fault("the_time_limit", host)

@@ -103,7 +103,8 @@ def requeue_is_decided(world, verdict):
     was_stopped = has_paused and verdict.root_cause.what.startswith(STOP_AT_LIMIT.what)
     if was_stopped:
         assert head.allocation.warned, "a requeue that is not due"
-        assert not verdict.wants_requeue or verdict.has_saved, "a job is requeued with no progress"
+        if world.only_fault("the_time_limit"):
+            assert not verdict.wants_requeue, "a job that has saved nothing is requeued"
         return
     if has_paused:
         _assert_work_is_done(world, "a pause")

@@ -61,6 +61,9 @@ VARIANTS = {
     "fragile, root": Variant(4, SITE - {"private"}, FRAGILE, as_root=True, is_damaged=True),
     "fragile, private": Variant(4, variables=FRAGILE, is_damaged=True),
     "fragile, plain": Variant(4, frozenset(), FRAGILE, is_damaged=True),
+    "fragile, preemption": Variant(
+        4, variables={"MINISLURM_CONF": FRAGILE["MINISLURM_CONF"] + PREEMPTION}, is_damaged=True
+    ),
     "fragile, gpus": Variant(3, variables=FRAGILE | GPUS, is_damaged=True),
     "gpus": Variant(switches=SITE - {"cgroups"}, variables=GPUS),
     # SLURM refuses to bind more tasks than the machine really has CPUs, so this one binds if asked.

@@ -143,6 +143,7 @@ def preempt(slurm):
 @pytest.mark.parametrize("options", ["--recover", "--requeue --shutdown-timeout 60"])
 @pytest.mark.each_release
 def test_a_job_that_saves_promptly_when_preempted_is_requeued_once(slurm, options):
+    options += " --on-event 'cat >>events'"
     line = f"exec safelaunch --nnodes 2 {options} {slurm.lab.script(SAVER)}"
     run = slurm.sbatch(f"#SBATCH -k\n{line}", "-N2", "--exclusive", "--partition=again")
     run.expect("ready", count=2)

@@ -1,10 +1,12 @@
 """`--warn-before` and `--requeue`."""
 
+import json
 import re
 import shutil
 import sys
 
 import pytest
+from recovering import HEADING, history
 
 from harness import ROOT, fresh_torch, without_torch
 
@@ -77,9 +79,10 @@ def test_only_the_warned_task_of_an_array_is_requeued_and_only_so_often(slurm):
 @pytest.mark.parametrize("end", ["finished", "failed", "cancelled"])
 def test_what_is_not_requeued_even_after_a_warning(slurm, end):
     script = slurm.lab.script(UNTIL_STOP if end == "failed" else DEAF)
-    run = slurm.sbatch(f"{LAUNCH} {script} 3", "--nodes=2", "--time=60")
+    line = f"{LAUNCH} --warn-before 600 {script} 3"
+    run = slurm.sbatch(line, "--nodes=2", "--time=60")
     run.expect("ready", count=2)
-    set_limit(slurm, run.job, 1)
+    set_limit(slurm, run.job, 10)
     run.expect("sending SIGUSR1")
     if end == "cancelled":
         slurm.ask("scancel", run.job)
@@ -113,3 +116,72 @@ def test_a_controller_that_does_not_answer_does_not_hold_the_warning_up(slurm):
     assert run.finish() == 0
     assert "less time left" in run.notices[0]  # so before the first question was given up
     assert "sending SIGUSR1" in run.output
+
+
+PERIODIC = """
+    import os, pathlib, time
+    requeues = int(os.environ.get("SLURM_RESTART_COUNT", 0))
+    if os.environ["RANK"] == "0" and requeues < {saves}:
+        pathlib.Path("model.pt").write_text(str(requeues))
+    print("allocation", requeues)
+    time.sleep(600 * (requeues < 2))
+"""
+SOON = "--warn-before 110 --shutdown-timeout 85 --on-event 'cat >>events'"  # it stops after 20 s
+
+
+def events(slurm):
+    return [json.loads(each) for each in (slurm.lab.folder / "events").read_text().splitlines()]
+
+
+@pytest.mark.parametrize("option", ["--requeue", "--recover"])
+def test_a_script_with_no_handler_outlasts_two_limits(slurm, option):
+    script = slurm.lab.script(PERIODIC.format(saves=2))
+    run = slurm.sbatch(
+        f"{HEADING}\nexec safelaunch --nnodes 2 {option} {SOON} {script}", "-N2", "-t2"
+    )
+    assert run.finish() == 0
+    assert run.output.count("stopping the ranks before the time limit") == 2
+    assert "root cause" not in run.output
+    assert [each["event"] for each in events(slurm)] == ["requeue", "requeue", "end"]
+    page = history(slurm, run)
+    assert "succeeded, after 3 attempts in 3 allocations" in page and "lost work" in page
+    assert page.count("requeued: the time limit was near") == 2
+
+
+def test_one_that_saves_nothing_in_an_allocation_is_told_so(slurm):
+    script = slurm.lab.script(PERIODIC.format(saves=1))
+    run = slurm.sbatch(f"exec safelaunch --nnodes 2 --requeue {SOON} {script}", "-N2", "-t2")
+    assert run.finish() == 96
+    assert run.output.count("requeueing job") == 1
+    assert "not requeued, since it has made no progress in this whole allocation" in run.output
+
+
+def test_the_chosen_signal_waits_for_its_handler(slurm):
+    script = slurm.lab.script("""
+        import os, signal, sys, time
+        while not os.path.exists("go"):
+            time.sleep(0.1)
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(print("saved")))
+        time.sleep(600)
+    """)
+    options = "--warn-before 295 --warn-signal term --requeue --max-requeues 0"
+    run = slurm.sbatch(f"exec safelaunch --nnodes 2 {options} {script}", "-N2", "-t5")
+    run.expect("sending SIGTERM")
+    (slurm.lab.folder / "go").touch()
+    assert run.finish() == 96
+    assert run.lines.count("saved") == 2 and "has ended after the warning" in run.output
+
+
+@pytest.mark.each_release
+@pytest.mark.parametrize(
+    "line", ["exec safelaunch", "exec safelaunch --recover", "srun safelaunch"]
+)
+def test_anothers_requeue_is_no_end(slurm, line):
+    script = slurm.lab.script(PERIODIC.format(saves=0).replace("< 2", "< 1"))
+    body = f"{HEADING}\ntrap : TERM\n{line} --nnodes 2 --on-event 'cat >>events' {script}"
+    run = slurm.sbatch(body, "-N2")
+    run.expect("allocation 0", 2)
+    slurm.ask("scontrol", "requeue", run.job)
+    assert run.finish() == 0
+    assert [each["event"] for each in events(slurm)] == ["requeue", "end"]
+    assert "requeued: the script, a user or SLURM has asked for it" in history(slurm, run)

@@ -229,7 +229,7 @@ class Aftermath:
             return
         if cause.cause is Cause.NODE_LOST:
             self._roster.note_loss(cause)  # with its advice, should no other node come
-        self._pause.begin(step.pause, cause, state.now)
+        self._pause.begin(step.pause, next_step.cause_if_put_off(cause), state.now)
         self._last_set_aside = torn
         if torn or (state.terms.policy.prepares_restarts and not checking):
             self.is_preparing = True

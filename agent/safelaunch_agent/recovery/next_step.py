@@ -10,7 +10,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from safelaunch_agent.model.checkpoints import Torn
-from safelaunch_agent.model.incidents import PLANNED, Cause, Incident
+from safelaunch_agent.model.incidents import PLANNED, STOP_AT_LIMIT, Cause, Incident
 from safelaunch_agent.model.job_history import Failure
 from safelaunch_agent.model.job_spec import Check, JobSpec
 from safelaunch_agent.recovery import blame, cures
@@ -93,12 +93,18 @@ def decide(policy: Policy, attempt: EndedAttempt) -> NextStep:
     return step
 
 
+def cause_if_put_off(cause: Incident) -> Incident:
+    """A planned restart that is left to the next allocation is a pause, and no failure."""
+    return STOP_AT_LIMIT if cause.cause in PLANNED else cause
+
+
 def _at_time_limit(
     policy: Policy, attempt: EndedAttempt, step: NextStep, cause: Incident
 ) -> NextStep:
     """Another attempt would get nowhere, so it is left to the next allocation."""
     if cause.cause is not Cause.PAUSED:
-        return replace(step, cure=Cure.REQUEUE, lack=Lack.TIME) if policy.may_requeue else step
+        put_off = replace(step, cure=Cure.REQUEUE, cause=cause_if_put_off(cause), lack=Lack.TIME)
+        return put_off if policy.may_requeue else step
     if attempt.has_progressed:
         return replace(step, cure=Cure.REQUEUE, lack=Lack.TIME)
     return replace(step, cure=Cure.STOP, lack=Lack.PROGRESS)

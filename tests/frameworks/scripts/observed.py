@@ -1,0 +1,65 @@
+"""`observed.py EXAMPLE ...` runs an example unchanged, prints its steps, and plants a kill.
+
+With the file `kill`, rank 0 dies in its next save. With CALLBACK=1, the trainer gets our callback.
+"""
+
+import os
+import runpy
+import sys
+
+import torch
+
+is_first = os.environ["RANK"] == "0"
+
+
+def save(state, file, *args, original=torch.save, **kwargs):
+    original(state, file, *args, **kwargs)
+    if is_first and os.path.exists("kill") and isinstance(file, str):  # the Trainer's
+        os.remove("kill")
+        os.truncate(file, os.path.getsize(file) // 2)
+        os.kill(os.getpid(), 9)
+
+
+def die_in_copy(source, target, *args, **kwargs):
+    """Lightning writes to the temporary folder, and a move to another file system is a copy."""
+    copy(source, target, *args, **kwargs)
+    if is_first and os.path.exists("kill") and str(target).endswith(".ckpt"):
+        os.remove("kill")
+        os.truncate(target, os.path.getsize(target) // 2)
+        os.kill(os.getpid(), 9)
+
+
+def say(step):
+    if is_first:
+        print(f"made step {step}.", flush=True)
+
+
+if "huggingface" in sys.argv[1]:
+    import transformers
+
+    class Steps(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            say(state.global_step)
+
+    torch.save, trainer, ours = save, transformers.Trainer, "trainer_callback"
+else:
+    import shutil
+
+    import lightning
+
+    class Steps(lightning.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            say(trainer.global_step)
+
+    copy, shutil.copyfile = shutil.copyfile, die_in_copy
+    trainer, ours = lightning.Trainer, "lightning_callback"
+
+
+def initialise(self, *args, callbacks=(), original=trainer.__init__, **kwargs):
+    added = [getattr(__import__("safelaunch"), ours)()] if os.environ.get("CALLBACK") else []
+    original(self, *args, callbacks=[Steps(), *callbacks, *added], **kwargs)
+
+
+trainer.__init__ = initialise
+del sys.argv[0]
+runpy.run_path(sys.argv[0], run_name="__main__")
