@@ -11,6 +11,7 @@ from harness import HAS_RECORDER_FROM, ROOT, SAFELAUNCH, TORCH
 from safelaunch_agent.rank.hooks import Hook
 
 README = (ROOT / "README.md").read_text()
+WITH_BATCH_SCRIPTS = "slurm", "recovery", "checkpoints"
 SHOWN = re.findall(r"(?m)^(safelaunch [^#\n]*)", README)
 
 
@@ -39,7 +40,7 @@ def test_the_readmes_commands(lab, command):
 
 
 def test_the_batch_scripts_that_are_shown_are_those_that_the_tests_run():
-    page = (ROOT / "docs/slurm.md").read_text() + (ROOT / "docs/recovery.md").read_text()
+    page = "".join((ROOT / f"docs/{each}.md").read_text() for each in WITH_BATCH_SCRIPTS)
     scripts = [each.read_text() for each in sorted(ROOT.glob("examples/*.sbatch"))]
     assert sorted(re.findall(r"(?s)```bash\n(#!/bin/bash.*?)```", page)) == sorted(scripts)
     assert re.search(r"(?s)```bash\n(#!/bin/bash.*?)```", README)[1] in scripts

@@ -152,6 +152,8 @@ def test_a_job_that_saves_promptly_when_preempted_is_requeued_once(slurm, option
     assert run.finish() == 0
     assert run.lines.count("saved") == 2 and "allocation 2" not in run.lines
     assert "JobState=COMPLETED" in slurm.ask("scontrol", "show", "job", run.job)
+    events = re.findall(r'"event":"(\w+)"', (slurm.lab.folder / "events").read_text())
+    assert events == ["requeue", "end"]
 
 
 @pytest.mark.parametrize("slurm", ["preemption"], indirect=True)
