@@ -84,4 +84,4 @@ def test_a_script_that_hardly_rests_is_stopped_in_a_gap():
 def test_a_save_that_takes_too_long_is_named():
     job, moment = stopped_in_a_save("failure", lambda now: True)
     assert moment == 20
-    assert "rank 0 had not finished saving last.pt by --shutdown-timeout" in job.verdict.describe()
+    assert "rank 0 had not finished saving last.pt in time" in job.verdict.describe()

@@ -1,6 +1,7 @@
 """Real saves, with a peer that fails meanwhile."""
 
 import json
+import os
 import signal
 import sys
 
@@ -31,7 +32,7 @@ def test_a_save_that_cannot_be_finished_is_named_and_so_is_the_failure_on_it(lab
     assert run.finish() == 1
     last, diagnosis = lab.folder / "last.pt", Nodes([run]).diagnosis
     assert f"a save was cut off, and has left {last}, which ends early" in diagnosis
-    assert f"rank 0 had not finished saving {last} by --shutdown-timeout" in diagnosis
+    assert f"rank 0 had not finished saving {last} in time" in diagnosis
     failure = json.loads((lab.folder / "events").read_text().splitlines()[0])
     assert str(last) in failure["root_cause"]["details"][0]
 
@@ -43,10 +44,24 @@ def test_a_save_that_cannot_be_finished_is_named_and_so_is_the_failure_on_it(lab
 
 
 @without_torch
-def test_another_error_is_not_put_down_to_an_old_torn_checkpoint(lab):
-    lab.script("", "last.pt"), lab.script("{", "settings")
-    run = lab.launch(lab.script("import json; json.load(open('settings'))"))
-    assert run.finish() == 1 and "checkpoint" not in run.output
+@pytest.mark.parametrize(
+    ("code", "is_its_fault"),
+    [
+        ("json.load(open('settings'))", False),
+        ("open('new/last.pt')", False),
+        ("load('old run/step-2')", False),
+        ("json.load(open('old run/last.pt'))", True),
+        ("open('old run/step-2/best.pt')", True),
+    ],
+)
+def test_an_error_is_put_down_only_to_the_checkpoint_that_it_is_about(lab, code, is_its_fault):
+    for name in ("step-1/model.pt", "step-1/best.pt", "step-2/model.pt"):
+        os.utime(lab.script("weights", f"old run/{name}"), (0, int(name[5])))
+    lab.script("", "old run/last.pt"), lab.script("{", "settings")
+    script = lab.script(f"import json\ndef load(folder): raise MemoryError\n{code}")
+    run = lab.launch("--checkpoint-dir=.", script)
+    assert run.finish() == 1
+    assert ("it has failed on the incomplete checkpoint" in run.output) == is_its_fault
 
 
 @without_torch

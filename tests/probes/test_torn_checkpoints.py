@@ -18,11 +18,17 @@ def zipped():
 
 
 def safetensors():
-    header = json.dumps({"__metadata__": {}, "w": {"data_offsets": [0, 400]}}).encode()
+    header = json.dumps(
+        {"__metadata__": {}, "w": {"dtype": "U8", "data_offsets": [0, 400]}}
+    ).encode()
     return len(header).to_bytes(8, "little") + header + bytes(400)
 
 
-STEP = {"model.safetensors": safetensors(), "optimizer.pt": zipped(), "trainer_state.json": b"{}"}
+STEP = {
+    "model.safetensors": safetensors(),
+    "optimizer.pt": zipped(),
+    "trainer_state.json": b'{"log": [{"a": 1.5e-3}, true]}',
+}
 
 
 def save(folder, files):
@@ -80,13 +86,38 @@ def test_a_distributed_checkpoint_needs_its_metadata(tmp_path):
         {"step-1": STEP, "step-2": STEP | {"eval.json": b"{}"}, "step-3": STEP},
         {"run1": STEP | {"final.pt": zipped()}, "run2": STEP},
         {"step-1": {"metrics.json": b'{"a": 1}\n{"a": 2}\n', "old.pt": b"\x80\x02", "done": b""}},
+        {"step-1": {"a.json": b"{'a': 1}", "b.json": b"\xef\xbb\xbf{}", "c.json": b"done"}},
+        {"step-1": {"__0_0.distcp": b"x", "__0.metadata": b"x"}},
     ],
-    ids=["fewer ranks", "evaluated later", "another run", "other formats"],
+    ids=["fewer ranks", "evaluated later", "another run", "formats", "no JSON", "own metadata"],
 )
 def test_a_whole_one_is_not(tmp_path, layout):
     for name, files in layout.items():
         save(tmp_path / name, files)
     assert look(tmp_path, are_named=True).torn == ()
+
+
+@pytest.mark.parametrize(
+    ("whole", "torn", "has_earlier"),
+    [
+        ("model_100.pt", "model_200.pt", True),
+        ("epoch=0.ckpt", "epoch=1.ckpt", True),
+        ("ckpt_rank0.pt", "ckpt_rank1.pt", False),
+        ("ckpt_0.pt", "ckpt_1.pt", False),
+        ("step1_rank1.pt", "step2_rank1.pt", False),
+        ("epoch=1.ckpt", "last.ckpt", False),
+    ],
+)
+def test_another_ranks_file_is_no_earlier_checkpoint(tmp_path, whole, torn, has_earlier):
+    save(tmp_path, {whole: zipped(), torn: b""})
+    assert [each.has_earlier for each in look(tmp_path).torn] == [has_earlier]
+
+
+@pytest.mark.parametrize("root", ["", "ckpt_0512"])
+def test_a_runs_folder_is_no_step(tmp_path, root):
+    save(tmp_path / "ckpt_0511", {"m100.pt": zipped()})
+    save(tmp_path / "ckpt_0512", {"m100.pt": zipped(), "m200.pt": b""})
+    assert [each.path for each in look(tmp_path / root).torn] == [f"{tmp_path}/ckpt_0512/m200.pt"]
 
 
 def test_a_pipe_is_not_opened(tmp_path):
@@ -117,6 +148,9 @@ def test_what_is_set_aside_is_kept_whole_and_not_found_again(tmp_path):
         ("losses.bin", "ab", 0, False, False),
         ("train.log", "wb", 0, True, False),
         ("log.txt", "wb", 0, True, False),
+        ("log_rank0.txt", "wb", 0, True, False),
+        ("logs/rank0.txt", "wb", 0, True, False),
+        ("config3-log-loss.ckpt", "wb", 0, False, True),
         ("checkpoint.lock", "wb", 0, False, False),
     ],
 )

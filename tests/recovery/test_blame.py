@@ -179,3 +179,8 @@ def test_what_counts_as_progress(past, step, saved, trained, has_got_on):
     progress = Progress([past])
     progress.note(step, saved, trained)
     assert progress.since_last_failure == has_got_on
+
+
+def test_a_node_that_has_only_the_last_failures_of_an_outage_is_not_bad():
+    story = failures("xB0~ xC2~ xB0~ xA1~ xA1~ xA0~", 4, elapsed=180)
+    assert judge(list(story)).blame is Blame.OUTAGE

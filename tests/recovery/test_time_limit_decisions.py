@@ -10,11 +10,10 @@ from safelaunch_agent.model.events import LimitNear, RankWarned
 from safelaunch_agent.model.incidents import STOP_AT_LIMIT, Cause, Incident, Verdict, stop_request
 from safelaunch_agent.model.instructions import SignalRank, WarnRank
 from safelaunch_agent.model.job_spec import SlurmJob
-from safelaunch_agent.model.rank_messages import Returned, Warned
+from safelaunch_agent.model.rank_messages import AsksForStop, CallsMade, Returned, Warned
 from safelaunch_agent.recovery.time_limit import TimeLimit
 from simulated_job import TICK, SimulatedJob
 
-NEAR = "requeueing, since the time limit is near"
 HEEDED = Verdict(after_warning=True)
 LACKS_NODES = Verdict(Incident(Cause.NODE_LOST, "a", "gone"), wants_requeue=True)
 
@@ -118,7 +117,7 @@ def test_a_job_runs_on_for_as_long_as_is_safe(has_handler, seconds_left):
     assert not node.was_told(SignalRank)
     job.wait(TICK)
     assert node.was_told(SignalRank)
-    assert wanted_by(job) == Verdict(STOP_AT_LIMIT.adding(NEAR), False, True, has_saved=True)
+    assert wanted_by(job) == Verdict(STOP_AT_LIMIT, False, True, has_saved=True)
 
 
 def test_our_own_handler_does_not_pass_for_the_scripts():
@@ -166,3 +165,51 @@ def test_a_warning_reaches_the_next_attempt_of_a_job_that_cannot_be_requeued():
     assert not node.was_told(WarnRank)
     job.nodes[1].exit(1)
     assert len(node.placements) == 2 and node.was_told(WarnRank)
+
+
+def test_a_script_that_ends_after_the_limit_has_grown_has_paused_all_the_same():
+    time_limit = limit()
+    assert warnings(time_limit, lambda now: 1000 if now < 900 else 9000, until=2000) == [880]
+    assert time_limit.after_job(HEEDED, False, 2000).wants_requeue
+
+
+def test_a_rank_that_asks_but_is_busy_is_killed_in_time_for_the_requeue():
+    job = warned_job()
+    job.nodes[1].say(AsksForStop())
+    job.wait(115 - TICK)
+    assert job.nodes[1].alive
+    assert wanted_by(job).wants_requeue
+
+
+def test_a_disk_that_is_too_slow_does_not_end_the_job():
+    job = warned_job()
+    job.checkpoints = CheckpointsSeen(is_partial=True)
+    job.wait(75)
+    assert (wanted_by(job).wants_requeue, wanted_by(job).has_saved) == (True, False)
+
+
+@pytest.mark.parametrize("calls", [0, 7])
+def test_a_save_before_the_first_step_earns_no_free_requeue(calls):
+    job = warned_job(size=1)
+    (node,) = job.nodes
+    for report in (AsksForStop(), CallsMade(calls), Returned(0)):
+        node.say(report)
+    node.exit(0)
+    assert wanted_by(job).has_saved == bool(calls)
+
+
+def test_a_command_between_attempts_does_not_cost_the_requeue():
+    policy = {"settles_requeue": True, "warn_before": 120, "prepares_restarts": True}
+    job = SimulatedJob(max_restarts=1, policy=policy)
+    job.nodes[1].exit(1)
+    job.handle(LimitNear(120))
+    job.wait(70)
+    assert not job.machine.state.conclusion
+    job.wait(5)
+    assert wanted_by(job).wants_requeue
+
+
+def test_a_job_with_no_requeue_left_may_run_to_its_limit():
+    job = warned_job(policy={"no_requeue": "--max-requeues is 0"})
+    job.wait(130)
+    assert not job.nodes[1].was_told(SignalRank)

@@ -205,7 +205,7 @@ def _assert_requests_were_met(world):
             assert rank.notified[number] or not (ran and is_for_it), (
                 "a signal does not reach a rank"
             )
-    if world.only_fault("the_time_limit") and head.policy.settles_requeue:
+    if world.only_fault("the_time_limit") and head.policy.may_requeue:
         late = [
             each for each in world.all_ranks if each.ran_until > allocation.ends_at + TIME_TO_STOP
         ]

@@ -45,6 +45,12 @@ def weights(folder, example):
     )
 
 
+@pytest.fixture(autouse=True)
+def _one_thread(lab):
+    """As in the undisturbed run. More would sum in another order."""
+    lab.env["OMP_NUM_THREADS"] = "1"
+
+
 def steps(run):
     return list(map(int, re.findall(r"made step (\d+)\.", run.output)))
 

@@ -1,21 +1,24 @@
 """The head asks SLURM for the time left and about preemption, and has the job requeued."""
 
 import asyncio
+import contextlib
 import math
 import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
 
 from safelaunch_agent.daemon.announcer import Announcer
 from safelaunch_agent.daemon.requeueing import NotRequeued, Requeueing
 from safelaunch_agent.daemon.stop_signals import StopSignals
 from safelaunch_agent.model.events import LimitNear, Preempted
 from safelaunch_agent.model.incidents import Verdict
-from safelaunch_agent.model.job_history import Requeued
+from safelaunch_agent.model.job_history import Requeued, allocations_that_saved
 from safelaunch_agent.model.job_spec import JobSpec
 from safelaunch_agent.model.notices import Sayer, warning
 from safelaunch_agent.model.slurm_states import JOB_POLL, QueueState
-from safelaunch_agent.model.timeouts import TIME_TO_ANSWER
+from safelaunch_agent.model.timeouts import LAST_MOMENT, TIME_TO_ANSWER
 from safelaunch_agent.model.wording import some_of
+from safelaunch_agent.output import history_folder
 from safelaunch_agent.recovery.time_limit import (
     LEFT_TO_SLURM,
     PREEMPTED,
@@ -25,7 +28,7 @@ from safelaunch_agent.recovery.time_limit import (
 )
 from safelaunch_agent.slurm import commands, config
 from safelaunch_agent.slurm.answers import NoAnswer, ShownJob, SlurmError
-from safelaunch_agent.system.tasks import in_thread, spawn
+from safelaunch_agent.system.tasks import in_thread, spawn, within
 
 
 class AllocationWatch:
@@ -107,6 +110,12 @@ class AllocationWatch:
         """Whether the job has only paused, and whether it wants a requeue."""
         if self._preemption:
             await self._preemption
+        if not self._spec.recovery and self._job.over_limit(verdict.has_saved):
+            with contextlib.suppress(OSError):  # which a timeout is too; --recover has read it
+                reading = in_thread(history_folder.read, Path(self._job.history_folder))
+                past = await within(LAST_MOMENT, reading)
+                self._limit.spare(allocations_that_saved(past))
+                self._job = self._job.sparing(allocations_that_saved(past))
         return self._limit.after_job(verdict, self._stops.first.done(), time.monotonic())
 
     async def requeue(self, verdict: Verdict) -> Verdict:

@@ -57,7 +57,7 @@ class BetweenAttempts:
 
     async def _look(self) -> None:
         async with self._looking:  # so that the answers come in order
-            seen = CheckpointsSeen()
+            seen = CheckpointsSeen(is_partial=True)
             with contextlib.suppress(TimeoutError):  # the file system hangs
                 search = in_thread(self._checkpoints.look, self._search)
                 seen = await within(2 * self._search + IDLE_POLL, search)

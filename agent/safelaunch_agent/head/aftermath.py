@@ -13,7 +13,14 @@ from safelaunch_agent.head.job_state import JobState
 from safelaunch_agent.head.member import Member
 from safelaunch_agent.head.membership import Membership
 from safelaunch_agent.model.checkpoints import Torn
-from safelaunch_agent.model.incidents import EXIT_BAD_NODE, PLANNED, Cause, Incident, Verdict
+from safelaunch_agent.model.incidents import (
+    EXIT_BAD_NODE,
+    PLANNED,
+    STOP_AT_LIMIT,
+    Cause,
+    Incident,
+    Verdict,
+)
 from safelaunch_agent.model.instructions import PrepareRestart
 from safelaunch_agent.model.node_snapshot import NodeSnapshot
 from safelaunch_agent.model.notices import Say
@@ -55,7 +62,8 @@ class Aftermath:
     def put_off(self) -> Incident | None:
         """The last failure, if its retry is left to the next allocation."""
         state = self._state
-        is_near = state.deadline.warning is not None and not self.is_preparing
+        may_wait = self.is_preparing and not state.deadline.is_due(False, state.now)
+        is_near = state.deadline.warning is not None and not may_wait
         return self._pause.left_to_next_allocation(is_near, state.now)
 
     def hear_prepared(self) -> None:
@@ -126,7 +134,7 @@ class Aftermath:
             veto=self._fencing.veto,
             cut=attempt.cut,
             is_limit_near=state.deadline.warning is not None,
-            has_progressed=self.log.progress.in_this_allocation,
+            has_progressed=self.log.may_have_progressed,
             failed_on=failed_on,
             may_set_aside=failed_on != self._last_set_aside,
             record=self._sum_up(attempt, cause, records) if policy.recovers else None,
@@ -146,7 +154,8 @@ class Aftermath:
         if step.cure.goes_on:
             self._prepare_restart(step, notice, attempt.checking)
             return step
-        return _explained(step, notice.text, *self.log.doubts_about(step))
+        is_pause = step.cure is Cure.REQUEUE and step.cause == STOP_AT_LIMIT  # which says it all
+        return _explained(step, "" if is_pause else notice.text, *self.log.doubts_about(step))
 
     def _settle_root_cause(
         self, attempt: JobAttempt, nodes: Sequence[NodeSnapshot], torn: Sequence[str]

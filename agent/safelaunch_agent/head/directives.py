@@ -25,13 +25,15 @@ class Directives:
 
     def compose(self) -> None:
         state, signals = self._state, self._state.signals
+        is_ours = state.phase is Phase.STOPPING and signals.stop is None
+        is_too_late = is_ours and state.deadline.is_last_moment(state.now)
         directive = Directive(
             state.phase,
             stop_signal=signals.stop,
             is_planned=state.restart_is_planned,
             warning=state.deadline.warning,
             preemption_grace=signals.preemption_grace,
-            kill_now=signals.kill_now or self._fencing.rivalry is not None,
+            kill_now=signals.kill_now or is_too_late or self._fencing.rivalry is not None,
             signals=signals.for_ranks,
             verdict=state.published_verdict,
             pace_for=state.roster.pace.nodes,

@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+SHARDS_INDEX = ".metadata"  # torch's distributed checkpoint writes it last
 SET_ASIDE = ".torn"  # the folder beside one that is incomplete, into which it is moved
 
 
@@ -12,7 +13,12 @@ class Torn(Struct, frozen=True):
     written: int
     cut_off: tuple[str, ...] = ()  # the names of its files that end early
     missing: tuple[str, ...] = ()
-    has_earlier: bool = False  # a whole one of its kind lies beside it
+    has_earlier: bool = False  # a whole one of an earlier step lies beside it
+
+    @property
+    def is_certain(self) -> bool:
+        """That an earlier step has more files may have other reasons, such as a `best.pt`."""
+        return bool(self.cut_off) or SHARDS_INDEX in self.missing
 
 
 class CheckpointsSeen(Struct, frozen=True):
@@ -20,3 +26,11 @@ class CheckpointsSeen(Struct, frozen=True):
     newest_whole: int = 0
     age: float | None = None  # of that one, in seconds
     torn: tuple[Torn, ...] = ()  # the newest first
+    is_partial: bool = False  # the time for the search has run out
+
+
+class ErrorsPaths(Struct, frozen=True):
+    """Which files an error is about. None has a symbolic link in it."""
+
+    loading: tuple[str, ...] = ()  # a call that has failed was given them to read
+    named: tuple[str, ...] = ()  # in its message

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from msgspec import Struct
 from msgspec.structs import replace
 
+from safelaunch_agent.model.checkpoints import ErrorsPaths
 from safelaunch_agent.model.gpu_faults import GpuFault
 from safelaunch_agent.model.notices import Level, Say
 from safelaunch_agent.model.stacks import Frame, describe_frames
@@ -64,7 +65,7 @@ class Incident(Struct, frozen=True):
     from_outside: bool = False  # the network, a server or the storage has failed the rank
     exception: str = ""  # its type's name, if one has ended the rank
     childs_signal: int | None = None  # the rank has only passed on that this killed its child
-    loading: tuple[str, ...] = ()  # the paths that it was reading
+    paths: ErrorsPaths | None = None
 
     def __str__(self) -> str:
         ranks = self.suspects if self.rank is None else [self.rank]

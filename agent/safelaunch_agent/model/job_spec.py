@@ -3,7 +3,7 @@
 import enum
 import signal
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from safelaunch_agent.model.job_history import AnyEntry
 from safelaunch_agent.model.timeouts import Timeouts
@@ -91,6 +91,11 @@ class SlurmJob:
     counts_every_requeue: bool = True  # False spares those of allocations that have saved
     history_folder: str = ""
     stepless_node: str = ""  # ours, if the job may be preempted and no step would hear of it
+
+    def sparing(self, allocations_that_saved: int) -> "SlurmJob":
+        if self.max_requeues is None or self.counts_every_requeue:
+            return self
+        return replace(self, max_requeues=self.max_requeues + allocations_that_saved)
 
     def over_limit(self, has_saved: bool) -> str:
         """Why it may not be requeued again; empty if it may, or if it never asks to."""

@@ -113,6 +113,7 @@ class RankEnd(Struct, frozen=True, array_like=True, gc=False):
     interruption: Interruption = Interruption.NONE
     cut_save: tuple[str, ...] | None = None  # we stopped it in a save, of these files if known
     has_work_left: bool = False  # a callback of ours has ended its script
+    made_no_step: bool = False  # its first `stop_requested()` was true
 
 
 class LeftFile(Struct, frozen=True):

@@ -4,6 +4,7 @@ import enum
 
 from msgspec import Struct
 
+from safelaunch_agent.model.checkpoints import ErrorsPaths
 from safelaunch_agent.model.gpu_faults import GpuFault
 from safelaunch_agent.model.incidents import Cause
 from safelaunch_agent.model.stacks import Frame, ThreadStack
@@ -121,7 +122,7 @@ class ScriptError(Struct, frozen=True):
     from_outside: bool = False  # anywhere in its chain
     exception: str = ""  # the name of the type that `text` tells of; none for an exit or a crash
     childs_signal: int | None = None  # it only passes on that this has killed a child
-    loading: tuple[str, ...] = ()  # the paths that the failed calls were reading
+    paths: ErrorsPaths | None = None
 
 
 class Hello(Struct, frozen=True, tag=True):

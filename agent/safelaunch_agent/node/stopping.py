@@ -76,6 +76,8 @@ class Stopping:
         if self._killed_at is None:
             self._killed_at = now
             for rank in living(self._ranks):
+                if rank.local_rank not in self._dealt_with:
+                    self._note_cut_save(rank)
                 self.send(rank, signal.SIGKILL)
 
     def send(self, rank: RankState, number: int, only_if_caught: bool = False) -> None:
@@ -156,9 +158,13 @@ class Stopping:
             return True
         if watch.save:
             self._saves_ended_at = now
-        if watch.save and watch.save.is_under_way:
-            rank.treatment.note_cut_save(watch.save.files)
+        self._note_cut_save(rank)
         return False
+
+    def _note_cut_save(self, rank: RankState) -> None:
+        watch = self._saves.get(rank.local_rank)
+        if watch and watch.save and watch.save.is_under_way:
+            rank.treatment.note_cut_save(watch.save.files)
 
     def _say_who_saves(self, seconds: float) -> None:
         held = self._saves.keys() - self._dealt_with - self._said_to_save

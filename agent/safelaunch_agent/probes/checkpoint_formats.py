@@ -10,30 +10,57 @@ import os
 import re
 import time
 import zipfile
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
+from typing import BinaryIO
 
-STEP_FOLDER = re.compile(r"(checkpoint|ckpt|step|iter|epoch)[-_=]?\d+$", re.IGNORECASE)
-NEVER_EMPTY = (".pt", ".pth", ".ckpt", ".safetensors", ".pkl", ".npy", ".npz", ".bin")
+from safelaunch_agent.model.checkpoints import SHARDS_INDEX
+
+STEP_FOLDER = re.compile(r"(checkpoint|ckpt|(global_?)?step|iter|epoch)[-_=]?\d+", re.IGNORECASE)
+OF_A_STEP = re.compile(r"step|iter|epoch|checkpoint-\d", re.IGNORECASE)
+OF_A_PART = re.compile(r"rank|shard|part|node|gpu|worker|seed|fold|-of-", re.IGNORECASE)
+TENSORS = (".pt", ".pth", ".ckpt", ".safetensors", ".pkl", ".npy", ".npz", ".bin")
 ZIP = b"PK\x03\x04"  # as `torch.save` and `numpy.savez` write
 LARGEST_JSON = 16 << 20
-SHARD, SHARDS_INDEX = ".distcp", ".metadata"  # torch's distributed checkpoint writes that last
+SHARD = ".distcp"
 
 
-def checkpoint_of(path: str) -> str:
-    """The folder of the step to which a file belongs, or else the file."""
-    file = Path(path)
-    steps = (
-        each for each in (file, file.parent, file.parent.parent) if STEP_FOLDER.search(each.name)
+def group(paths: Iterable[str], roots: Collection[str]) -> dict[str, list[str]]:
+    """Into checkpoints: the folder of one step with all its files, or else a file by itself."""
+    found, outside = (
+        defaultdict(list),
+        {e for root in map(Path, roots) for e in (root, *root.parents)},
     )
-    return str(next(steps, file.parent if file.suffix == SHARD else file))
+    for path in paths:
+        file = Path(path)
+        nearby = (each for each in (file, file.parent, file.parent.parent) if each not in outside)
+        steps = (each for each in nearby if STEP_FOLDER.fullmatch(each.name))
+        found[str(next(steps, file.parent if file.suffix == SHARD else file))].append(path)
+    for folder, files in list(found.items()):
+        kinds = defaultdict(list)
+        for path in files:
+            kinds[_kind(path)].append(os.path.basename(path))
+        if any(kind.endswith(TENSORS) and _are_steps(names) for kind, names in kinds.items()):
+            del found[folder]  # it is a whole run's, such as `ckpt_0512`
+            found.update({str(Path(each)): [each] for each in files})
+    return found
 
 
-def of_its_kind(path: str, others: Sequence[str]) -> list[str]:
+def earlier_steps(path: str, older: Sequence[str]) -> list[str]:
     """Those beside it whose names differ only in their numbers."""
     folder, name = os.path.split(path)
-    beside = (each for each in others if os.path.dirname(each) == folder)
-    return [each for each in beside if _kind(os.path.basename(each)) == _kind(name)]
+    beside = (each for each in older if os.path.dirname(each) == folder)
+    alike = [each for each in beside if _kind(os.path.basename(each)) == _kind(name)]
+    return alike if _are_steps([name, *map(os.path.basename, alike)]) else []
+
+
+def _are_steps(names: Sequence[str]) -> bool:
+    """And not the parts of one save, which count from 0 if their names do not say so."""
+    if len(names) < 2 or OF_A_PART.search(names[0]):
+        return False
+    is_first = (not re.search(r"[1-9]", name) for name in names)
+    return bool(OF_A_STEP.search(names[0])) or not any(is_first)
 
 
 def flaws(
@@ -47,7 +74,8 @@ def flaws(
     kinds = set(map(_kind, own))
     lacking = usual[0].keys() - kinds if usual else ()
     missing = {usual[0][kind] for kind in lacking if all(kind in each for each in usual)}
-    if any(name.endswith(SHARD) for name in own) and SHARDS_INDEX not in map(os.path.basename, own):
+    suffixes = {name[name.rfind(".") :] for name in own}
+    if SHARD in suffixes and SHARDS_INDEX not in suffixes:
         missing.add(SHARDS_INDEX)
     in_time = (name for name in own if time.monotonic() < deadline)
     cut_off = [name for name in in_time if _is_cut_off(Path(path, name), in_step=True)]
@@ -64,26 +92,36 @@ def _files_in(folder: str) -> list[str]:
 
 
 def _is_cut_off(path: Path, in_step: bool) -> bool:
-    """A file that cannot be read shows nothing."""
-    with contextlib.suppress(OSError):
+    """A file that cannot be read, or is of another format than its name says, shows nothing."""
+    with contextlib.suppress(
+        OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError
+    ):
         if not path.is_file():  # to open a pipe would block
             return False
         size = path.stat().st_size
         with open(path, "rb") as file:
             start = file.read(8)
-            try:
-                if path.suffix == ".safetensors":
-                    length = int.from_bytes(start, "little")
-                    if not 8 < 8 + length <= size or length > LARGEST_JSON:
-                        return size < 8 + length <= LARGEST_JSON
-                    tensors = json.loads(file.read(length)).values()
-                    ends = (each["data_offsets"][1] for each in tensors if "data_offsets" in each)
-                    return bool(size < 8 + length + max(ends, default=0))
-                if path.suffix == ".json" and in_step and size <= LARGEST_JSON:
-                    json.JSONDecoder().raw_decode((start + file.read()).decode().lstrip())
-            except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-                return path.suffix == ".json"
             if start.startswith(ZIP):
                 return not zipfile.is_zipfile(file)
-        return not size and path.suffix in NEVER_EMPTY
+            if path.suffix == ".safetensors":
+                return size < _size_of_safetensors(int.from_bytes(start, "little"), size, file)
+            if path.suffix == ".json" and in_step and size <= LARGEST_JSON:
+                return _json_ends_early((start + file.read()).decode().strip())
+        return not size and path.suffix in TENSORS
+    return False
+
+
+def _size_of_safetensors(header: int, size: int, file: BinaryIO) -> int:
+    if header > LARGEST_JSON:
+        return 0
+    tensors = json.loads(file.read(header)).values() if 8 + header <= size else ()
+    return 8 + header + int(max((e["data_offsets"][1] for e in tensors if "dtype" in e), default=0))
+
+
+def _json_ends_early(text: str) -> bool:
+    try:
+        json.loads(text)
+    except json.JSONDecodeError as error:
+        is_in_last_word = re.fullmatch(r"[\w.+-]*", text[error.pos :]) is not None
+        return text[:1] in "{[" and (is_in_last_word or error.msg.startswith("Unterminated"))
     return False

@@ -15,10 +15,11 @@ from safelaunch_agent.probes import checkpoint_formats, procfs
 
 LARGEST_READ, MOST_READ = 1 << 20, 64  # in bytes, and in files for one look
 STILL_WRITTEN = 60.0  # an open file that has not changed for longer is only kept open
-# Both are searched for in a file's name with that of its folder.
-SAVED = re.compile(r"\.(pth?|safetensors|distcp|bin|pkl|np[yz])$|ckpt|checkpoint", re.IGNORECASE)
+# Both are searched for in a file's name with that of its folder, unless its suffix says enough.
+SAVED = re.compile(r"ckpt|checkpoint", re.IGNORECASE)
 NOT_SAVED = re.compile(
-    r"\.(out|err|csv|jsonl|ya?ml|toml|py|lock)$|(tfevents|config|args|(\b|_)log\b)[^/]*$"
+    r"\.(out|err|csv|jsonl|ya?ml|toml|py|lock)$|(tfevents|config|args)[^/]*$"
+    r"|(\b|_)(logs?|stdout|stderr)(\b|[_\d])"
 )
 SKIPPED_FOLDERS = re.compile(r"\..*|__pycache__|site-packages|wandb|node_modules")
 
@@ -32,6 +33,8 @@ def places(arguments: Iterable[str]) -> list[str]:
 
 def is_checkpoint(path: str, is_in_named_folder: bool = False) -> bool:
     """In the folder that the user has named, all but logs and settings are."""
+    if path.endswith((*checkpoint_formats.TENSORS, checkpoint_formats.SHARD)):
+        return True
     name = "/".join(path.split("/")[-2:])
     return bool(is_in_named_folder or SAVED.search(name)) and not NOT_SAVED.search(name)
 
@@ -73,12 +76,14 @@ class Checkpoints:
 
     def look(self, seconds: float) -> CheckpointsSeen:
         """It searches for that long, and takes at most half as long again for what it has found."""
-        files = dict(self._find(time.monotonic() + seconds))
+        deadline = time.monotonic() + seconds
+        files = dict(self._find(deadline))
+        is_partial = time.monotonic() > deadline
         self._note_changes(files)
-        checkpoints: dict[str, int] = {}
-        for path, status in files.items():
-            own = checkpoint_formats.checkpoint_of(path)
-            checkpoints[own] = max(checkpoints.get(own, 0), status.st_mtime_ns)
+        checkpoints = {
+            path: max(files[each].st_mtime_ns for each in own)
+            for path, own in checkpoint_formats.group(files, self._paths).items()
+        }
         torn = dict(self._find_torn(checkpoints, time.monotonic() + seconds / 2))
         whole = max((each for path, each in checkpoints.items() if path not in torn), default=None)
         return CheckpointsSeen(
@@ -86,6 +91,7 @@ class Checkpoints:
             max((whole or 0) - self._since, 0),
             None if whole is None else time.time() - whole / 1e9,
             tuple(torn.values()),
+            is_partial,
         )
 
     def _note_changes(self, files: dict[str, os.stat_result]) -> None:
@@ -114,7 +120,7 @@ class Checkpoints:
         for index, path in enumerate(in_order[:MOST_READ], 1):
             if time.monotonic() > deadline:
                 return
-            earlier = checkpoint_formats.of_its_kind(path, in_order[index:])
+            earlier = checkpoint_formats.earlier_steps(path, in_order[index:])
             cut_off, missing = checkpoint_formats.flaws(path, earlier[:2], deadline)
             if cut_off or missing:
                 whole = (not any(checkpoint_formats.flaws(e, (), deadline)) for e in earlier)
@@ -147,4 +153,4 @@ class Checkpoints:
 
 
 def _is_empty_step(folder: os.DirEntry[str]) -> bool:
-    return bool(checkpoint_formats.STEP_FOLDER.search(folder.name)) and not os.listdir(folder)
+    return bool(checkpoint_formats.STEP_FOLDER.fullmatch(folder.name)) and not os.listdir(folder)

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from safelaunch_agent.model.checkpoints import CheckpointsSeen, Torn
-from safelaunch_agent.model.incidents import Incident
+from safelaunch_agent.model.incidents import PLANNED, Incident
 from safelaunch_agent.model.instructions import AddToHistory, LookForCheckpoints
 from safelaunch_agent.model.job_history import AttemptBegan, AttemptEnded, Failure, since_last_end
+from safelaunch_agent.model.messages import RankEnd
 from safelaunch_agent.model.node_snapshot import NodeSnapshot
 from safelaunch_agent.recovery import blame, evidence
 from safelaunch_agent.recovery.next_step import Lack, NextStep
@@ -88,18 +89,28 @@ class AttemptLog:
         found = self._latest.looks[-1].torn if self._latest.looks else ()
         return [each for each in found if (each.written > self._newest_before) == by_this_attempt]
 
-    def _has_saved(self) -> bool:
+    @property
+    def may_have_progressed(self) -> bool:
+        """In this allocation. A disk that was too slow must not end a job that runs for weeks."""
+        return self.progress.in_this_allocation or any(e.is_partial for e in self._latest.looks)
+
+    def _has_saved(self, cause: Incident | None, ends: Sequence[RankEnd]) -> bool:
         """It began a save before it failed, and one has been finished."""
-        looks, before = self._latest.looks, self._newest_before
-        has_begun = min((each.newest for each in looks), default=0) > before
-        return has_begun and looks[-1].newest_whole > before
+        looks = [each for each in self._latest.looks if each.newest or not each.is_partial]
+        if min((each.newest for each in looks), default=0) <= self._newest_before:
+            return False
+        if cause is None:  # a script that is warned before its first step saves what it has loaded
+            return not any(end.made_no_step for end in ends)
+        is_undisturbed = cause.cause in PLANNED and all(end.cut_save is None for end in ends)
+        return is_undisturbed or looks[-1].newest_whole > self._newest_before
 
     # After an attempt
 
     def sum_up(
         self, cause: Incident | None, nodes: Sequence[NodeSnapshot], checking: bool, now: float
     ) -> None:
-        latest, saved = self._latest, self._has_saved()
+        latest = self._latest
+        saved = self._has_saved(cause, [end for node in nodes for end in node.status.ends])
         times = evidence.timing_of(nodes, latest.began, latest.noticed, now)
         latest.trained = now - latest.began - times.start_up - times.detection - times.stopping
         self.progress.note(times.step, saved, latest.trained, not (cause or checking))

@@ -82,7 +82,9 @@ def judge(failures: Sequence[Failure]) -> Finding:
     all_stuck = _since_last_progress(failures)
     stuck = _of_last_kind(all_stuck)
     if is_outage and (outage := _long_outage(stuck, all_stuck)):
-        return _bad_node(stuck) or outage  # not sooner: one node alone may need the server
+        # Not sooner, since one node alone may need the server, as when its cache is cold.
+        is_one_nodes = len(_last_nodes_places(stuck)) == len(stuck)
+        return (_bad_node(stuck) if is_one_nodes else None) or outage
     if not is_outage and (found := _bad_node(stuck) or _crash_loop(stuck)):
         return found
 

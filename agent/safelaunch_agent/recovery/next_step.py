@@ -49,7 +49,7 @@ class EndedAttempt:
     veto: Incident | None = None  # ranks of this attempt may still be running
     cut: Incident | None = None  # the verdict in place of a success
     is_limit_near: bool = False  # the time limit's warning has come
-    has_progressed: bool = False  # in this allocation
+    has_progressed: bool = False  # in this allocation, for all that we know
     failed_on: Torn | None = None
     may_set_aside: bool = False  # that one, which has not been tried before
     record: TrackRecord | None = None

@@ -15,7 +15,7 @@ from safelaunch_agent.model.job_spec import SlurmJob
 from safelaunch_agent.model.messages import LimitWarning
 from safelaunch_agent.model.notices import Say, warning
 from safelaunch_agent.model.slurm_states import JOB_POLL
-from safelaunch_agent.model.timeouts import TIME_TO_ANSWER, TIME_TO_SHOW, Timeouts
+from safelaunch_agent.model.timeouts import LAST_MOMENT, TIME_TO_ANSWER, TIME_TO_SHOW, Timeouts
 from safelaunch_agent.model.wording import signal_name
 from safelaunch_agent.recovery.policy import Policy
 
@@ -60,16 +60,26 @@ class Deadline:
 
         Any other is stopped in time for a save that may be under way.
         """
-        for_requeue = min(2 * TIME_TO_ANSWER, self._policy.warn_before / 4)
-        margin = for_requeue if is_heeded else self._timeouts.last_straggler
+        margin = self._for_requeue if is_heeded else self._timeouts.last_straggler
         is_known = now >= self._warned_at + TIME_TO_SHOW
-        return self._policy.settles_requeue and is_known and now >= self._end - margin
+        return self._policy.may_requeue and is_known and now >= self._end - margin
+
+    def is_last_moment(self, now: float) -> bool:
+        """Ranks that are being stopped are then killed: at the limit the job would end for good."""
+        has_had_time = now >= self._warned_at + TIME_TO_SHOW + LAST_MOMENT
+        return (
+            self._policy.may_requeue and has_had_time and now >= self._end - self._for_requeue / 2
+        )
+
+    @property
+    def _for_requeue(self) -> float:
+        return min(2 * TIME_TO_ANSWER, self._policy.warn_before / 4)
 
 
 class TimeLimit:
     def __init__(self, job: SlurmJob) -> None:
         self._job = job
-        self._looked = self._warned = self._is_dropped = False
+        self._looked = self._warned = self._was_ever_warned = self._is_dropped = False
         self._signals: Mapping[int, int] = {}
         self._signalled_at = -math.inf
 
@@ -80,7 +90,8 @@ class TimeLimit:
             return AfterLook(min(seconds_left / 2, TIME_TO_START), notice)
         until_warning = seconds_left - lead
         if until_warning <= 1 and not self._warned:
-            self._warned, name = True, signal_name(self._job.warn_signal)
+            self._warned = self._was_ever_warned = True
+            name = signal_name(self._job.warn_signal)
             text = f"the allocation ends in {max(seconds_left, 0):.0f} s; sending {name}"
             return AfterLook(
                 JOB_POLL, Say(f"{text} to ranks that handle it"), LimitNear(seconds_left)
@@ -97,6 +108,9 @@ class TimeLimit:
         if counts != self._signals:
             self._signals, self._signalled_at = counts, now
 
+    def spare(self, allocations_that_saved: int) -> None:
+        self._job = self._job.sparing(allocations_that_saved)
+
     def note_preemption(self, release: tuple[int, int]) -> None:
         self._is_dropped = drops_preempted_jobs(release)
 
@@ -105,7 +119,7 @@ class TimeLimit:
         job = self._job
         if job.max_requeues is None:
             return verdict
-        recent = self._warned or now - self._signalled_at < OUTSIDE_WARNING_LASTS
+        recent = self._was_ever_warned or now - self._signalled_at < OUTSIDE_WARNING_LASTS
         if verdict.after_warning and recent:
             verdict = replace(verdict, root_cause=PAUSE, wants_requeue=True)
         if self._is_dropped and verdict.root_cause:

@@ -17,6 +17,8 @@ from safelaunch_agent.slurm.allocation import Allocation
 from safelaunch_agent.slurm.step import Step
 
 USUAL_REQUEUES = 10
+# None can handle the first two. Each rank has a handler for the others, which ends it.
+NO_WARNINGS = ("KILL", "STOP", "INT", "SEGV", "FPE", "ABRT", "BUS", "ILL")
 
 
 def job(
@@ -59,9 +61,9 @@ def job(
 def _warn_signal(name: str) -> int:
     bare = name.strip().upper().removeprefix("SIG")
     for number in signal.Signals:
-        if bare in (number.name[3:], str(number.value)) and number.name[3:] not in ("KILL", "STOP"):
+        if bare in (number.name[3:], str(number.value)) and number.name[3:] not in NO_WARNINGS:
             return number.value
-    raise LaunchError(f"--warn-signal is {name!r}; give one that a script can handle, such as USR2")
+    raise LaunchError(f"--warn-signal is {name!r}; give a signal such as USR2 or TERM")
 
 
 def without_step(spec: JobSpec, allocation: Allocation) -> JobSpec:

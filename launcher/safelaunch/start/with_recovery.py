@@ -53,8 +53,7 @@ def run_head(request: Request, allocation: Allocation) -> int:
     recovery = replace(recovery, log_file=srun.handover.log_file)
     opening = partial(recovery_settings.open_history, recovery, options, facts, allocation.requeues)
     past = asyncio.run(_wait_for_history(opening, recovery.history_folder))
-    if job.max_requeues and not job.counts_every_requeue:
-        job = replace(job, max_requeues=job.max_requeues + allocations_that_saved(past))
+    job = job.sparing(allocations_that_saved(past))
     recovery = replace(recovery, no_requeue=recovery.no_requeue or job.over_limit(has_saved=False))
     listener = ip.listen(0)
     handed = msgspec.structs.replace(

@@ -56,7 +56,7 @@ def failure_of(rank: RankState) -> Incident | None:
         from_outside=from_outside and cause is not Cause.OUT_OF_MEMORY,
         exception=error.exception,
         childs_signal=error.childs_signal,
-        loading=error.loading,
+        paths=error.paths,
     )
 
 
@@ -93,17 +93,19 @@ def end_of(rank: RankState) -> RankEnd:
     else:
         error = rank.error or rank.exit.fatal_error
         how = error.text if error and returncode else describe_end(returncode)
+    calls = rank.stop_calls
     return RankEnd(
         rank.rank,
         returncode,
         how,
         rank.moments,
-        rank.stop_calls.has_heeded,
+        calls.has_heeded,
         rank.last_progress,
         rank.progress.beat.step,
         _interruption(rank),
         rank.treatment.cut_save if returncode else None,
         has_work_left=bool(rank.returned and rank.returned.has_work_left),
+        made_no_step=calls.asks and calls.warned and not calls.made,
     )
 
 

@@ -1,13 +1,12 @@
 """Says which checkpoints an attempt has left incomplete, and whether it has failed on one."""
 
 import posixpath
-import re
 import shlex
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from safelaunch_agent.model.checkpoints import SET_ASIDE, Torn
+from safelaunch_agent.model.checkpoints import SET_ASIDE, SHARDS_INDEX, Torn
 from safelaunch_agent.model.incidents import Incident
 from safelaunch_agent.model.node_snapshot import NodeSnapshot
 from safelaunch_agent.model.wording import numbered, printable, some_of
@@ -16,12 +15,12 @@ MOST_SHOWN = 3
 
 
 def find_failed_on(cause: Incident, earlier: Sequence[Torn]) -> Torn | None:
-    """Among those that were there before the attempt: it was loading one, or its error names it."""
-    text = "\n".join((cause.what, *cause.details))
-    for torn in earlier if cause.exception and not cause.from_outside else ():
-        path = printable(torn.path)
-        is_named = re.search(rf"(?<![\w.-]){re.escape(posixpath.basename(path))}(?![\w-])", text)
-        if is_named or any(f"{each}/".startswith(f"{path}/") for each in cause.loading):
+    """Among those that were there before the attempt."""
+    if cause.paths is None or not cause.exception or cause.from_outside:
+        return None
+    for torn in earlier:
+        paths = cause.paths.named + (cause.paths.loading if torn.is_certain else ())
+        if any(f"{each}/".startswith(printable(f"{torn.path}/")) for each in paths):
             return torn
     return None
 
@@ -40,17 +39,21 @@ def blame(cause: Incident, torn: Torn) -> Incident:
 
 def describe_losses(torn: Sequence[Torn], nodes: Sequence[NodeSnapshot]) -> list[str]:
     """Of those that the attempt has written, and of the saves that we had to stop."""
-    lines = [f"a save was cut off, and has left {_describe(each)}" for each in torn[:MOST_SHOWN]]
+    lines = list(map(_describe_loss, torn[:MOST_SHOWN]))
     if len(torn) > MOST_SHOWN:
         lines.append(f"{len(torn) - MOST_SHOWN} more checkpoints are incomplete")
     ends = [end for node in nodes for end in node.status.ends if end.cut_save is not None]
     if ends:
         files = some_of(dict.fromkeys(file for end in ends for file in end.cut_save or ()))
         who = numbered("rank", (end.rank for end in ends))
-        lines.append(
-            f"{who} had not finished saving {files or 'a checkpoint'} by --shutdown-timeout"
-        )
+        lines.append(f"{who} had not finished saving {files or 'a checkpoint'} in time")
     return lines
+
+
+def _describe_loss(torn: Torn) -> str:
+    if torn.is_certain:
+        return f"a save was cut off, and has left {_describe(torn)}"
+    return f"a save may have been cut off in {_describe(torn)}, unlike the one before"
 
 
 def _describe(torn: Torn) -> str:
@@ -58,4 +61,5 @@ def _describe(torn: Torn) -> str:
         return printable(f"{torn.path}, which ends early")
     flaws = [f"lacks {some_of(torn.missing)}"] if torn.missing else []
     flaws += [f"has only the start of {some_of(torn.cut_off)}"] if torn.cut_off else []
-    return printable(f"{torn.path}, which {' and '.join(flaws)}")
+    why = ", as a distributed checkpoint needs every rank" * (SHARDS_INDEX in torn.missing)
+    return printable(f"{torn.path}, which {' and '.join(flaws)}{why}")

@@ -1,14 +1,8 @@
 """Sums an exception up: what it says, where it arose, and whether a peer caused it."""
 
-import contextlib
-import io
-import os
-import re
 import traceback
 from collections.abc import Callable, Iterator
-from itertools import islice
 from types import TracebackType
-from typing import Any
 
 from msgspec.structs import replace
 
@@ -18,13 +12,11 @@ from safelaunch_agent.model.incidents import Cause
 from safelaunch_agent.model.rank_messages import Evidence, ScriptError
 from safelaunch_agent.model.stacks import Frame, users_frames
 from safelaunch_agent.model.wording import exit_code, printable
-from safelaunch_agent.rank.ending import exit_status
+from safelaunch_agent.rank.ending import error_paths, exit_status
 from safelaunch_agent.rank.evidence.stacks import LONGEST_TEXT, exception_text, headline, to_frames
 
 LONGEST_CHAIN = 10
 MOST_RELATIVES = 200
-MOST_PATHS = 32
-LOADS = re.compile(r"_*((pl|safe)_)?(load|resume|restore|read)(_\w+)?")
 
 
 def summarise(error: BaseException, find_wait: Callable[[TracebackType], Evidence]) -> ScriptError:
@@ -34,7 +26,7 @@ def summarise(error: BaseException, find_wait: Callable[[TracebackType], Evidenc
     return replace(
         _summarise(error, find_wait),
         childs_code=_childs_code(error),
-        loading=tuple(dict.fromkeys(islice(_paths_being_read(error), MOST_PATHS))),
+        paths=error_paths.find(_chain(error)),
         gpu_fault=next(filter(None, faults), None),
         from_outside=any(map(_is_from_outside, _relatives(error))),
     )
@@ -61,28 +53,6 @@ def _is_from_outside(error: BaseException) -> bool:
     own_words = text.partition("Traceback (most recent call last)")[0]
     is_so_itself = error_kinds.is_from_outside(types, own_words, "".join(files[-1:]))
     return is_so_itself or error_kinds.any_from_outside(text)
-
-
-def _paths_being_read(error: BaseException) -> Iterator[str]:
-    """An error about a damaged file seldom names it, but the call that loads it was given it."""
-    for each in _chain(error):
-        for frame, _ in traceback.walk_tb(each.__traceback__):
-            code = frame.f_code
-            for name in (
-                code.co_varnames[: code.co_argcount] if LOADS.fullmatch(code.co_name) else ()
-            ):
-                if path := _as_path(frame.f_locals.get(name)):
-                    yield printable(path)
-
-
-def _as_path(value: Any) -> str | None:
-    """By its exact type, so that no code of the script's runs."""
-    with contextlib.suppress(OSError, ValueError, AttributeError):
-        if type(value) in (io.BufferedReader, io.TextIOWrapper, io.FileIO):
-            value = value.name
-        if type(value) is str or type(value).__name__ == "PosixPath":
-            return str(os.path.realpath(value)) if os.path.exists(value) else None
-    return None
 
 
 def _childs_code(error: BaseException) -> int | None:

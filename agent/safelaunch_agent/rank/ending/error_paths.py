@@ -1,0 +1,56 @@
+"""Finds which files an exception is about, so that the head can tell if one is a torn checkpoint.
+
+An error about a damaged file seldom names it, but the call that loads it was given it.
+"""
+
+import contextlib
+import io
+import os
+import re
+import traceback
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+from safelaunch_agent.model.checkpoints import ErrorsPaths
+from safelaunch_agent.model.wording import printable
+from safelaunch_agent.rank.evidence.stacks import exception_text
+
+MOST_PATHS, LONGEST_TEXT = 32, 2000
+LOADS = re.compile(r"_*((pl|safe)_)?(load|resume|restore|read)(_\w+)?")
+WORDS = re.compile(r"""(?<!\w)'([^']+)'|"([^"]+)"|(\S*[^\s.,:;)])""")
+
+
+def find(errors: Sequence[BaseException]) -> ErrorsPaths:
+    text = "\n".join(exception_text(each)[:LONGEST_TEXT] for each in errors)
+    given = [each for error in errors for each in _arguments_of_loads(error)]
+    words = (*map("".join, WORDS.findall(text)), *(each for each in given if each in text))
+    return ErrorsPaths(
+        _resolved(given), _resolved(e for e in words if "/" in e or os.path.exists(e))
+    )
+
+
+def _arguments_of_loads(error: BaseException) -> Iterator[str]:
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        code = frame.f_code
+        for name in code.co_varnames[: code.co_argcount] if LOADS.fullmatch(code.co_name) else ():
+            if (path := _as_path(frame.f_locals.get(name))) and os.path.exists(path):
+                yield path
+
+
+def _as_path(value: Any) -> str:
+    """By its exact type, so that no code of the script's runs."""
+    with contextlib.suppress(ValueError, AttributeError):
+        if type(value) in (io.BufferedReader, io.TextIOWrapper, io.FileIO):
+            value = value.name
+        if type(value) is str or type(value).__name__ == "PosixPath":
+            return str(value)
+    return ""
+
+
+def _resolved(paths: Iterable[str]) -> tuple[str, ...]:
+    found = []
+    for path in islice(dict.fromkeys(paths), MOST_PATHS):
+        with contextlib.suppress(OSError, ValueError):
+            found.append(printable(os.path.realpath(path)))
+    return tuple(found)
