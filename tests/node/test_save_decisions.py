@@ -77,7 +77,7 @@ def test_a_gap_between_two_files_is_not_the_end():
 
 def test_a_script_that_hardly_rests_is_stopped_in_a_gap():
     job, moment = stopped_in_a_save("failure", lambda now: now % 1 != 0.5)
-    assert moment == 10.5
+    assert moment == 18.5
     assert "saving" not in job.verdict.describe()
 
 
@@ -85,3 +85,23 @@ def test_a_save_that_takes_too_long_is_named():
     job, moment = stopped_in_a_save("failure", lambda now: True)
     assert moment == 20
     assert "rank 0 had not finished saving last.pt in time" in job.verdict.describe()
+
+
+@pytest.mark.parametrize(("has_failed", "signalled_at"), [(False, 6), (True, 0)])
+def test_the_peers_stay_for_a_saves_last_barrier_unless_one_has_failed(has_failed, signalled_at):
+    job = SimulatedJob(size=3)
+    saver, peer, third = job.nodes
+    saver.writing[0] = ("last.pt",)
+    third.exit(1) if has_failed else third.handle(Signalled(signal.SIGTERM))
+    while not peer.was_told(SignalRank):
+        job.wait(TICK)
+        saver.handle(SaveSeen(0, ("last.pt",) * (job.now <= 5)))
+    assert job.now == signalled_at
+
+
+def test_a_silent_node_holds_a_stop_up_for_two_seconds():
+    job = SimulatedJob(size=2)
+    job.nodes[1].connected = False
+    job.nodes[0].handle(Signalled(signal.SIGTERM))
+    job.wait(2)
+    assert job.nodes[0].was_told(SignalRank)

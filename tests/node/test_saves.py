@@ -39,7 +39,7 @@ def test_a_save_that_cannot_be_finished_is_named_and_so_is_the_failure_on_it(lab
     again = lab.launch(SAVING, "torch", "load")
     assert again.finish() == 1
     assert f"it has failed on the incomplete checkpoint {last}" in again.output
-    mend = again.expect(r"try: no earlier one was found; to go on without it: (.*)")[0]
+    mend = again.expect(r"try: to go on without it: (.*)")[0]
     assert last.exists() and lab.command("sh", "-c", mend).finish() == 0 and not last.exists()
 
 
@@ -51,6 +51,8 @@ def test_a_save_that_cannot_be_finished_is_named_and_so_is_the_failure_on_it(lab
         ("open('new/last.pt')", False),
         ("load('old run/step-2')", False),
         ("json.load(open('old run/last.pt'))", True),
+        ("with open('old run/last.pt', 'rb') as f: __import__('pickle').load(f)", True),
+        ("(f := open('old run/last.pt')).read()\n1 / 0", False),
         ("open('old run/step-2/best.pt')", True),
     ],
 )
@@ -84,6 +86,28 @@ def test_sigterm_waits_for_an_open_checkpoint_but_not_for_a_log(lab, options):
     gate.write_text("weights")
     assert run.finish() == 143
     assert (lab.folder / "last.pt").read_text() == "weights"
+
+
+@preloaded_torch
+def test_a_marker_after_the_saves_barrier_is_written_too(lab):
+    script = lab.torch_script("""
+        def save():
+            print("saving")
+            open("gate").read()
+
+        if rank == 0:
+            save()
+        dist.barrier()
+        if rank == 0:
+            open("latest", "w").close()
+        time.sleep(600)
+    """)
+    gate, job = lab.gate(), lab.nodes("--shutdown-timeout=600", script)
+    job[0].expect("saving")
+    job[1].signal(signal.SIGTERM)
+    job[0].expect("to finish saving")
+    gate.write_text("")
+    assert job.finish() == [143, 143] and (lab.folder / "latest").exists()
 
 
 @preloaded_torch

@@ -5,6 +5,7 @@ import json
 import os
 import zipfile
 
+import numpy
 import pytest
 
 from safelaunch_agent.probes import checkpoints
@@ -120,6 +121,20 @@ def test_a_runs_folder_is_no_step(tmp_path, root):
     assert [each.path for each in look(tmp_path / root).torn] == [f"{tmp_path}/ckpt_0512/m200.pt"]
 
 
+def test_the_other_files_of_its_step_go_with_it(tmp_path):
+    save(tmp_path, dict.fromkeys(("model_1.pt", "optim_1.pt", "model_2.pt"), zipped()))
+    save(tmp_path, {"optim_2.pt": b""})
+    assert [each.companions for each in look(tmp_path).torn] == [(f"{tmp_path}/model_2.pt",)]
+
+
+@pytest.mark.parametrize("array", [numpy.zeros((30, 4), "f2"), numpy.array(7), numpy.array(["a"])])
+def test_an_array_is_whole_only_to_its_last_byte(tmp_path, array):
+    numpy.save(file := tmp_path / "a.npy", array)
+    assert look(tmp_path).torn == ()
+    os.truncate(file, file.stat().st_size - 1)
+    assert len(look(tmp_path).torn) == (array.dtype.kind != "U")
+
+
 def test_a_pipe_is_not_opened(tmp_path):
     save(tmp_path / "step-1", STEP)
     os.mkfifo(tmp_path / "step-1/pipe.pt")
@@ -141,6 +156,8 @@ def test_what_is_set_aside_is_kept_whole_and_not_found_again(tmp_path):
     [
         ("last.pt", "wb", 0, False, True),
         ("checkpoint-5/.tmpAb3", "wb", 0, False, True),
+        ("best.pth.tar", "wb", 0, False, True),
+        ("../../tokens.bin", "wb", 0, True, False),
         ("weights", "wb", 0, True, True),
         ("weights", "wb", 0, False, False),
         ("train.bin", "rb", 0, False, False),
@@ -155,10 +172,10 @@ def test_what_is_set_aside_is_kept_whole_and_not_found_again(tmp_path):
     ],
 )
 def test_which_open_files_are_a_save(tmp_path, name, mode, age, is_named, counts):
-    file = tmp_path / "run" / name
-    file.parent.mkdir(parents=True)
+    file = (tmp_path / "out/run" / name).resolve()
+    file.parent.mkdir(parents=True, exist_ok=True)
     file.touch()
     with open(file, mode):
         os.utime(file, (0, file.stat().st_mtime - age))
-        found = checkpoints.being_written([os.getpid()], str(tmp_path) if is_named else None)
+        found = checkpoints.being_written([os.getpid()], f"{tmp_path}/out" if is_named else None)
     assert found == (str(file),) * counts

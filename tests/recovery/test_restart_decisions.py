@@ -2,11 +2,13 @@
 
 import pytest
 
+from safelaunch_agent.model.checkpoints import CheckpointsSeen, Torn
 from safelaunch_agent.model.incidents import Cause, Incident
 from safelaunch_agent.model.job_spec import Check
 from safelaunch_agent.recovery.cures import Cure
 from safelaunch_agent.recovery.next_step import EndedAttempt, decide
 from safelaunch_agent.recovery.policy import Policy
+from simulated_job import SimulatedJob
 
 CRASH = Incident(Cause.RANK_FAILED, "node1", "raised", rank=1)
 LOST = Incident(Cause.NODE_LOST, "node1", "was silent")
@@ -46,3 +48,12 @@ def test_the_next_step(attempt, restarts_left, expected):
     step = decide(Policy(2, 2, 2 + restarts_left, check), attempt)
     found = (step.counts, step.cure is Cure.DROP_NODE) if step.cure.goes_on else step.cause
     assert found == expected
+
+
+@pytest.mark.parametrize(("age", "is_named"), [(1, True), (60, False)])
+def test_a_step_with_fewer_files_is_whole_if_the_job_has_trained_on(age, is_named):
+    job = SimulatedJob(size=1)
+    job.checkpoints = CheckpointsSeen(1, torn=(Torn("/out/step-3", 1, age, missing=("best.pt",)),))
+    job.wait(100)
+    job.nodes[0].exit(1)
+    assert ("may have been cut off in /out/step-3" in job.verdict.describe()) == is_named

@@ -649,7 +649,7 @@ def a_large_jobs_beats_outgrow_its_limits(patch):
 
 @bug("could have been finished is cut", only("a_crash_during_a_save"))
 def a_save_is_not_waited_for(patch):
-    patch.setattr(SaveWatch, "holds", lambda self, now, until: False)
+    patch.setattr(SaveWatch, "is_saving", lambda self, now, until: False)
 
 
 @bug("runs into its limit", lambda world: has_time_limit(world) and not world.planned_faults)

@@ -64,7 +64,7 @@ class BetweenAttempts:
             self._post(seen)
 
     async def _prepare(self, restart: PrepareRestart) -> None:
-        if path := restart.set_aside:
+        for path in restart.set_aside:
             try:
                 with reminding(self._say, printable(f"waiting for the disk, to move {path}")):
                     moved = await in_thread(checkpoints.set_aside, path)

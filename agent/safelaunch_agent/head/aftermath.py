@@ -50,7 +50,7 @@ class Aftermath:
         self.log = AttemptLog(state.terms.policy, state.order, state.now)
         self._pause = Pause(state.terms.policy.may_requeue)
         self.is_preparing = False  # for the next attempt
-        self._last_set_aside: Torn | None = None
+        self._last_set_aside = ""
 
     # Before an attempt
 
@@ -113,7 +113,7 @@ class Aftermath:
     def after_attempt(self, attempt: JobAttempt) -> NextStep:
         state, policy = self._state, self._state.terms.policy
         nodes = attempt.snapshots()
-        torn = torn_checkpoints.describe_losses(self.log.torn(by_this_attempt=True), nodes)
+        torn = torn_checkpoints.describe_losses(self.log.left_torn(nodes, state.now), nodes)
         cause, failed_on = self._settle_root_cause(attempt, nodes, torn)
         if policy.keeps_history:
             self.log.sum_up(cause, nodes, attempt.checking, state.now)
@@ -136,7 +136,7 @@ class Aftermath:
             is_limit_near=state.deadline.warning is not None,
             has_progressed=self.log.may_have_progressed,
             failed_on=failed_on,
-            may_set_aside=failed_on != self._last_set_aside,
+            may_set_aside=failed_on is not None and failed_on.path != self._last_set_aside,
             record=self._sum_up(attempt, cause, records) if policy.recovers else None,
         )
         step = next_step.decide(policy, ended)
@@ -167,7 +167,7 @@ class Aftermath:
             cause = post_mortem.explain(
                 cause, known, nodes, state.now, has_restarts, attempt.stop, attempt.checking
             )
-            failed_on = torn_checkpoints.find_failed_on(cause, self.log.torn(by_this_attempt=False))
+            failed_on = torn_checkpoints.find_failed_on(cause, self.log.torn_before)
             cause = (torn_checkpoints.blame(cause, failed_on) if failed_on else cause).adding(*torn)
         state.history.close(cause or attempt.cut, nodes)
         stacks = state.history.attempts[-1].stacks
@@ -239,12 +239,12 @@ class Aftermath:
         if cause.cause is Cause.NODE_LOST:
             self._roster.note_loss(cause)  # with its advice, should no other node come
         self._pause.begin(step.pause, next_step.cause_if_put_off(cause), state.now)
-        self._last_set_aside = torn
+        self._last_set_aside = torn.path if torn else ""
         if torn or (state.terms.policy.prepares_restarts and not checking):
             self.is_preparing = True
             text = f"{cause}; {notice.text}" if step.finding else str(cause)
             failure = JobEvent("failure", text, root_cause_of(cause))
-            state.order(PrepareRestart(failure, torn.path if torn else None))
+            state.order(PrepareRestart(failure, (torn.path, *torn.companions) if torn else ()))
 
 
 def _explained(step: NextStep, *details: str) -> NextStep:

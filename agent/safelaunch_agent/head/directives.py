@@ -11,7 +11,7 @@ from safelaunch_agent.head.job_state import JobState
 from safelaunch_agent.model.instructions import SendDirective
 from safelaunch_agent.model.job_spec import Check
 from safelaunch_agent.model.messages import Directive
-from safelaunch_agent.model.phases import Phase
+from safelaunch_agent.model.phases import Phase, Stage
 
 
 class Directives:
@@ -66,11 +66,21 @@ class Directives:
             overdue=attempt.exit_clock.overdue,
             dismissals=attempt.exit_clock.dismissals,
             cut=attempt.cut,
+            saving=self._is_any_saving() if state.phase is Phase.STOPPING else None,
             wants_stop=wants_stop,
             stop_call=attempt.stop_call,
             probing=state.phase is Phase.RUNNING and attempt.hang_watch.probing,
             stack_request=attempt.hang_watch.stack_request,
         )
+
+    def _is_any_saving(self) -> bool | None:
+        """After a failure no node says, and none asks."""
+        state = self._state
+        if not (state.signals.stop or state.restart_is_planned):
+            return None
+        running = (each for each in state.roster.placed if each.stage < Stage.REAPED)
+        answers = {each.current.saving if each.current else None for each in running}
+        return True if True in answers else None if None in answers else False
 
     def broadcast(self) -> None:
         state, directive = self._state, self._directive

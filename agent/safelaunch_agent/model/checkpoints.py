@@ -11,9 +11,11 @@ class Torn(Struct, frozen=True):
 
     path: str  # with no symbolic link in it
     written: int
+    age: float
     cut_off: tuple[str, ...] = ()  # the names of its files that end early
     missing: tuple[str, ...] = ()
     has_earlier: bool = False  # a whole one of an earlier step lies beside it
+    companions: tuple[str, ...] = ()  # other files of its step, as `model_2.pt` for `optim_2.pt`
 
     @property
     def is_certain(self) -> bool:

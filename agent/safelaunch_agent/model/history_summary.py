@@ -81,7 +81,7 @@ def in_full(job: str, entries: Sequence[AnyEntry], now: float | None = None) -> 
         if text := _describe(entry, attempt):
             lines.append(f"  {duration(entry.time - entries[0].time):>12}  {text}")
         if isinstance(entry, AttemptEnded):
-            lost = f"{duration(entry.lost)} of work since the last checkpoint is lost"
+            lost = f"{duration(entry.lost)} of work was in no checkpoint, and is lost"
             notes = *entry.torn, lost if entry.lost else "", entry.cure
             lines += [f"  {'':>12}    {note}" for note in notes if note]
     if bad := bad_nodes(entries):

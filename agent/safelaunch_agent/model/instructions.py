@@ -69,7 +69,7 @@ class PrepareRestart(Struct, frozen=True):
     """Answer with `RestartPrepared`."""
 
     failure: JobEvent  # for `--before-restart`
-    set_aside: str | None = None
+    set_aside: tuple[str, ...] = ()
 
 
 class AskSlurm(Struct, frozen=True):

@@ -156,6 +156,7 @@ class NodeStatus(Struct, frozen=True, tag=True, omit_defaults=True):
     signals: dict[int, int] = {}  # how many of each it has passed to its ranks
     warned: bool = False  # one of them has had SIGUSR1, or the time limit's warning
     heeds_warning: bool = False  # one of them will end by itself on the latter
+    saving: bool | None = None  # some rank is; None until a stop with no failure has looked
     furthest_call: int | None = None  # of `stop_requested()`, once its ranks hold still
     still_ranks: tuple[RankSnapshot, ...] = ()
     stacks_taken: int = 0  # the `StackRequest` that `stacks` answers
@@ -191,6 +192,7 @@ class Directive(Struct, frozen=True, tag=True, omit_defaults=True):
     cut: Incident | None = None  # the verdict in place of a success
     stop_signal: int | None = None  # None while nobody has asked for the job to stop
     is_planned: bool = False  # the attempt is stopped with no failure or signal, so ranks may save
+    saving: bool | None = None  # some node is; None until all have said
     warning: LimitWarning | None = None
     preemption_grace: float = 0.0
     kill_now: bool = False

@@ -78,6 +78,7 @@ class LocalRanks:
             stage=self.stage,
             unfinished=tuple(rank.rank for rank in alive if not rank.barrier.waiting),
             finishing=self._finishing,
+            saving=self.stopping.saving,
             demands=demands.merge(chain.from_iterable(wanted)),
             hold=max((rank.outlook.hold for rank in lingering), default=Hold.NOTHING),
             # In whole seconds, so that one sleep is news only once.

@@ -1,4 +1,8 @@
-"""Holds a stop back from a rank that is saving, so that its signal tears no checkpoint."""
+"""Holds a stop back from a rank that is saving, so that its signal tears no checkpoint.
+
+Unless a rank has failed, it is held back from all ranks: a save may end in a barrier, and only then
+be marked as the latest. After a failure that barrier could not complete anyway.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,7 +12,7 @@ from safelaunch_agent.model.events import SaveSeen
 from safelaunch_agent.model.instructions import LookForSave, NodeInstruction
 from safelaunch_agent.model.rank_state import RankState
 from safelaunch_agent.model.stacks import ThreadStack
-from safelaunch_agent.model.timeouts import TIME_FOR_STACKS
+from safelaunch_agent.model.timeouts import LAST_MOMENT, TIME_FOR_STACKS
 
 BETWEEN_FILES = 1.0  # of one save, in a script whose stack does not show it
 
@@ -34,7 +38,7 @@ class SaveWatch:
         self._look_again = LookForSave(rank.local_rank, signal, again=True)
         self._threads = threads
         self._emit = emit
-        self._began = now
+        self.began = now
         self._has_looked = self._is_answered = False
         self.has_handler = False
         self.save: Save | None = None
@@ -48,16 +52,15 @@ class SaveWatch:
         elif self.save:
             self.save = Save(self.save.seen_at, self.save.files, is_under_way=False)
 
-    def holds(self, now: float, until: float) -> bool:
-        if not self._has_looked:
-            return now < min(self._began + TIME_FOR_STACKS, until)
-        if self.save is None or now >= until:
-            return False
+    def is_unknown(self, now: float) -> bool:
+        return not self._has_looked and now < self.began + TIME_FOR_STACKS
+
+    def is_saving(self, now: float, until: float) -> bool:
         # A script that saves all the time may never rest so long. In the end, any gap will do.
-        rest = BETWEEN_FILES if now < (self._began + until) / 2 else 0
-        if not self.save.is_under_way and now - self.save.seen_at >= rest and self._is_answered:
-            return False
+        rest = BETWEEN_FILES if now < until - LAST_MOMENT else 0
+        return self.save is not None and (self.save.is_under_way or now - self.save.seen_at < rest)
+
+    def look_again(self) -> None:
         if self._is_answered:
             self._is_answered = False
             self._emit(self._look_again)
-        return True

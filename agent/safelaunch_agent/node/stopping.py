@@ -11,7 +11,7 @@ from safelaunch_agent.model.messages import Directive
 from safelaunch_agent.model.notices import Say, warning
 from safelaunch_agent.model.rank_state import RankState, living
 from safelaunch_agent.model.stacks import describe_stacks
-from safelaunch_agent.model.timeouts import TIME_TO_ANSWER, Timeouts
+from safelaunch_agent.model.timeouts import TIME_FOR_STACKS, TIME_TO_ANSWER, Timeouts
 from safelaunch_agent.model.wording import numbered, some_of
 from safelaunch_agent.node.saves import SaveWatch
 
@@ -39,6 +39,7 @@ class Stopping:
         self._saves: dict[int, SaveWatch] = {}
         self._said_to_save: set[int] = set()
         self._saves_ended_at = -math.inf
+        self.saving: bool | None = None  # as in `NodeStatus`
         self._dealt_with: set[int] = set()
         self._doomed = False  # the last look before SIGKILL has been asked for
         self._killed_at: float | None = None
@@ -62,7 +63,8 @@ class Stopping:
             self._prober.take_last_stacks(now, quick=not self.after_failure)
 
     def hear(self, seen: SaveSeen, now: float) -> None:
-        self._saves[seen.local_rank].hear(seen, now)
+        if watch := self._saves.get(seen.local_rank):
+            watch.hear(seen, now)
 
     def note_term(self, now: float) -> None:
         """SLURM counts down to its KILL from here, whatever began the stop."""
@@ -90,7 +92,7 @@ class Stopping:
         limit = self._time_left_after_term(directive) + (self._term_at or 0) - self._began
         grace = self._timeouts.grace(self._requested, directive.preemption_grace)
         grace = min(max(grace, self._timeouts.shutdown) if self._is_planned else grace, limit)
-        self._signal_those_ready(now, until=self._began + grace)
+        self._signal_those_ready(directive.saving, now, until=self._began + grace)
         if self._prober.busy:
             return
         left = living(self._ranks)
@@ -122,7 +124,7 @@ class Stopping:
             return math.inf
         return self._timeouts.grace(signal.SIGTERM, directive.preemption_grace)
 
-    def _signal_those_ready(self, now: float, until: float) -> None:
+    def _signal_those_ready(self, job_saves: bool | None, now: float, until: float) -> None:
         """After a failure all stacks come first. But a rank that may save waits for no other's."""
         if self._killed_at is not None and self.signalled:
             return
@@ -137,14 +139,25 @@ class Stopping:
             leaving = rank.barrier.exiting or rank.status or rank.departure
             if rank.treatment.failure or not leaving:
                 number = self._requested or signal.SIGTERM
-                if self._is_held_for_save(rank, number, now, until):
+                if self._is_held_for_save(rank, number, job_saves, now, until):
                     continue
                 will_hear = rank.stop_calls.asks and self._requested == signal.SIGTERM
                 self.send(rank, number, only_if_caught=will_hear)
             self._dealt_with.add(rank.local_rank)
         self._say_who_saves(until - now)
+        if not self.after_failure:
+            self.saving = self._is_any_saving(now, until)
 
-    def _is_held_for_save(self, rank: RankState, number: int, now: float, until: float) -> bool:
+    def _is_any_saving(self, now: float, until: float) -> bool | None:
+        left = (each.local_rank for each in living(self._ranks))
+        watches = [self._saves.get(each) for each in left if each not in self._dealt_with]
+        if any(each and each.is_saving(now, until) for each in watches):
+            return True
+        return None if any(not each or each.is_unknown(now) for each in watches) else False
+
+    def _is_held_for_save(
+        self, rank: RankState, number: int, job_saves: bool | None, now: float, until: float
+    ) -> bool:
         """A signal from outside reaches a handler at once, as under torchrun. Ctrl-C has one."""
         if number == signal.SIGINT:
             return False
@@ -154,9 +167,13 @@ class Stopping:
         watch = self._saves[rank.local_rank]
         if watch.has_handler and not (self.after_failure or self._is_planned):
             return False
-        if watch.holds(now, until):
+        may_learn = job_saves is None and now < watch.began + TIME_FOR_STACKS
+        is_needed = not self.after_failure and (job_saves or may_learn)
+        if now < until and (is_needed or watch.is_unknown(now) or watch.is_saving(now, until)):
+            if job_saves or watch.save:
+                watch.look_again()
             return True
-        if watch.save:
+        if watch.save or job_saves:
             self._saves_ended_at = now
         self._note_cut_save(rank)
         return False

@@ -6,6 +6,7 @@ nothing of its last one.
 
 import contextlib
 import json
+import math
 import os
 import re
 import time
@@ -22,6 +23,7 @@ OF_A_STEP = re.compile(r"step|iter|epoch|checkpoint-\d", re.IGNORECASE)
 OF_A_PART = re.compile(r"rank|shard|part|node|gpu|worker|seed|fold|-of-", re.IGNORECASE)
 TENSORS = (".pt", ".pth", ".ckpt", ".safetensors", ".pkl", ".npy", ".npz", ".bin")
 ZIP = b"PK\x03\x04"  # as `torch.save` and `numpy.savez` write
+NUMPY = b"\x93NUMPY\x01"
 LARGEST_JSON = 16 << 20
 SHARD = ".distcp"
 
@@ -53,6 +55,14 @@ def earlier_steps(path: str, older: Sequence[str]) -> list[str]:
     beside = (each for each in older if os.path.dirname(each) == folder)
     alike = [each for each in beside if _kind(os.path.basename(each)) == _kind(name)]
     return alike if _are_steps([name, *map(os.path.basename, alike)]) else []
+
+
+def of_same_step(path: str, others: Sequence[str]) -> list[str]:
+    """For a file: those beside it with the same numbers in their names."""
+    folder, name = os.path.split(path)
+    numbers = re.findall(r"\d+", name) if os.path.isfile(path) else []
+    beside = (each for each in others if each != path and os.path.dirname(each) == folder)
+    return [e for e in beside if numbers and re.findall(r"\d+", os.path.basename(e)) == numbers]
 
 
 def _are_steps(names: Sequence[str]) -> bool:
@@ -103,6 +113,8 @@ def _is_cut_off(path: Path, in_step: bool) -> bool:
             start = file.read(8)
             if start.startswith(ZIP):
                 return not zipfile.is_zipfile(file)
+            if start.startswith(NUMPY):
+                return size < _size_of_array(file.read(4096))
             if path.suffix == ".safetensors":
                 return size < _size_of_safetensors(int.from_bytes(start, "little"), size, file)
             if path.suffix == ".json" and in_step and size <= LARGEST_JSON:
@@ -116,6 +128,14 @@ def _size_of_safetensors(header: int, size: int, file: BinaryIO) -> int:
         return 0
     tensors = json.loads(file.read(header)).values() if 8 + header <= size else ()
     return 8 + header + int(max((e["data_offsets"][1] for e in tensors if "dtype" in e), default=0))
+
+
+def _size_of_array(rest: bytes) -> int:
+    """Of plain numbers. `rest` follows the first 8 bytes."""
+    header = 10 + int.from_bytes(rest[:2], "little")
+    found = re.search(rb"'descr': '.[biufc](\d+)'.*?'shape': \((.*?)\)", rest[:header])
+    sizes = re.findall(rb"\d+", b" ".join(found.groups())) if found else [b"0"]
+    return header + math.prod(map(int, sizes))
 
 
 def _json_ends_early(text: str) -> bool:

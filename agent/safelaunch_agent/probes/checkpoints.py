@@ -14,9 +14,9 @@ from safelaunch_agent.model.checkpoints import SET_ASIDE, CheckpointsSeen, Torn
 from safelaunch_agent.probes import checkpoint_formats, procfs
 
 LARGEST_READ, MOST_READ = 1 << 20, 64  # in bytes, and in files for one look
-STILL_WRITTEN = 60.0  # an open file that has not changed for longer is only kept open
+STILL_WRITTEN = 10.0  # an open file that has not changed for longer is only kept open
 # Both are searched for in a file's name with that of its folder, unless its suffix says enough.
-SAVED = re.compile(r"ckpt|checkpoint", re.IGNORECASE)
+SAVED = re.compile(r"ckpt|checkpoint|\.(pth?|safetensors)\.", re.IGNORECASE)
 NOT_SAVED = re.compile(
     r"\.(out|err|csv|jsonl|ya?ml|toml|py|lock)$|(tfevents|config|args)[^/]*$"
     r"|(\b|_)(logs?|stdout|stderr)(\b|[_\d])"
@@ -44,8 +44,7 @@ def being_written(pids: Iterable[int], named_folder: str | None) -> tuple[str, .
     for pid in pids:
         for number in procfs.numbered_entries(pid, "fd"):
             path = procfs.target_of(pid, number)
-            is_named = bool(folder and path.startswith(folder))
-            if number > 2 and path.startswith("/") and is_checkpoint(path, is_named):
+            if number > 2 and path.startswith(folder or "/") and is_checkpoint(path, bool(folder)):
                 found += [path] * _is_written(pid, number)
     return tuple(dict.fromkeys(found))
 
@@ -124,8 +123,19 @@ class Checkpoints:
             cut_off, missing = checkpoint_formats.flaws(path, earlier[:2], deadline)
             if cut_off or missing:
                 whole = (not any(checkpoint_formats.flaws(e, (), deadline)) for e in earlier)
-                when = written[path] - self._since
-                yield path, Torn(os.path.realpath(path), when, cut_off, missing, any(whole))
+                companions = checkpoint_formats.of_same_step(path, in_order)
+                yield (
+                    path,
+                    Torn(
+                        os.path.realpath(path),
+                        written[path] - self._since,
+                        time.time() - written[path] / 1e9,
+                        cut_off,
+                        missing,
+                        any(whole),
+                        tuple(map(os.path.realpath, companions)),
+                    ),
+                )
 
     def _find(self, deadline: float) -> Iterator[tuple[str, os.stat_result]]:
         """Folders that have changed lately are searched first. A step's may still be empty."""

@@ -9,8 +9,8 @@ from safelaunch_agent.model.checkpoints import CheckpointsSeen, Torn
 from safelaunch_agent.model.incidents import PLANNED, Incident
 from safelaunch_agent.model.instructions import AddToHistory, LookForCheckpoints
 from safelaunch_agent.model.job_history import AttemptBegan, AttemptEnded, Failure, since_last_end
-from safelaunch_agent.model.messages import RankEnd
 from safelaunch_agent.model.node_snapshot import NodeSnapshot
+from safelaunch_agent.model.timeouts import TIME_TO_SHOW
 from safelaunch_agent.recovery import blame, evidence
 from safelaunch_agent.recovery.next_step import Lack, NextStep
 from safelaunch_agent.recovery.policy import Policy
@@ -85,24 +85,39 @@ class AttemptLog:
         self._looks -= 1
         self._latest.looks.append(seen)
 
-    def torn(self, by_this_attempt: bool) -> list[Torn]:
-        found = self._latest.looks[-1].torn if self._latest.looks else ()
-        return [each for each in found if (each.written > self._newest_before) == by_this_attempt]
+    @property
+    def _torn(self) -> Sequence[Torn]:
+        return self._latest.looks[-1].torn if self._latest.looks else ()
+
+    @property
+    def torn_before(self) -> list[Torn]:
+        return [each for each in self._torn if each.written <= self._newest_before]
+
+    def left_torn(self, nodes: Sequence[NodeSnapshot], now: float) -> list[Torn]:
+        """By this attempt. One that only has fewer files is whole if the ranks went on training."""
+        own = [each for each in self._torn if each.written > self._newest_before]
+        if all(each.is_certain for each in own):
+            return own
+        times = evidence.timing_of(nodes, self._latest.began, self._latest.noticed, now)
+        since_progress = times.detection + times.stopping + TIME_TO_SHOW
+        return [each for each in own if each.is_certain or each.age <= since_progress]
 
     @property
     def may_have_progressed(self) -> bool:
         """In this allocation. A disk that was too slow must not end a job that runs for weeks."""
         return self.progress.in_this_allocation or any(e.is_partial for e in self._latest.looks)
 
-    def _has_saved(self, cause: Incident | None, ends: Sequence[RankEnd]) -> bool:
+    def _has_saved(self, cause: Incident | None, nodes: Sequence[NodeSnapshot], now: float) -> bool:
         """It began a save before it failed, and one has been finished."""
         looks = [each for each in self._latest.looks if each.newest or not each.is_partial]
         if min((each.newest for each in looks), default=0) <= self._newest_before:
             return False
+        ends = [end for node in nodes for end in node.status.ends]
         if cause is None:  # a script that is warned before its first step saves what it has loaded
             return not any(end.made_no_step for end in ends)
         is_undisturbed = cause.cause in PLANNED and all(end.cut_save is None for end in ends)
-        return is_undisturbed or looks[-1].newest_whole > self._newest_before
+        is_any_whole = looks[-1].newest_whole > self._newest_before
+        return is_undisturbed or is_any_whole or not self.left_torn(nodes, now)
 
     # After an attempt
 
@@ -110,7 +125,7 @@ class AttemptLog:
         self, cause: Incident | None, nodes: Sequence[NodeSnapshot], checking: bool, now: float
     ) -> None:
         latest = self._latest
-        saved = self._has_saved(cause, [end for node in nodes for end in node.status.ends])
+        saved = self._has_saved(cause, nodes, now)
         times = evidence.timing_of(nodes, latest.began, latest.noticed, now)
         latest.trained = now - latest.began - times.start_up - times.detection - times.stopping
         self.progress.note(times.step, saved, latest.trained, not (cause or checking))

@@ -31,6 +31,6 @@ def describe(job: str, root: Path | None) -> str:
     if not pages:
         raise NoJob(
             f"{root} has no history of job {job}; it may have been given another --history-dir, "
-            "or have ended over 90 days ago"
+            "have failed before it started any rank, or have ended over 90 days ago"
         )
     return "\n\n".join(pages)

@@ -27,12 +27,9 @@ def find_failed_on(cause: Incident, earlier: Sequence[Torn]) -> Torn | None:
 
 def blame(cause: Incident, torn: Torn) -> Incident:
     folder = shlex.quote(posixpath.join(posixpath.dirname(torn.path), SET_ASIDE))
-    aim = (
-        "to resume from the one before"
-        if torn.has_earlier
-        else "no earlier one was found; to go on without it"
-    )
-    advice = printable(f"{aim}: mkdir -p {folder} && mv {shlex.quote(torn.path)} {folder}")
+    aim = "to resume from the one before" if torn.has_earlier else "to go on without it"
+    paths = shlex.join((torn.path, *torn.companions))
+    advice = printable(f"{aim}: mkdir -p {folder} && mv {paths} {folder}")
     found = f"it has failed on the incomplete checkpoint {_describe(torn)}"
     return replace(cause.adding(found), advice=advice)
 

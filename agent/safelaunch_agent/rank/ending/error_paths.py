@@ -5,6 +5,7 @@ An error about a damaged file seldom names it, but the call that loads it was gi
 
 import contextlib
 import io
+import linecache
 import os
 import re
 import traceback
@@ -18,6 +19,7 @@ from safelaunch_agent.rank.evidence.stacks import exception_text
 
 MOST_PATHS, LONGEST_TEXT = 32, 2000
 LOADS = re.compile(r"_*((pl|safe)_)?(load|resume|restore|read)(_\w+)?")
+FILES = (io.BufferedReader, io.TextIOWrapper, io.FileIO)
 WORDS = re.compile(r"""(?<!\w)'([^']+)'|"([^"]+)"|(\S*[^\s.,:;)])""")
 
 
@@ -31,17 +33,23 @@ def find(errors: Sequence[BaseException]) -> ErrorsPaths:
 
 
 def _arguments_of_loads(error: BaseException) -> Iterator[str]:
-    for frame, _ in traceback.walk_tb(error.__traceback__):
+    """Those in the frames of loaders, and on the lines that call one, which may be native code."""
+    for frame, number in traceback.walk_tb(error.__traceback__):
         code = frame.f_code
-        for name in code.co_varnames[: code.co_argcount] if LOADS.fullmatch(code.co_name) else ():
-            if (path := _as_path(frame.f_locals.get(name))) and os.path.exists(path):
+        line = linecache.getline(code.co_filename, number or 0)
+        names = code.co_varnames[: code.co_argcount] if LOADS.fullmatch(code.co_name) else ()
+        is_call = any(map(LOADS.fullmatch, re.findall(r"(\w+)\(", line)))
+        for name in (*names, *re.findall(r"\w+", line)):
+            value = frame.f_locals.get(name)
+            is_read = name in names or is_call or type(value) in FILES
+            if is_read and (path := _as_path(value)) and os.path.exists(path):
                 yield path
 
 
 def _as_path(value: Any) -> str:
     """By its exact type, so that no code of the script's runs."""
     with contextlib.suppress(ValueError, AttributeError):
-        if type(value) in (io.BufferedReader, io.TextIOWrapper, io.FileIO):
+        if type(value) in FILES:
             value = value.name
         if type(value) is str or type(value).__name__ == "PosixPath":
             return str(value)
