@@ -111,3 +111,10 @@ def test_work_after_the_last_checkpoint_is_not_counted_as_training():
 
     before, after = time_spent(HISTORY), time_spent(list(map(losing, HISTORY)))
     assert after["lost work"] == before["training"] - after["training"] >= 20
+
+
+def test_a_user_without_a_home_gets_no_folder_called_tilde(monkeypatch):
+    monkeypatch.delenv("XDG_STATE_HOME", raising=False)
+    monkeypatch.delenv("HOME", raising=False)
+    monkeypatch.setattr(os, "getuid", lambda: 2**31 - 7)
+    assert history_folder.default_root().is_absolute()

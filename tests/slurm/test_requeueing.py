@@ -141,7 +141,7 @@ def test_a_signal_to_the_batch_script_or_an_agent_ends_the_wait_to_requeue(slurm
 def test_a_history_that_cannot_be_read_keeps_no_survivor_from_requeueing(slurm):
     run = submit(slurm, SOON, "--history-dir=history")
     places(run, 2)
-    (folder,) = Path(slurm.lab.folder, "history").iterdir()
+    (folder,) = Path(slurm.lab.folder, "history").glob("*@*")
     os.mkfifo(hangs := folder / "000-hangs.json")
     slurm.set_state("node01", "down")
     run.expect("requeueing job 1, since its batch host, node01, is lost")

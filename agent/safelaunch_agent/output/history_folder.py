@@ -22,7 +22,8 @@ ENTRYS_NAME = re.compile(r"\d{3,}-\d+\.\d{6}-[0-9a-f]{4}\.json")
 
 def default_root() -> Path:
     state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-    return Path(state, "safelaunch")
+    # A user without a home, as in a container, must not get a folder called "~".
+    return Path("/nonexistent" if state.startswith("~") else state, "safelaunch")
 
 
 def folder_of(root: Path, cluster: str, job: str) -> Path:
