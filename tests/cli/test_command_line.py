@@ -35,6 +35,10 @@ from harness import SAFELAUNCH
         (["--role=caf\udce9", "s.py"], {}, "which is no UTF-8"),
         (["--nnodes=" + "9" * 5000, "s.py"], {}, "1 <= MIN <= MAX"),
         (["--report=" + "r" * 300, "s.py"], {}, "--report"),
+        (["--warn-signal=KILL", "s.py"], {}, "give a signal such as USR2"),
+        (["--warn-signal=soon", "s.py"], {}, "--warn-signal is 'soon'"),
+        (["--checkpoint-dir=s.py", "s.py"], {}, "is a file; name its folder"),
+        (["--checkpoint-dir=s3://bucket/run", "s.py"], {}, "is no folder here"),
         (["--logs-specs=nope", "s.py"], {}, "plugin is called 'nope'"),
     ],
 )

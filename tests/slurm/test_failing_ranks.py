@@ -30,7 +30,7 @@ def test_an_error_that_stays_with_its_node_has_a_spare_swapped_in(slurm):
 
 
 def test_a_job_that_saves_between_its_crashes_goes_on(slurm):
-    crash = "pathlib.Path('model.pt').touch(); 1 / 0"
+    crash = "pathlib.Path('model.pt').write_text(str(restarts)); 1 / 0"
     run = submit(slurm, code=f"if restarts < 4 and rank == restarts % 2: {crash}")
     run.expect("restart 4 of 100")
     assert finish(slurm, run) == 0

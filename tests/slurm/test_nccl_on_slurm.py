@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from recovering import HEADING, bad_nodes
 
-from harness import ROOT
+from harness import REMINDER, ROOT
 
 TRAIN = """
     import os, torch, torch.distributed as dist
@@ -38,7 +38,8 @@ def test_ddp_ends_with_nothing_on_stderr(slurm, lab_with_gpus):
     run = slurm.sbatch(command, "--nodes=2", "--gres=gpu:2", "--error=stderr")
     assert run.finish() == 0
     assert run.lines[1:] == ["ranks: 4.0"] * 4
-    assert (lab.folder / "stderr").read_text() == ""
+    errors = (lab.folder / "stderr").read_text().splitlines()
+    assert [line for line in errors if not REMINDER.match(line)] == []
 
 
 @pytest.mark.parametrize("slurm", ["gpus"], indirect=True)

@@ -172,6 +172,12 @@ def test_the_chosen_signal_waits_for_its_handler(slurm):
     assert run.lines.count("saved") == 2 and "has ended after the warning" in run.output
 
 
+def test_a_chosen_signal_without_a_time_gets_one_warning(slurm):
+    run = slurm.sbatch("exec safelaunch --nnodes 2 --warn-signal USR2 --no-python true", "-N2")
+    assert run.finish() == 0
+    assert run.notices == ["safelaunch: warning: --warn-signal has no effect without --warn-before"]
+
+
 @pytest.mark.each_release
 @pytest.mark.parametrize(
     "line", ["exec safelaunch", "exec safelaunch --recover", "srun safelaunch"]

@@ -34,6 +34,8 @@ def job(
         if is_head and (options.warn_before or options.requeue):
             say_now(warning("--warn-before and --requeue have no effect outside a SLURM job"))
         return None
+    if is_head and not is_checked and warn_signal != signal.SIGUSR1 and not options.warn_before:
+        say_now(warning("--warn-signal has no effect without --warn-before"))
     end_time = allocation.end_time
     for flag, needed in [
         ("--warn-before", options.warn_before and not end_time),

@@ -50,7 +50,8 @@ def plan(request: Request, allocation: Allocation) -> Srun:
     options, size = request.options, request.size
     if size.least > allocation.nodes:
         raise LaunchError(
-            f"--nnodes is {options.nnodes}, but the allocation has {allocation.nodes} node(s); "
+            f"--nnodes is {options.nnodes or size.least}, "
+            f"but the allocation has {allocation.nodes} node(s); "
             f"ask for --nodes={size.least}, or lower --nnodes"
         )
     if not shutil.which("srun"):
