@@ -10,9 +10,10 @@ import signal
 from safelaunch_agent.model.incidents import EXIT_PAUSED, STOP_AT_LIMIT, Cause
 from safelaunch_agent.model.job_spec import Check
 from safelaunch_agent.model.outlook import Hold
+from safelaunch_agent.model.timeouts import LAST_MOMENT, TIME_TO_SHOW
 
 TIME_TO_END = 100  # after the last fault; it covers every restart
-TIME_TO_STOP = 6.0  # past the limit, which here is only seconds after its warning
+TIME_TO_STOP = TIME_TO_SHOW + LAST_MOMENT + 1  # from the warning: the limit is only seconds later
 TIME_TO_PASS_ON = 1.0  # a signal, in a calm network
 PLANNED = (Cause.NODE_JOINED, Cause.NODE_LEFT, Cause.RESTART_REQUESTED)
 # After these the job may start again for free.
@@ -206,9 +207,8 @@ def _assert_requests_were_met(world):
                 "a signal does not reach a rank"
             )
     if world.only_fault("the_time_limit") and head.policy.may_requeue:
-        late = [
-            each for each in world.all_ranks if each.ran_until > allocation.ends_at + TIME_TO_STOP
-        ]
+        latest = world.signals[signal.SIGUSR1] + TIME_TO_STOP
+        late = [each for each in world.all_ranks if each.ran_until > latest]
         assert not late, "a job that can be requeued runs into its limit"
     if allocation and not world.faults:  # so it has not warned
         due = allocation.ends_at - allocation.job.warn_before
