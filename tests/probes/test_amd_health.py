@@ -38,7 +38,7 @@ def amdsmi(lab, library):
 
     lab.env = {name: text for name, text in lab.env.items() if name not in (ROCR, HIP, CUDA)}
     lab.env["PYTHONPATH"] = f"{CASES / 'rocm_torch'}:{BINDINGS}"
-    lab.allow_any_time("daemon.gpu_checks.FAILURE_LIMIT")
+    lab.allow_any_time("daemon.health_checks.FAILURE_LIMIT")
     return make
 
 

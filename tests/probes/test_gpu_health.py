@@ -123,7 +123,7 @@ def fail_rank_1(lab, env, before, *options):
     ],
 )
 def test_a_root_cause_has_what_nvml_knows(lab, nvml, fault, words, nodes_fault):
-    lab.allow_any_time("daemon.gpu_checks.FAILURE_LIMIT")
+    lab.allow_any_time("daemon.health_checks.FAILURE_LIMIT")
     # The first Xid is taken only once the watcher listens on all GPUs.
     listening = "[plant(f'{gpu}.xid', 999) for gpu in (2, 3)]"
     taken = "while any('xid' in f for f in os.listdir(os.environ['GPU_FACTS'])): time.sleep(0.01)"
