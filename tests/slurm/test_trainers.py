@@ -1,4 +1,4 @@
-"""Hugging Face's Trainer and Lightning, through all that a long job meets.
+"""Hugging Face's Trainer, Lightning and accelerate, through all that a long job meets.
 
 `FAULT_JOBS=20 scripts/test-frameworks -k undisturbed` runs 20 seeds of each.
 """
@@ -18,7 +18,11 @@ from harness import ROOT, SAFELAUNCH
 pytestmark = pytest.mark.frameworks
 FIRST_SEED, JOBS = int(os.environ.get("FIRST_SEED", 0)), int(os.environ.get("FAULT_JOBS", 1))
 OBSERVED, STEPS = ROOT / "tests/frameworks/scripts/observed.py", 1200
-FINAL = {"huggingface.py": "final/model.safetensors", "with_lightning.py": "final.pt"}
+FINAL = {
+    "huggingface.py": "final/model.safetensors",
+    "with_lightning.py": "final.pt",
+    "with_accelerate.py": "final.pt",
+}
 
 
 @pytest.fixture(scope="module", params=FINAL)
@@ -107,6 +111,7 @@ def test_an_unchanged_job_ends_with_the_weights_of_an_undisturbed_one(
     assert set(bad_nodes(slurm, run)) <= {"node02"}
 
 
+@pytest.mark.parametrize("example", ["huggingface.py", "with_lightning.py"], indirect=True)
 def test_with_the_callback_no_step_is_made_twice(slurm, example, undisturbed_weights):
     slurm.lab.env["CALLBACK"] = "1"
     command = OBSERVED, example, "out", STEPS

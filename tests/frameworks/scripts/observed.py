@@ -14,7 +14,7 @@ is_first = os.environ["RANK"] == "0"
 
 def save(state, file, *args, original=torch.save, **kwargs):
     original(state, file, *args, **kwargs)
-    if is_first and os.path.exists("kill") and isinstance(file, str):  # the Trainer's
+    if is_first and os.path.exists("kill") and isinstance(file, str | os.PathLike):
         os.remove("kill")
         os.truncate(file, os.path.getsize(file) // 2)
         os.kill(os.getpid(), 9)
@@ -34,6 +34,14 @@ def say(step):
         print(f"made step {step}.", flush=True)
 
 
+def add_callbacks(trainer, steps, ours):
+    def initialise(self, *args, callbacks=(), original=trainer.__init__, **kwargs):
+        added = [getattr(__import__("safelaunch"), ours)()] if os.environ.get("CALLBACK") else []
+        original(self, *args, callbacks=[steps, *callbacks, *added], **kwargs)
+
+    trainer.__init__ = initialise
+
+
 if "huggingface" in sys.argv[1]:
     import transformers
 
@@ -41,7 +49,15 @@ if "huggingface" in sys.argv[1]:
         def on_step_end(self, args, state, control, **_):
             say(state.global_step)
 
-    torch.save, trainer, ours = save, transformers.Trainer, "trainer_callback"
+    torch.save = save
+    add_callbacks(transformers.Trainer, Steps(), "trainer_callback")
+elif "accelerate" in sys.argv[1]:
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    torch.save = save
+    register_optimizer_step_post_hook(
+        lambda adam, *_: say(int(next(iter(adam.state.values()))["step"]))
+    )
 else:
     import shutil
 
@@ -52,14 +68,7 @@ else:
             say(trainer.global_step)
 
     copy, shutil.copyfile = shutil.copyfile, die_in_copy
-    trainer, ours = lightning.Trainer, "lightning_callback"
+    add_callbacks(lightning.Trainer, Steps(), "lightning_callback")
 
-
-def initialise(self, *args, callbacks=(), original=trainer.__init__, **kwargs):
-    added = [getattr(__import__("safelaunch"), ours)()] if os.environ.get("CALLBACK") else []
-    original(self, *args, callbacks=[Steps(), *callbacks, *added], **kwargs)
-
-
-trainer.__init__ = initialise
 del sys.argv[0]
 runpy.run_path(sys.argv[0], run_name="__main__")
