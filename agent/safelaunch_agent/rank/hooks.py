@@ -8,7 +8,7 @@ import enum
 import functools
 import gc
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import BuiltinFunctionType, ModuleType
 from typing import Any
 
@@ -88,6 +88,15 @@ def _replace(hook: Hook, module: ModuleType) -> None:
 
     is_builtin = isinstance(original, BuiltinFunctionType)
     setattr(owner, name, _like_builtin(stand_in, original) if is_builtin else stand_in)
+
+
+def without_own_frames(generator: Iterator[Any]) -> Iterator[Any]:
+    """For a handler's generator, which runs only after its stand-in has returned."""
+    try:
+        yield from generator
+    except Exception as error:
+        _drop_own_frames(error)
+        raise
 
 
 def _drop_own_frames(error: BaseException) -> None:

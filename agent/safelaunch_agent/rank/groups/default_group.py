@@ -50,7 +50,7 @@ class Groups:
         def rendezvous(*args: Any, **kwargs: Any) -> Any:
             self.ever_tried = True
             self._link.call(Initialising())
-            return self._stores.rendezvous(*args, **kwargs)
+            return hooks.without_own_frames(self._stores.rendezvous(*args, **kwargs))
 
         def destroy(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
             if len(args) + len(kwargs) > 1 or kwargs.keys() - {"group"}:
