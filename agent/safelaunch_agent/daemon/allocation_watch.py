@@ -113,9 +113,9 @@ class AllocationWatch:
         if not self._spec.recovery and self._job.over_limit(verdict.has_saved):
             with contextlib.suppress(OSError):  # which a timeout is too; --recover has read it
                 reading = in_thread(history_folder.read, Path(self._job.history_folder))
-                past = await within(LAST_MOMENT, reading)
-                self._limit.spare(allocations_that_saved(past))
-                self._job = self._job.sparing(allocations_that_saved(past))
+                spared = allocations_that_saved(await within(LAST_MOMENT, reading))
+                self._limit.spare(spared)
+                self._job = self._job.sparing(spared)
         return self._limit.after_job(verdict, self._stops.first.done(), time.monotonic())
 
     async def requeue(self, verdict: Verdict) -> Verdict:

@@ -30,10 +30,8 @@ SHARD = ".distcp"
 
 def group(paths: Iterable[str], roots: Collection[str]) -> dict[str, list[str]]:
     """Into checkpoints: the folder of one step with all its files, or else a file by itself."""
-    found, outside = (
-        defaultdict(list),
-        {e for root in map(Path, roots) for e in (root, *root.parents)},
-    )
+    found = defaultdict(list)
+    outside = {each for root in map(Path, roots) for each in (root, *root.parents)}
     for path in paths:
         file = Path(path)
         nearby = (each for each in (file, file.parent, file.parent.parent) if each not in outside)
