@@ -28,7 +28,6 @@ CTL = f"{SAFELAUNCH}-ctl"
 PATIENCE = float(os.environ.get("TEST_PATIENCE", 120))
 
 REMINDER = re.compile(r"safelaunch: (waiting for|\S+ waits for) ")
-LEFT_IN_SHM = re.compile(r"^ +(left in /dev/shm on |/dev/shm has such files on ).*\n", re.MULTILINE)
 
 TORCH_PREAMBLE = """
 import atexit, os, sys, threading, time
@@ -90,8 +89,7 @@ class Run:
 
     @property
     def output(self):
-        """Without what is left in /dev/shm, which all tests share. `raw` has that too."""
-        return LEFT_IN_SHM.sub("", self.raw.decode(errors="replace"))
+        return self.raw.decode(errors="replace")
 
     @property
     def lines(self):

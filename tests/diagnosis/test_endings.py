@@ -20,11 +20,12 @@ def test_every_ending_reads_as_expected():
 
 
 def test_in_a_large_job_each_fits_on_a_screen_and_has_its_advice():
+    say_it_all = "an exception", "an exit code", "a hook that exits", "a failed check"
     for name, verdict in [*endings.failures(16), *endings.hangs(1024)]:
         lines = verdict.describe().splitlines()
         assert len(lines) <= 25 and max(map(len, lines)) < 300, name
-        has_advice = lines[-1].startswith("  try: ") or "preflight" in lines[0]
-        assert has_advice or verdict.outcome == "stopped", name
+        needs_none = name in say_it_all or verdict.outcome == "stopped"
+        assert lines[-1].startswith("  try: ") != needs_none, name
 
 
 def test_however_much_is_known_the_innermost_line_and_the_advice_stay():

@@ -67,3 +67,19 @@ def test_only_a_threads_traceback_is_a_dead_thread():
         "prefetch, which has died of OSError: no shard",
         "data.py:7 in fill",
     )
+
+
+DROPPED = """Traceback (most recent call last):
+  File "/usr/lib/python3.11/multiprocessing/queues.py", line 244, in _feed
+TypeError: cannot pickle
+"""
+
+
+def test_a_dropped_batch_counts_whatever_has_followed_and_the_scripts_own_error_only_if_recent():
+    stderr = DROPPED + "step done\n" * 3 + PLAIN
+
+    def errors(last_is_recent):
+        return [each.died_of for each in find_the_dead(stderr, last_is_recent)]
+
+    assert errors(False) == ["TypeError: cannot pickle"]
+    assert errors(True) == ["TypeError: cannot pickle", "IndexError: label 4711"]

@@ -161,16 +161,18 @@ def test_what_a_killed_rank_leaves_in_dev_shm_is_named_and_stays(lab):
         skip_outside_ci("it needs user namespaces, for a /dev/shm of its own")
     script = lab.script("""
         import os
-        open("/dev/shm/sample cache", "wb").write(bytes(3 << 20))
-        os.rename("/dev/shm/held", "/dev/shm/in-use")
+        open(f"/dev/shm/sample cache {os.getpid()}", "wb").write(bytes(3 << 20))
+        open("neighbour", "w").close(); open("neighbour-done").read()
+        os.rename("/dev/shm/held", f"/dev/shm/in-use-{os.getpid()}")
         os.kill(os.getpid(), 9)
     """)
     # Another /dev/shm, beneath this one, has open files of the same inode numbers.
     other = "exec 3>/dev/shm/a 4>/dev/shm/b 5>/dev/shm/c; mount -t tmpfs shm /dev/shm"
-    job = f"touch /dev/shm/older; exec 7>/dev/shm/held; {lab.safelaunch} {script}"
+    neighbour = "(cat neighbour; touch /dev/shm/neighbours; : >neighbour-done) &"
+    lab.gate("neighbour"), lab.gate("neighbour-done")
+    job = f"touch /dev/shm/older; exec 7>/dev/shm/held; {neighbour} {lab.safelaunch} {script}"
     shell = f"{other}; {job}; ls /dev/shm"
     run = lab.command(*OWN_SHM, "sh", "-c", shell)
     assert run.finish() == 0
-    (line,) = [each for each in run.raw.decode().splitlines() if "left in /dev/shm" in each]
-    assert line.endswith("now unused: sample cache (3 MiB)")
-    assert run.lines[-3:] == ["in-use", "older", "sample cache"]
+    run.expect(r"left in /dev/shm .* now unused: sample cache \d+ \(3 MiB\)\n")
+    run.expect(r"in-use-\d+\nneighbours\nolder\nsample cache \d+\n$")

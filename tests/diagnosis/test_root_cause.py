@@ -39,7 +39,7 @@ def test_the_exception_shows_on_every_node_despite_a_rank_filter(lab):
         (str(script), "7"),
         (str(script), "4"),
     ]
-    assert "affected: rank 0 had to be stopped" in job.diagnosis and "try: " in job.diagnosis
+    assert "affected: rank 0 had to be stopped" in job.diagnosis and "try: " not in job.diagnosis
 
 
 def test_an_exception_that_became_an_exit_code_is_still_named(lab):

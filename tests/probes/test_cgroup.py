@@ -1,8 +1,8 @@
-"""The memory counters of both cgroup versions, on made-up files."""
+"""The counters of both cgroup versions, on made-up files."""
 
 import pytest
 
-from safelaunch_agent.probes.cgroup import MemoryWatch
+from safelaunch_agent.probes.cgroup import MemoryWatch, ProcessWatch
 
 V1 = "4:memory:/job/step", "cgroup cgroup rw,memory", "memory.oom_control"
 V2 = "0::/job/step", "cgroup2 cgroup2 rw", "memory.events"
@@ -31,3 +31,17 @@ def test_only_a_new_kill_counts_and_the_tightest_limit_is_named(
     assert watch.describe_kill() is None
     (step / counter).write_text("oom_kill_disable 0\noom_kill 3\n")
     assert watch.describe_kill() == "limit 8.0 GiB, peak 8.0 GiB"
+
+
+def test_processes_have_run_out_only_after_a_new_refusal(tmp_path):
+    step = tmp_path / "mount/job/step"
+    step.mkdir(parents=True)
+    (tmp_path / "cgroup").write_text("0::/job/step\n")
+    (tmp_path / "mountinfo").write_text(f"40 36 0:36 / {tmp_path}/mount rw - {V2[1]}\n")
+    (step / "pids.max").write_text("max\n")
+    (step.parent / "pids.max").write_text("512\n")
+    (step.parent / "pids.events").write_text("max 2\n")
+    watch = ProcessWatch(tmp_path)
+    assert watch.limit_reached() is None
+    (step.parent / "pids.events").write_text("max 3\n")
+    assert watch.limit_reached() == 512

@@ -1,36 +1,39 @@
-import shutil
+"""Which files in /dev/shm are a rank's."""
+
 import sys
+import uuid
 from pathlib import Path
+
+import pytest
 
 from safelaunch_agent.probes.shared_memory import SharedMemoryWatch
 
+HOLD = {
+    "open": "file = open(path, 'w+b')",
+    "mapped": "file = open(path, 'w+b'); file.truncate(9); view = mmap.mmap(file.fileno(), 0)",
+    "in a folder": "os.mkdir(path); file = open(f'{path}/shard', 'w')",
+    "in a child": "os.fork() and (os.wait(), os._exit(0)); file = open(path, 'w')",
+}
 
-def test_a_batch_on_its_way_in_another_job_is_left_only_once_that_job_is_dead(lab):
-    """No process has it open between a loader's worker and its reader."""
-    neighbour = lab.script("""
-        import time, torch, torch.multiprocessing
-        from multiprocessing.reduction import ForkingPickler
-        torch.multiprocessing.set_sharing_strategy("file_system")
-        batch = torch.ones(1 << 18)
-        on_its_way = ForkingPickler.dumps(batch)
-        name = batch.untyped_storage()._share_filename_cpu_()[1].decode()
-        del batch
-        print("sent", name.lstrip("/"), flush=True)
-        time.sleep(600)
+
+@pytest.mark.parametrize("hold", HOLD.values(), ids=HOLD)
+def test_of_two_new_files_only_the_one_that_the_rank_has_used_is_left_by_it(lab, hold):
+    script = lab.script(f"""
+        import mmap, os, sys
+        path = sys.argv[1]
+        {hold}
+        print("holds", flush=True); open("gate").read(); os._exit(0)
     """)
-    watch = SharedMemoryWatch()
-    run = lab.command(sys.executable, neighbour)
-    (name,) = run.expect(r"sent (\S+)\n")
+    gate, watch = lab.gate(), SharedMemoryWatch()
+    own, others = (Path("/dev/shm", f"test{uuid.uuid4().hex}") for _ in range(2))
     try:
-        while_alive = [each.name for each in watch.find_left()]
-        for process in lab.processes():  # the manager first, or it would remove the file
-            if process.pid != run.process.pid:
-                process.kill()
-        run.process.kill()
-        run.finish()
-        once_dead = [each.name for each in watch.find_left()]
+        others.write_text("another job's")
+        rank = lab.command(sys.executable, script, own)
+        rank.expect("holds")
+        watch.claim(watch.take_unclaimed(), [rank.process.pid])
+        assert watch.find_left([rank.process.pid]) == ()
+        gate.write_text("")
+        rank.finish()
+        assert [each.name for each in watch.find_left([rank.process.pid])] == [own.name]
     finally:
-        Path("/dev/shm", name).unlink()
-        for folder in lab.temp.glob("torch-shm-dir-*"):
-            shutil.rmtree(folder)
-    assert name not in while_alive and name in once_dead
+        lab.command("rm", "-r", own, others).finish()

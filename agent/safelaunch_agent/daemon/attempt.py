@@ -1,6 +1,7 @@
 """One attempt on one node: carries out the instructions for its ranks, and reports their exits."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable, Sequence
 
 from msgspec.structs import replace
@@ -9,16 +10,18 @@ from safelaunch_agent.daemon.health_checks import GpuChecks
 from safelaunch_agent.daemon.rank_probes import RankProbes
 from safelaunch_agent.daemon.rank_socket import RankSocket
 from safelaunch_agent.daemon.rank_starter import OnExit
+from safelaunch_agent.daemon.shortage_watch import ShortageWatch
 from safelaunch_agent.diagnosis.failures import printed_errors
 from safelaunch_agent.diagnosis.failures.native_errors import find_fatal_error
 from safelaunch_agent.model import events, instructions
+from safelaunch_agent.model.error_kinds import what_ran_out
 from safelaunch_agent.model.incidents import Cause, Incident
 from safelaunch_agent.model.job_spec import JobSpec
 from safelaunch_agent.model.launch_error import LaunchError
 from safelaunch_agent.model.messages import LeftFile
 from safelaunch_agent.model.notices import warning
 from safelaunch_agent.model.rank_messages import ScriptError
-from safelaunch_agent.model.timeouts import LAST_MOMENT, POLL, Timeouts
+from safelaunch_agent.model.timeouts import IDLE_POLL, LAST_MOMENT, POLL, Timeouts
 from safelaunch_agent.model.wording import describe_end, exit_code
 from safelaunch_agent.output.console import Console
 from safelaunch_agent.output.logs import Logs
@@ -54,8 +57,9 @@ class Attempt:
         self._stopped = asyncio.Event()
         self._memory = MemoryWatch()
         self._shared_memory = SharedMemoryWatch()
+        self.shortages = ShortageWatch(spec.checkpoint_dir)
         self.gpus = GpuChecks(spec, lambda: {rank.rank: rank.pids for rank in ranks}, console.say)
-        self.probes = RankProbes(ranks, guard, rank_socket.order, logs.end_of_stderr, post)
+        self.probes = RankProbes(ranks, guard, rank_socket.order, logs, post)
 
     async def run(
         self, start: Start, checking: bool, timeouts: Timeouts, monitor_interval: float
@@ -68,6 +72,7 @@ class Attempt:
         for rank in self.ranks:
             if rank.pid is None:
                 self._report_exit(rank, None)
+        spawn(self._watch_shared_memory())
         await self.probes.watch_silent_ranks(timeouts, monitor_interval)
 
     def perform(self, instruction: instructions.RankInstruction) -> None:
@@ -95,6 +100,9 @@ class Attempt:
             case instructions.TakeStacks():
                 if instruction.fatal:
                     self.gpus.note_failure()
+                    spawn(self._note_shared_memory())
+                if instruction.fatal and instruction.deep:  # it may be why the job has hung
+                    self._look_for_shortages(rank, ScriptError(""))
                 spawn(self.probes.report_stacks(rank, instruction))
             case instructions.Inspect() if rank.watch:
                 spawn(self.probes.report_lingering(rank, rank.watch, self._logs.are_held_up()))
@@ -103,10 +111,27 @@ class Attempt:
 
     async def find_left_in_shm(self) -> tuple[LeftFile, ...]:
         """A process that is stuck in the kernel may block the look at what it has mapped."""
+        pids = [pid for rank in self.ranks for pid in rank.pids]
         try:
-            return await within(LAST_MOMENT, in_thread(self._shared_memory.find_left))
+            return await within(LAST_MOMENT, in_thread(self._shared_memory.find_left, pids))
         except TimeoutError:
             return ()
+
+    async def _watch_shared_memory(self) -> None:
+        while not all(rank.exited for rank in self.ranks):
+            await asyncio.sleep(IDLE_POLL - time.monotonic() % IDLE_POLL)  # we wake for beats then
+            await self._note_shared_memory()
+
+    async def _note_shared_memory(self) -> None:
+        if names := self._shared_memory.take_unclaimed():
+            pids = [rank.pid for rank in self.ranks if rank.pid and not rank.exited]
+            await in_thread(self._shared_memory.claim, names, pids)
+
+    def _look_for_shortages(self, rank: RankProcess, error: ScriptError) -> None:
+        """A child or a thread may have met the error, and only printed it."""
+        printed = printed_errors.find_last_printed(self._logs.end_of_stderr(rank.local_rank))
+        text = f"{error.text} {printed}"
+        self.shortages.note_failure(rank, replace(error, text=text, errno=what_ran_out(text)))
 
     async def _gpus_are_fit(self) -> bool:
         problems = await first_of(self.gpus.find_unfit(), self._stopped.wait())
@@ -139,11 +164,14 @@ class Attempt:
             dead = printed_errors.find_the_dead(stderr)
             dead += stack_dumps.of_crashed_children(rank.crash_file)
             error = self._find_error(rank, returncode, stderr, crashed=crash is not None)
+            if not rank.signal_received:
+                self._look_for_shortages(rank, error or ScriptError(""))
             exited = replace(
                 exited,
                 fatal_error=error,
                 dead=dead,
                 dead_from_outside=printed_errors.has_lost_helper_to_outside(stderr),
+                last_stack=stack_dumps.with_source(rank.last_stack),
             )
         self._post(exited)
 

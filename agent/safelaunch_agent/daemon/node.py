@@ -12,11 +12,12 @@ from safelaunch_agent.daemon.rank_probes import RankProbes
 from safelaunch_agent.daemon.rank_socket import RankSocket
 from safelaunch_agent.daemon.rank_starter import RankStarter
 from safelaunch_agent.model import instructions
-from safelaunch_agent.model.events import NodeEvent, Swept, Tick
+from safelaunch_agent.model.events import NodeEvent, RankSaid, Swept, Tick
 from safelaunch_agent.model.incidents import Verdict
 from safelaunch_agent.model.job_spec import JobSpec
 from safelaunch_agent.model.messages import Placement
 from safelaunch_agent.model.notices import Say
+from safelaunch_agent.model.rank_messages import Returned, ScriptError
 from safelaunch_agent.node.node import Node
 from safelaunch_agent.output.console import Console
 from safelaunch_agent.output.logs import Logs
@@ -53,10 +54,10 @@ class NodeLoop:
         self._events: list[NodeEvent] = []  # they keep until the node has joined
         self._flush_is_due = False
         self._attempt: Attempt | None = None
+        self._store: Store | None = None  # if it may have to host one
         self._sweeping: asyncio.Task[None] | None = None
-        self.machine: Node | None = None  # once it has joined, as are the next three
+        self.machine: Node | None = None  # once it has joined, as are the next two
         self._joined: Joined
-        self._store: Store  # if it may have to host one
         self._on_heads_loss: Callable[[float], None]
 
     @property
@@ -79,6 +80,8 @@ class NodeLoop:
         self.post(Tick())
 
     def post(self, event: NodeEvent) -> None:
+        if isinstance(event, RankSaid) and isinstance(event.report, Returned):
+            self._note_error(event.local_rank, event.report.error)
         self._events.append(event)
         if not self._flush_is_due:
             self._flush_is_due = True
@@ -87,6 +90,13 @@ class NodeLoop:
     def close(self) -> None:
         self._spare_check.cancel()
         self._rank_socket.close()
+
+    def _note_error(self, local_rank: int, error: ScriptError | None) -> None:
+        """The rank cannot exit before our next reply, so it still holds all that it has taken."""
+        if error and self._attempt:
+            self._attempt.shortages.note_failure(self._attempt.ranks[local_rank], error)
+        if error and self._store:
+            self._store.look_for_shortage()
 
     def _flush(self) -> None:
         self._flush_is_due = False
@@ -105,8 +115,10 @@ class NodeLoop:
             case Say():
                 self._console.say(instruction)
             case instructions.OpenStore():
+                assert self._store
                 self._store.open()
             case instructions.CloseStore() | instructions.KillStore():
+                assert self._store
                 self._store.close()
             case instructions.StartRanks(placement):
                 self._start_attempt(placement)
@@ -141,6 +153,9 @@ class NodeLoop:
         await sweep(self._guard, how, timeout, self._logs.are_held_up, self._console.say)
         gpus = await self._attempt.gpus.conclude()
         left = () if how.spare_workers else await self._attempt.find_left_in_shm()
+        shortages = await self._attempt.shortages.conclude()
+        if self._store and self._store.shortage:
+            shortages += (self._store.shortage,)
         self._console.event("node clear")
         self._sweeping = None
-        self.post(Swept(gpus, left))
+        self.post(Swept(gpus, left, shortages))

@@ -24,6 +24,7 @@ from safelaunch_agent.model.rank_messages import SAMPLE_SECONDS, Order, Sample
 from safelaunch_agent.model.stacks import Stacks, ThreadStack, fold
 from safelaunch_agent.model.timeouts import POLL, TIME_FOR_RANK, TIME_TO_SHOW, Timeouts
 from safelaunch_agent.model.wording import printable
+from safelaunch_agent.output.logs import Logs
 from safelaunch_agent.probes import (
     checkpoints,
     process_tree,
@@ -45,10 +46,10 @@ class RankProbes:
         ranks: Sequence[RankProcess],
         guard: Guard,
         order: Callable[[RankProcess, Order], None],
-        end_of_stderr: Callable[[int], str],
+        logs: Logs,
         post: Callable[[NodeEvent], None],
     ) -> None:
-        self._end_of_stderr = end_of_stderr
+        self._logs = logs
         self._ranks = ranks
         self._guard = guard
         self._order = order
@@ -119,11 +120,11 @@ class RankProbes:
         threads: tuple[ThreadStack, ...] = ()
         if not pid or procfs.state(pid) != "T":
             rank.stack_answers.append(answer := asyncio.get_running_loop().create_future())
-            self._order(rank, Order.THREADS if how.quick else Order.STACKS)
+            thorough = Order.LAST_STACKS if how.fatal else Order.STACKS
+            self._order(rank, Order.THREADS if how.quick else thorough)
             with contextlib.suppress(TimeoutError):
-                threads = tuple(
-                    view.stack for view in (await within(TIME_FOR_RANK, answer)).threads
-                )
+                said = await within(TIME_FOR_RANK, answer)
+                threads = (*(view.stack for view in said.threads), *said.unread)
         if threads and how.deep and how.fatal and not rank.exited:  # the rest may take too long
             self._post(StacksTaken(rank.local_rank, threads, quick=True))
         beneath = await native if native else ()  # first, since it holds the process still
@@ -135,10 +136,16 @@ class RankProbes:
             )
         if not threads:
             return beneath
-        threads += beneath + printed_errors.find_the_dead(self._end_of_stderr(rank.local_rank))
+        threads += beneath + self._read_printed_errors(rank)
         if pid and how.deep and not rank.exited:
             threads += await in_thread(_look_at_children, rank, pid, how.fatal)
         return threads
+
+    def _read_printed_errors(self, rank: RankProcess) -> tuple[ThreadStack, ...]:
+        stderr = self._logs.end_of_stderr(rank.local_rank)
+        printed_at = clock.now() - self._logs.time_since_traceback(rank.local_rank)
+        has_gone_on = printed_at > rank.progressed_after and not rank.pythons.has_heard_an_end
+        return printed_errors.find_the_dead(stderr, last_is_recent=has_gone_on)
 
     async def _take_vitals(self, rank: RankProcess) -> RankVitals:
         if rank.pid is None or rank.exited:

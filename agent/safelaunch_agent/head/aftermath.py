@@ -27,6 +27,7 @@ from safelaunch_agent.model.notices import Say
 from safelaunch_agent.model.phases import Stage
 from safelaunch_agent.model.report import JobEvent, root_cause_of
 from safelaunch_agent.model.stacks import describe_stacks
+from safelaunch_agent.model.timeouts import TIME_TO_ANSWER
 from safelaunch_agent.recovery import cure_wording, next_step
 from safelaunch_agent.recovery.attempt_log import AttemptLog
 from safelaunch_agent.recovery.cure_wording import Moves
@@ -96,11 +97,25 @@ class Aftermath:
     # When it fails
 
     def lets_others_fail(self) -> bool:
-        """A node that is about to be blamed may only be the first to reach what all reach."""
+        """A rank or a node that is about to be blamed may only be the first to fail."""
+        state = self._state
+        if state.signals.stop or state.restart_is_planned:
+            return False
+        return self._awaits_other_side() or self._awaits_other_nodes()
+
+    def _awaits_other_side(self) -> bool:
+        """Of an error that compares two ranks: only all such errors together show the odd one."""
+        state, cause = self._state, self._state.incidents.root_cause
+        if not (cause and cause.compared):
+            return False
+        running = (len(each.incidents) < each.node.ranks for each in self._roster.statuses)
+        return self.log.time_since_first_failure(state.now) < TIME_TO_ANSWER and any(running)
+
+    def _awaits_other_nodes(self) -> bool:
         state = self._state
         accuses_itself = any(each.exit_code == EXIT_BAD_NODE for each in state.incidents.all)
         is_at_stake = self.log.is_trial or (accuses_itself and state.terms.policy.recovers)
-        if not is_at_stake or state.signals.stop or state.restart_is_planned:
+        if not is_at_stake:
             return False
         waited = self.log.time_since_first_failure(state.now)
         running = (

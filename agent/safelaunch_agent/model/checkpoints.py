@@ -36,3 +36,4 @@ class ErrorsPaths(Struct, frozen=True):
 
     loading: tuple[str, ...] = ()  # a call that has failed was given them to read
     named: tuple[str, ...] = ()  # in its message
+    saving: tuple[str, ...] = ()  # a call that has failed was given them to write

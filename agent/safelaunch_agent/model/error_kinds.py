@@ -55,6 +55,15 @@ ASKS_FOR_PATIENCE = ("408", "429")
 TORCHS_TYPES = ("RuntimeError", "torch.")
 TORCHS_WORDS = (GLOOS_TRANSPORT_ERRORS, STORAGE_ERRORS)
 
+# Every language passes the C library's words on. torch has its own for a batch's descriptor.
+RUN_OUT = {
+    "No space left on device": errno.ENOSPC,
+    "Disk quota exceeded": errno.EDQUOT,
+    "Too many open files": errno.EMFILE,
+    "received 0 items of ancdata": errno.EMFILE,
+}
+RANK_NAMED = re.compile(r"\b(?:rank|process) (\d{1,7})\b|\bthis (?:rank|process)\b", re.IGNORECASE)
+
 # A traceback's innermost frame, and the exception's line below it.
 RAISED = re.compile(r'^  File "(.*)", line .*\n(?:   .*\n)*([\w.]+)(.*)', re.MULTILINE)
 GROUPS_MARGIN = re.compile(r"^ *\| ", re.MULTILINE)
@@ -65,6 +74,16 @@ def kind_of_error(text: str) -> Cause:
     if TIMEOUT_ERRORS.search(text):
         return Cause.TIMED_OUT
     return Cause.LOST_PEER if LOST_PEER_ERRORS.search(text) else Cause.RANK_FAILED
+
+
+def what_ran_out(text: str) -> int | None:
+    return next((number for words, number in RUN_OUT.items() if words in text), None)
+
+
+def ranks_named(message: str) -> tuple[int | None, ...]:
+    """Up to three, which is enough to tell a comparison of two."""
+    named = (int(each) if each else None for each in RANK_NAMED.findall(message))
+    return tuple(dict.fromkeys(named))[:3]
 
 
 def is_from_outside(types: Iterable[str], line: str, raised_in: str) -> bool:

@@ -17,7 +17,8 @@ from safelaunch_agent.model.messages import (
 )
 from safelaunch_agent.model.outlook import Outlook
 from safelaunch_agent.model.rank_messages import RankNews, ScriptError
-from safelaunch_agent.model.stacks import Crash, ThreadStack
+from safelaunch_agent.model.shortages import Shortage
+from safelaunch_agent.model.stacks import Crash, Frame, ThreadStack
 
 
 class Tick(Struct, frozen=True):
@@ -142,6 +143,7 @@ class RankExited(Struct, frozen=True):
     fatal_error: ScriptError | None = None  # native code's, or those of a Python beneath the rank
     dead: tuple[ThreadStack, ...] = ()  # its threads and children that have failed, the latest last
     dead_from_outside: bool = False  # such an error has ended one of them
+    last_stack: tuple[Frame, ...] = ()  # as of its last beat
 
 
 class RankSeen(Struct, frozen=True):
@@ -188,6 +190,7 @@ class LingerSeen(Struct, frozen=True):
 class Swept(Struct, frozen=True):
     gpus: tuple[Gpu, ...] = ()  # as they were when the attempt failed
     left_in_shm: tuple[LeftFile, ...] = ()
+    shortages: tuple[Shortage, ...] = ()
 
 
 RankEvent = (

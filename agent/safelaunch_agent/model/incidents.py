@@ -7,8 +7,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from safelaunch_agent.model.checkpoints import ErrorsPaths
+from safelaunch_agent.model.ddp_state import DdpState
 from safelaunch_agent.model.gpu_faults import GpuFault
 from safelaunch_agent.model.notices import Level, Say
+from safelaunch_agent.model.origins import Origin
 from safelaunch_agent.model.stacks import Frame, describe_frames
 from safelaunch_agent.model.wording import numbered, signal_name
 
@@ -66,6 +68,9 @@ class Incident(Struct, frozen=True):
     exception: str = ""  # its type's name, if one has ended the rank
     childs_signal: int | None = None  # the rank has only passed on that this killed its child
     paths: ErrorsPaths | None = None
+    origin: Origin | None = None  # of the exception or the crash
+    ddp: DdpState | None = None
+    compared: tuple[int, ...] = ()  # the two ranks that the exception's message sets side by side
 
     def __str__(self) -> str:
         ranks = self.suspects if self.rank is None else [self.rank]

@@ -12,9 +12,11 @@ from msgspec import Meta, Struct
 from safelaunch_agent.model.ctl_messages import CtlQuery, CtlRequest, JobAnswer, NodeAnswer
 from safelaunch_agent.model.gpus import Gpu
 from safelaunch_agent.model.incidents import Incident, Verdict
+from safelaunch_agent.model.origins import Purpose
 from safelaunch_agent.model.outlook import Hold
 from safelaunch_agent.model.phases import Phase, Stage
 from safelaunch_agent.model.rank_snapshot import RankSnapshot
+from safelaunch_agent.model.shortages import Shortage
 from safelaunch_agent.model.stacks import Stacks
 from safelaunch_agent.model.version import PROTOCOL_VERSION
 
@@ -91,6 +93,7 @@ class Demand(Struct, frozen=True):
     sequence: int = 0
     peer: int | None = None  # None where it could be any
     stuck: bool = False  # the rank does nothing else in the meantime
+    purpose: Purpose | None = None
 
 
 class Interruption(enum.IntEnum):
@@ -164,6 +167,7 @@ class NodeStatus(Struct, frozen=True, tag=True, omit_defaults=True):
     ends: tuple[RankEnd, ...] = ()  # once the node is clear
     gpus: tuple[Gpu, ...] = ()  # likewise, after a failure
     left_in_shm: tuple[LeftFile, ...] = ()  # likewise
+    shortages: tuple[Shortage, ...] = ()  # likewise
     leased: bool = False  # it has heard that a lease applies
     hosts_store: bool = False  # until it has closed
     unfit: Incident | None = None  # what has been found on a spare

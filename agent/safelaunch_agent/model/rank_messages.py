@@ -5,6 +5,7 @@ import enum
 from msgspec import Struct
 
 from safelaunch_agent.model.checkpoints import ErrorsPaths
+from safelaunch_agent.model.ddp_state import DdpState
 from safelaunch_agent.model.gpu_faults import GpuFault
 from safelaunch_agent.model.incidents import Cause
 from safelaunch_agent.model.stacks import Frame, ThreadStack
@@ -78,10 +79,11 @@ class Beat(Struct, frozen=True, tag=True):
     step: int | None = None
     own_threads: tuple[int, ...] = ()  # the bootstrap's, the one that beats first
     sections: InSections | None = None
+    stack: tuple[Frame, ...] = ()  # the main thread's, in case the rank ends without a word
 
 
 class Evidence(Struct, frozen=True, tag=True):
-    """The answer to `Order.PROBE` and to `Order.STACKS`."""
+    """The answer to `Order.PROBE`, `Order.STACKS` and `Order.LAST_STACKS`."""
 
     at_barrier: bool = False  # if so, `groups` is final
     group_rank: int | None = None
@@ -98,6 +100,7 @@ class Evidence(Struct, frozen=True, tag=True):
     guarded_lines: tuple[tuple[bytes, int], ...] = ()  # where a timeout's error might be caught
     threads: tuple[ThreadView, ...] = ()
     with_stacks: bool = False
+    unread: tuple[ThreadStack, ...] = ()  # the errors of its futures, if `with_stacks`
     managers: tuple[int, ...] = ()  # the children that serve a `multiprocessing.Manager()`
 
     @property
@@ -109,6 +112,7 @@ class Threads(Struct, frozen=True, tag=True):
     """The answer to `Order.THREADS`."""
 
     threads: tuple[ThreadView, ...]
+    unread: tuple[ThreadStack, ...] = ()
 
 
 class ScriptError(Struct, frozen=True):
@@ -123,6 +127,9 @@ class ScriptError(Struct, frozen=True):
     exception: str = ""  # the name of the type that `text` tells of; none for an exit or a crash
     childs_signal: int | None = None  # it only passes on that this has killed a child
     paths: ErrorsPaths | None = None
+    ddp: DdpState | None = None
+    ranks_named: tuple[int | None, ...] = ()  # in its message; None stands for "this process"
+    errno: int | None = None  # anywhere in its chain, if it tells of something that has run out
 
 
 class Hello(Struct, frozen=True, tag=True):
@@ -239,6 +246,7 @@ class RankMessage(Struct, frozen=True):
 class Order(enum.Enum):
     PROBE = "probe"
     STACKS = "stacks"  # a probe that spares no cost, with every thread's stack
+    LAST_STACKS = "last stacks"  # and with DDP's state, for which the rank must not run on
     THREADS = "threads"  # the stacks alone, which take no time
     SAMPLE = "sample"  # watch for a while how much of its time it waits
     STOP_WAITING = "stop waiting"  # give up on what holds the exit or the destroy

@@ -138,6 +138,7 @@ class Departure:
     what: str
     at: float
     on_a_guess: bool = False
+    advice: str = ""
 
 
 @dataclass

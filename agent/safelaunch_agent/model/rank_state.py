@@ -64,8 +64,10 @@ class RankState:
         self.moments["released"], self.outlook = now, Outlook()
         self.barrier.leave()
 
-    def leave_early(self, what: str, now: float, on_a_guess: bool = False) -> None:
-        self.departure = Departure(what, now, on_a_guess)
+    def leave_early(
+        self, what: str, now: float, on_a_guess: bool = False, advice: str = ""
+    ) -> None:
+        self.departure = Departure(what, now, on_a_guess, advice)
 
     def excuse_departure(self) -> None:
         self.departure = None

@@ -64,7 +64,7 @@ class AttemptReport(Struct):
     stacks: list[StackReport]
 
 
-class Origin(Struct):
+class Launch(Struct):
     job: str  # new for each launch, and the same on all its nodes
     host: str
     whole_job: bool  # False if it comes from another node than the head, and has only its ranks
@@ -76,12 +76,12 @@ class Report(Struct):
     format_version: int
     outcome: str
     exit_code: int
-    origin: Origin  # near the start, where another node looks for it
+    origin: Launch  # near the start, where another node looks for it
     root_cause: RootCause | None
     attempts: list[AttemptReport]
 
 
-def build(verdict: Verdict, attempts: Sequence[AttemptRecord], origin: Origin) -> Report:
+def build(verdict: Verdict, attempts: Sequence[AttemptRecord], origin: Launch) -> Report:
     """The attempts' `ranks` are left to `ranks_of`, so that the caller can pause between nodes."""
     cause, records = root_cause_of(verdict.root_cause), list(map(_attempt, attempts))
     return Report(FORMAT_VERSION, verdict.outcome, verdict.exit_code, origin, cause, records)

@@ -1,19 +1,25 @@
 """Python stacks: their form on the wire, how equal ones fold, and how they read."""
 
+import enum
 import re
 from collections.abc import Iterable, Sequence
+from typing import TypeVar
 
 from msgspec import Struct
 
+from safelaunch_agent.model.ddp_state import DdpState
 from safelaunch_agent.model.wording import numbered
 
-DEEPEST_STACK = 40
+DEEPEST_STACK, OUTERMOST_KEPT = 50, 15
 LOADERS_WORKER = "loader's worker"
 
 _INSTALLED = re.compile(
     r"/(site|dist)-packages/|/lib(64)?/python3\.\d+t?/|^<frozen |/launcher/safelaunch/"
 )
-_TORCH_OR_PYTHON = re.compile(r"-packages/torch/|/python3\.\d+t?/(?!site-|dist-)|^<frozen ")
+_PYTHON = re.compile(r"/python3\.\d+t?/(?!site-|dist-)|^<frozen ")
+_TORCH_OR_PYTHON = re.compile(f"-packages/torch/|{_PYTHON.pattern}")
+
+AnyFrame = TypeVar("AnyFrame")
 
 
 class Frame(Struct, frozen=True, gc=False):
@@ -26,16 +32,26 @@ class Frame(Struct, frozen=True, gc=False):
         return f"{self.file}:{self.line} in {self.function}"
 
 
+class Loss(enum.Enum):
+    """What an error has ended while the rank lived on."""
+
+    THREAD = "has died of"  # or child
+    TASK = "has gone on after"  # its thread has printed the error
+    FUTURE = "holds the unread error"
+
+
 class ThreadStack(Struct, frozen=True):
     name: str
     frames: tuple[Frame, ...]  # the outermost first
     handling: str | None = None  # the exception that the thread is unwinding or handling
     in_child: bool = False  # it is the main thread of a process that the rank has started
     died_of: str = ""  # an exception or a signal; `frames` then shows where
+    loss: Loss = Loss.THREAD
+    ddp: DdpState | None = None  # for the main thread
 
     @property
     def title(self) -> str:
-        return f"{self.name}, which has died of {self.died_of}" if self.died_of else self.name
+        return f"{self.name}, which {self.loss.value} {self.died_of}" if self.died_of else self.name
 
 
 class Stacks(Struct, frozen=True):
@@ -76,6 +92,15 @@ def is_installed(file: str) -> bool:
     return bool(_INSTALLED.search(file))
 
 
+def is_pythons(file: str) -> bool:
+    return bool(_PYTHON.search(file))
+
+
+def shortened(frames: Sequence[AnyFrame]) -> tuple[AnyFrame, ...]:
+    """The middle gives way: beneath a trainer and a model, the script's own line is far out."""
+    return (*frames[:OUTERMOST_KEPT], *frames[OUTERMOST_KEPT:][OUTERMOST_KEPT - DEEPEST_STACK :])
+
+
 def users_frames(frames: Sequence[Frame]) -> tuple[Frame, ...]:
     """For a program that is itself installed, all but torch's and Python's count as the user's."""
     for foreign in (_INSTALLED, _TORCH_OR_PYTHON):
@@ -96,7 +121,7 @@ def stack_of_child(frames: Sequence[Frame], died_of: str = "") -> ThreadStack | 
     if not (starts or is_loaders):
         return None
     name = LOADERS_WORKER if is_loaders else "child process"
-    return ThreadStack(name, own[-DEEPEST_STACK:], in_child=True, died_of=died_of)
+    return ThreadStack(name, shortened(own), in_child=True, died_of=died_of)
 
 
 def describe_frames(frames: Iterable[Frame], indent: str) -> list[str]:

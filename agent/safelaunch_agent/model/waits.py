@@ -5,6 +5,8 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
+from safelaunch_agent.model.origins import Origin, Purpose
+
 Spans = tuple[tuple[int, int, int], ...]  # the arguments of `range`, which keep a group small
 
 
@@ -31,6 +33,11 @@ class Wait(Struct, frozen=True, array_like=True, gc=False):
     queued: bool = False  # the GPU has not come to it
     recorded: bool = True  # if not, it is the latest one started, and may have ended long ago
     thread: str = ""  # the name of the caller, if that is known and not the main thread
+    origin: Origin | None = None  # where the recorder shows it
+
+    @property
+    def purpose(self) -> Purpose | None:
+        return self.origin.purpose if self.origin else None
 
 
 def is_conjecture(wait: Wait, recorder_problem: str) -> bool:

@@ -26,6 +26,8 @@ def numbered(noun: str, numbers: Iterable[int]) -> str:
 
 def printable(text: str) -> str:
     """A rank's text stays text: it can neither steer a terminal nor forge a line of ours."""
+    if text.isprintable():
+        return text
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 

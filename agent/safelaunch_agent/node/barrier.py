@@ -6,13 +6,14 @@ use its connections. The others may be waiting for what it does next, as for a f
 
 from collections.abc import Callable, Sequence
 
+from safelaunch_agent.diagnosis.hangs import library_calls
 from safelaunch_agent.diagnosis.ranks import demands
 from safelaunch_agent.model.instructions import NodeInstruction, Release
 from safelaunch_agent.model.messages import EVERY_BARRIER, Demand, Directive
 from safelaunch_agent.model.notices import Say
 from safelaunch_agent.model.rank_state import RankState, living
 from safelaunch_agent.model.timeouts import LAST_MOMENT, Timeouts
-from safelaunch_agent.model.wording import SAME_STEPS, numbered
+from safelaunch_agent.model.wording import numbered
 from safelaunch_agent.node.stopping import Stopping
 from safelaunch_agent.node.stuck_ranks import StuckRanks
 
@@ -104,17 +105,19 @@ class Barrier:
                 continue
             if just_arrived and demand.group is None:  # no count shows that its last send met it
                 continue
-            what = f"finished while rank {demand.rank} waited for it in {demand.operation}"
+            call = demand.purpose.value if demand.purpose else demand.operation
+            what = f"finished while rank {demand.rank} waited for it in {call}"
+            advice = library_calls.advice_for_absence(demand.purpose)
             never_met = demands.is_never_met(demand, evidence)
             raises = demands.ends_when_rank_leaves(demand, evidence)
             if at_barrier and raises:
-                rank.leave_early(what, now, on_a_guess=demands.is_vague(demand))
+                rank.leave_early(what, now, demands.is_vague(demand), advice)
                 self.release(rank, now)
             elif (at_barrier or in_destroy) and never_met and not raises:
-                self._stuck.end_hang(rank, what, advice=SAME_STEPS)
+                self._stuck.end_hang(rank, what, advice=advice)
             elif rank.lingering and rank.outlook.inert and never_met:
                 self._stuck.show_holders(rank, "will never exit")
-                self._stuck.end_hang(rank, what, advice=SAME_STEPS)
+                self._stuck.end_hang(rank, what, advice=advice)
             else:
                 continue
             return

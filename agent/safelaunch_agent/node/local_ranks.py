@@ -89,7 +89,13 @@ class LocalRanks:
         self, status: NodeStatus, swept: Swept, job_is_finishing: bool, now: float
     ) -> NodeStatus:
         status = self._add_evidence_to(status, job_is_finishing, now)
-        return replace(status, ends=self.ends, gpus=swept.gpus, left_in_shm=swept.left_in_shm)
+        return replace(
+            status,
+            ends=self.ends,
+            gpus=swept.gpus,
+            left_in_shm=swept.left_in_shm,
+            shortages=swept.shortages,
+        )
 
     def _add_evidence_to(
         self, status: NodeStatus, job_is_finishing: bool, now: float

@@ -253,7 +253,8 @@ class Node:
             directive.phase is Phase.STOPPING
             or signals.stop
             or (self._verdict and self._verdict.root_cause)
-            or root_cause(self._incidents)
+            # After an error that compares ranks, the head lets the others raise theirs.
+            or root_cause([each for each in self._incidents if not each.compared])
         )
         if stopping and not ranks.stopping.begun:
             requested = self._stop_signal or directive.stop_signal

@@ -145,6 +145,9 @@ class Logs:
     def silence_of_stderr(self, local_rank: int) -> float:
         return time.monotonic() - self._stderr_relays[local_rank].last_output
 
+    def time_since_traceback(self, local_rank: int) -> float:
+        return time.monotonic() - self._stderr_relays[local_rank].last_traceback
+
     def are_held_up(self) -> bool:
         """By a slow reader or disk. Whoever writes more then waits for us."""
         return any(relay.is_held_up for relay in self._relays)

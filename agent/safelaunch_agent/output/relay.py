@@ -45,7 +45,7 @@ class Relay(threading.Thread):
         self._lock = threading.Lock()  # for the source and the next three; never held for a write
         self._unsent, self._tail = bytearray(), bytearray()
         self._ended = False
-        self.last_output = -math.inf  # by `time.monotonic()`
+        self.last_output = self.last_traceback = -math.inf  # by `time.monotonic()`
         self._held = bytearray()
         self._held_until = 0.0
         self._mid_line = False
@@ -121,6 +121,8 @@ class Relay(threading.Thread):
             self._ended, left = not data, left - len(data)
             if data:
                 self.last_output = time.monotonic()
+            if b"Traceback (most recent" in data:
+                self.last_traceback = self.last_output
             self._unsent += data
             self._tail += data
             del self._tail[:-TAIL]

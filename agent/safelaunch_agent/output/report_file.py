@@ -46,7 +46,7 @@ class ReportFile:
             return
         started = self._started.isoformat(timespec="milliseconds")
         command = [os.fsencode(word).decode(errors="replace") for word in self._words]
-        origin = report.Origin(job_id, HOST, whole_job, started, command)
+        origin = report.Launch(job_id, HOST, whole_job, started, command)
         content = report.build(verdict, attempts, origin)
         for record, attempt in zip(attempts, content.attempts, strict=True):
             async for node in with_pauses(record.ends):

@@ -1,4 +1,4 @@
-"""Tells a kill for want of memory from any other SIGKILL, by the counters of cgroups v1 and v2."""
+"""Reads from the counters of cgroups v1 and v2 whether memory or processes have run out."""
 
 import contextlib
 import re
@@ -17,7 +17,8 @@ class MemoryWatch:
     """Over this process's own cgroup, which the ranks inherit."""
 
     def __init__(self, proc: Path = Path("/proc/self")) -> None:
-        self._folders, self._files = _locate(proc)
+        self._folders, kind = _locate(proc, "memory")
+        self._files = _FILES[kind]
         self._kills_before = self._count_kills()
 
     def describe_kill(self) -> str | None:
@@ -41,20 +42,36 @@ class MemoryWatch:
         return 0
 
 
-def _locate(proc: Path) -> tuple[list[Path], tuple[str, str, str]]:
-    """The cgroup's folder and those above it."""
+class ProcessWatch:
+    def __init__(self, proc: Path = Path("/proc/self")) -> None:
+        self._folders, _ = _locate(proc, "pids")
+        self._refusals_before = self._count_refusals()
+
+    def limit_reached(self) -> int | None:
+        """The tightest, if the kernel has refused a thread or a process here since the start."""
+        limits = filter(None, (_number(each / "pids.max") for each in self._folders))
+        return min(limits, default=None) if self._count_refusals() > self._refusals_before else None
+
+    def _count_refusals(self) -> int:
+        """Some kernels count them where the process is, and others where the limit is."""
+        counts = (re.search(r"max (\d+)", _read(each / "pids.events")) for each in self._folders)
+        return sum(int(each[1]) for each in counts if each)
+
+
+def _locate(proc: Path, controller: str) -> tuple[list[Path], str]:
+    """The cgroup's folder and those above it, and their file system's type."""
     entries = [line.split(":", 2) for line in _read(proc / "cgroup").splitlines()]
-    on_v1 = [path for _, controllers, path in entries if "memory" in controllers.split(",")]
+    on_v1 = [path for _, controllers, path in entries if controller in controllers.split(",")]
     kind = "cgroup" if on_v1 else "cgroup2"
     paths = on_v1 or [path for _, controllers, path in entries if not controllers]
     for line in _read(proc / "mountinfo").splitlines() if paths else ():
         mount, _, source = line.partition(" - ")
         (root, point), (type_, *_, options) = mount.split()[3:5], source.split()
-        if type_ == kind and (kind == "cgroup2" or "memory" in options.split(",")):
+        if type_ == kind and (kind == "cgroup2" or controller in options.split(",")):
             with contextlib.suppress(ValueError):
                 inner = Path(paths[0]).relative_to(root)
-                return [Path(point) / each for each in (inner, *inner.parents)], _FILES[kind]
-    return [], _FILES[kind]
+                return [Path(point) / each for each in (inner, *inner.parents)], kind
+    return [], kind
 
 
 def _read(path: Path) -> str:

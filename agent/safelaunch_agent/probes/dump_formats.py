@@ -4,7 +4,14 @@ import re
 
 import msgspec
 
-from safelaunch_agent.model.stacks import DEEPEST_STACK, Crash, Frame, ThreadStack, stack_of_child
+from safelaunch_agent.model.stacks import (
+    DEEPEST_STACK,
+    Crash,
+    Frame,
+    ThreadStack,
+    shortened,
+    stack_of_child,
+)
 from safelaunch_agent.model.wording import printable
 
 _THREAD = re.compile(r"^(Current thread|Thread|Stack) .*:$", re.MULTILINE)
@@ -82,7 +89,7 @@ def _unescape(text: str) -> str:
 
 
 def _visible(frames: list[Frame]) -> tuple[Frame, ...]:
-    return _without_ours(frames)[-DEEPEST_STACK:]
+    return shortened(_without_ours(frames))
 
 
 def _without_ours(frames: list[Frame]) -> tuple[Frame, ...]:

@@ -1,39 +1,67 @@
 """Finds the files that a failed attempt has left in /dev/shm, where they take the node's memory.
 
-None is removed. Nothing proves whose a file is once its maker is dead, and a script may keep one on
+The kernel does not record who has made a file. So one is the attempt's only if we have seen one of
+its processes use it, or if its name has such a pid. None is removed: a script may keep one on
 purpose, to resume from it.
 """
 
 import contextlib
 import os
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Collection, Iterator
 
 import psutil
 
 from safelaunch_agent.model.messages import LeftFile
 from safelaunch_agent.model.wording import printable
-from safelaunch_agent.probes import procfs
+from safelaunch_agent.probes import process_tree, procfs
 
 FOLDER = "/dev/shm"
 MOST_FILES = 100
+MOST_LOOKS = 3  # for each name, since a look reads what every process of the job has mapped
 
 
 class SharedMemoryWatch:
     def __init__(self) -> None:
         self._before = set(_list())
+        self._looks: Counter[str] = Counter()
+        self._own: set[str] = set()
+        self._makers: set[int] = set()  # the attempt's processes, as far as we have had to look
 
-    def find_left(self) -> tuple[LeftFile, ...]:
-        """Ours by their owner, new, and in use by no process. The largest come first."""
+    def take_unclaimed(self) -> set[str]:
+        """The new names that are worth a look. A loader's batches each have their maker's pid."""
         names = set(_list()) - self._before
-        new = {name: _inodes(name) for name in sorted(names) if not _is_on_its_way(name)}
-        in_use = _inodes_in_use() if any(new.values()) else set()
+        self._looks = Counter({name: self._looks[name] for name in names})
+        self._own = self._own & names
+        unclaimed = (name for name in names if not self._is_own(name))
+        due = {name for name in unclaimed if self._looks[name] < MOST_LOOKS}
+        self._looks.update(due)
+        return due
+
+    def claim(self, names: Collection[str], ranks: Collection[int]) -> None:
+        """It may block on `/proc`."""
+        pids = {*ranks, *(each.pid for rank in ranks for each in process_tree.below(rank))}
+        self._makers = self._makers | pids
+        in_use = _inodes_in_use(pids)
+        self._own = self._own | {name for name in names if _inodes(name).keys() & in_use}
+
+    def find_left(self, ranks: Collection[int]) -> tuple[LeftFile, ...]:
+        """Those that no process uses any more. The largest come first."""
+        self._makers = self._makers | set(ranks)
+        names = set(_list()) - self._before
+        own = {name: _inodes(name) for name in sorted(names) if self._is_own(name)}
+        in_use = _inodes_in_use(psutil.pids()) if any(own.values()) else set()
         left = [
             LeftFile(printable(name), sum(sizes.values()))
-            for name, sizes in new.items()
+            for name, sizes in own.items()
             if sizes and not sizes.keys() & in_use and os.path.lexists(f"{FOLDER}/{name}")
         ]
         return tuple(sorted(left, key=lambda each: -each.size)[:MOST_FILES])
+
+    def _is_own(self, name: str) -> bool:
+        numbers = map(int, re.findall(r"(?<![^\W_])\d+(?![^\W_])", name))
+        return name in self._own or not self._makers.isdisjoint(numbers)
 
 
 def _list() -> list[str]:
@@ -41,15 +69,6 @@ def _list() -> list[str]:
         return os.listdir(FOLDER)
     except OSError:
         return []
-
-
-def _is_on_its_way(name: str) -> bool:
-    """A batch of another job's loader, which no process has open between worker and reader.
-
-    torch puts the maker's pid in the name, and this job's own processes are gone by now.
-    """
-    made_by = re.match(r"torch_(\d+)_", name)
-    return bool(made_by and procfs.state(int(made_by[1])))
 
 
 def _inodes(name: str) -> dict[int, int]:
@@ -63,9 +82,9 @@ def _inodes(name: str) -> dict[int, int]:
     return sizes
 
 
-def _inodes_in_use() -> set[int]:
+def _inodes_in_use(pids: Collection[int]) -> set[int]:
     device = os.stat(FOLDER).st_dev
-    return {inode for pid in psutil.pids() for inode in _used_by(pid, device)}
+    return {inode for pid in pids for inode in _used_by(pid, device)}
 
 
 def _used_by(pid: int, device: int) -> Iterator[int]:

@@ -73,7 +73,7 @@ def _dump(pid: int, thread: int, stack_file: str, wake: bool) -> str:
 
 def of_crash(crash_file: str) -> Crash | None:
     crash = dump_formats.read_crash(_read(crash_file))
-    return crash and replace(crash, frames=_with_source(crash.frames))
+    return crash and replace(crash, frames=with_source(crash.frames))
 
 
 def native(pid: int) -> tuple[ThreadStack, ...]:
@@ -95,10 +95,10 @@ def _read(crash_file: str) -> str:
 
 
 def _with_sources(stack: ThreadStack) -> ThreadStack:
-    return replace(stack, frames=_with_source(stack.frames))
+    return replace(stack, frames=with_source(stack.frames))
 
 
-def _with_source(frames: tuple[Frame, ...]) -> tuple[Frame, ...]:
+def with_source(frames: tuple[Frame, ...]) -> tuple[Frame, ...]:
     return tuple(
         replace(frame, source=printable(linecache.getline(frame.file, frame.line).strip()))
         for frame in frames

@@ -26,6 +26,7 @@ from safelaunch_agent.model.rank_messages import (
     Sample,
     Threads,
 )
+from safelaunch_agent.model.stacks import Frame
 from safelaunch_agent.probes import process_tree, procfs, sleeps
 from safelaunch_agent.probes.linger import LingerWatch
 from safelaunch_agent.process import descendants
@@ -64,6 +65,7 @@ class RankProcess:
     usage: Usage | None = None
     state: str = "starting"
     step: int | None = None
+    last_stack: tuple[Frame, ...] = ()
     stack_answers: list[asyncio.Future[Evidence | Threads]] = field(default_factory=list)
     samples: list[asyncio.Future[Sample]] = field(default_factory=list)
     signal_received: int | None = None
@@ -105,7 +107,7 @@ class RankProcess:
         """Keeps what `safelaunch-ctl` shows, and wakes those who wait for an answer."""
         match report:
             case Beat():
-                self.step = report.step
+                self.step, self.last_stack = report.step, report.stack
                 if self.state == "starting":
                     self.state = "running"
             case Evidence(with_stacks=True) | Threads():

@@ -9,11 +9,12 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from safelaunch_agent.model.events import StoreExited, StoreSeen
+from safelaunch_agent.model.shortages import Resource, Shortage
 from safelaunch_agent.model.timeouts import IMPATIENT_SILENCE, Timeouts
 from safelaunch_agent.model.wording import describe_end
 from safelaunch_agent.net import ip
 from safelaunch_agent.output.console import Console
-from safelaunch_agent.probes import procfs, tcp_traffic
+from safelaunch_agent.probes import procfs, shortages, tcp_traffic
 from safelaunch_agent.process.guard import Guard, SpawnError
 from safelaunch_agent.process.guard_messages import ForkStore
 from safelaunch_agent.process.store_process import StoreConfig
@@ -42,6 +43,7 @@ class Store:
         self._pid: int | None = None
         self._helper: Helper[None] | None = None  # unless the guard has forked the store
         self._closing = asyncio.Event()
+        self.shortage: Shortage | None = None  # in this attempt
 
     def open(self) -> None:
         """The ranks start at the same moment, and wait in the backlog while it loads torch."""
@@ -50,8 +52,15 @@ class Store:
 
     def close(self) -> None:
         self._closing.set()
+        self.shortage = None
         if self._pid:
             os.kill(self._pid, signal.SIGKILL)  # it holds nothing that needs saving
+
+    def look_for_shortage(self) -> None:
+        """Also while all seems well: each client that gives up frees a descriptor."""
+        if self._pid and not (self.shortage or self._closing.is_set()):
+            limit = shortages.descriptor_limit_reached(self._pid)
+            self.shortage = Shortage(Resource.DESCRIPTORS, limit) if limit else None
 
     async def _run(self) -> None:
         await first_of(self._guard.loaded.wait(), self._closing.wait())
@@ -84,6 +93,7 @@ class Store:
         stopped = False
         while True:
             await asyncio.sleep(self._look_interval)
+            self.look_for_shortage()
             was_stopped, stopped = stopped, procfs.state(pid) == "T"
             if stopped != was_stopped:
                 self._post(StoreSeen(stopped))

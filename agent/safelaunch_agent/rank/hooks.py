@@ -16,6 +16,7 @@ from safelaunch_agent.rank import gaps
 from safelaunch_agent.rank.startup.import_hooks import after_import
 
 C10D = "torch.distributed.distributed_c10d"
+FUTURES = "concurrent.futures._base"
 WORKERS = "torch.utils.data._utils.signal_handling"
 
 
@@ -30,6 +31,9 @@ class Hook(enum.Enum):
     FSYNC = "os", "fsync", "let it succeed on the pipes that stand in for your log file"
     FDATASYNC = "os", "fdatasync", "let it succeed on the pipes that stand in for your log file"
     DEBUGGER = "pdb", "Pdb.__init__", "give pdb its prompt and its arrow keys"
+    FUTURE_FAILURE = FUTURES, "Future.set_exception", "quote an error that nobody has read"
+    FUTURE_RESULT = FUTURES, "Future._Future__get_result", "quote an error that nobody has read"
+    FUTURE_EXCEPTION = FUTURES, "Future.exception", "quote an error that nobody has read"
 
     DESTROY = C10D, "destroy_process_group", "hold the barrier"
     DEFAULT_GROUP_CHANGE = C10D, "_update_default_pg", "follow the default group"

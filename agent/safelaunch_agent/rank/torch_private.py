@@ -8,13 +8,16 @@ import contextlib
 import functools
 import json
 import os
+import re
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+from safelaunch_agent.model.origins import Origin
+from safelaunch_agent.model.stacks import Frame
 from safelaunch_agent.rank import gaps
 from safelaunch_agent.rank.hooks import C10D
 
@@ -26,6 +29,7 @@ _KINDS = {"gloo": "gloo", **dict.fromkeys((_OLD_NCCL, *_NEW_NCCL), "nccl")}
 _BUFFER_SIZE = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")  # the first one counts
 _BLOCKING_WAIT = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
 _TIMING = ("TORCH_NCCL_ENABLE_TIMING", "NCCL_ENABLE_TIMING")
+_CPP_STACKS = ("TORCH_FR_CPP_STACK", "TORCH_NCCL_TRACE_CPP_STACK")
 _ERROR_HANDLING = ("TORCH_NCCL_ASYNC_ERROR_HANDLING", "NCCL_ASYNC_ERROR_HANDLING")
 _DUMP_WAIT = ("TORCH_FR_WAIT_TIMEOUT_DUMP_MILSEC", "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC")
 NO_HANDLING, CLEAN_UP_ONLY = "0", "2"
@@ -66,6 +70,7 @@ class Record(NamedTuple):
     timeout: float | None
     thread: str = ""  # the caller's ident, in decimal
     operation_id: int = 0  # within its group
+    origin: Origin | None = None
 
 
 @contextlib.contextmanager
@@ -306,6 +311,34 @@ def recorder_entries(backend: str, since_ns: int = 0) -> list[Record]:
     ]
 
 
+def recorded_stacks(backend: str, times: Collection[int]) -> dict[int, tuple[list[Frame], bool]]:
+    """Of the records made at those times: the stack, and whether a GPU's backward thread made it.
+
+    Slow. The dump would import Inductor, which takes seconds; but DDP, FSDP and the trainers have
+    done so already. For C++ stacks it would run addr2line.
+    """
+    stacks = {}
+    if "_inductor" in vars(sys.modules["torch"]) and not _is_on(_CPP_STACKS):
+        for recorder in _recorders(each for each in list_groups() if each.backend == backend):
+            dump = _dumper(recorder, suffix="")
+            whole = sys.modules["pickle"].loads(dump(True, True, False)) if dump else {}
+            for entry in whole.get("entries", ()):
+                if (time := entry["time_created_ns"]) in times:
+                    frames = [Frame(f["filename"], f["line"], f["name"]) for f in entry["frames"]]
+                    stacks[time] = frames[::-1], "pt_autograd" in entry.get("thread_name", "")
+    return stacks
+
+
+def left_out_of_backward(ddp: Any) -> list[int] | None:
+    """The parameters' indices, or None if its last reduction is complete. Never amid a backward."""
+    try:
+        ddp.reducer._check_reducer_finalized()
+    except RuntimeError as error:
+        listed = re.search(r"indices which did not receive grad[^:]*:([\d ]*)", str(error))
+        return list(map(int, listed[1].split())) if listed else []
+    return None
+
+
 def number_apart(entries: list[dict[str, Any]], nccl: Group) -> None:
     """Numbers the collectives of each backend of a mixed group by themselves.
 
@@ -357,9 +390,9 @@ def _dump(recorder: str, entries: bool) -> dict[str, Any]:
     return dict(json.loads(dump(entries, False))) if dump else {}
 
 
-def _dumper(recorder: str) -> Callable[[bool, bool], bytes] | None:
+def _dumper(recorder: str, suffix: str = "_json") -> Callable[..., bytes] | None:
     torch = sys.modules["torch"]
-    name = "_dump_nccl_trace_json" if recorder == _OLD_NCCL else "_dump_fr_trace_json"
+    name = ("_dump_nccl_trace" if recorder == _OLD_NCCL else "_dump_fr_trace") + suffix
     dump: Callable[..., bytes] | None = getattr(torch._C._distributed_c10d, name, None)
     if dump is None and torch.__version__ >= "2.8.0a0":  # before that it is known to be absent
         gaps.note(f"has no {name}", "read the flight recorder")

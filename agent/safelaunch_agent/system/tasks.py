@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Itera
 from typing import Any, NoReturn, TypeVar
 
 from safelaunch_agent.model.notices import Reminder, Sayer
+from safelaunch_agent.model.timeouts import POLL
 from safelaunch_agent.system import clock
 
 T = TypeVar("T")
@@ -46,8 +47,13 @@ async def in_thread(function: Callable[..., T], *args: Any) -> T:
         except Exception as error:
             settle(outcome.set_exception, error)
 
-    threading.Thread(target=run, daemon=True).start()
-    return await outcome
+    while True:
+        try:
+            threading.Thread(target=run, daemon=True).start()
+        except RuntimeError:  # the ranks have used up the limit on threads, until they end
+            await asyncio.sleep(POLL)
+        else:
+            return await outcome
 
 
 async def with_pauses(items: Iterable[T]) -> AsyncIterator[T]:

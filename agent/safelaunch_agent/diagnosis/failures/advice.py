@@ -1,9 +1,9 @@
 """What to try after a failure that is no hang. Each piece of advice is for where it can work."""
 
-import re
 import signal
 
 from safelaunch_agent.diagnosis.hangs.rank_wording import ADVICE
+from safelaunch_agent.diagnosis.known_errors import cure_by_words
 from safelaunch_agent.model import gpu_faults
 from safelaunch_agent.model.incidents import Cause, Incident
 from safelaunch_agent.model.rank_snapshot import Activity
@@ -28,31 +28,17 @@ BY_SIGNAL: dict[int, str] = {
     ),
     signal.SIGBUS: "check that /dev/shm is not full, and that no mapped file has shrunk",
     signal.SIGILL: "use builds of its native libraries that suit this node's CPU",
-    signal.SIGABRT: "native code has given up: start from what it printed last on this rank",
 }
-BY_WORDS = {
-    r"DataLoader worker .*killed by signal: Killed": (
-        "suspect the kernel's OOM killer: ask for more memory (--mem), or use fewer loader workers"
-    ),
-    r"^(ModuleNotFound|Import)Error": "install it for this Python, on every node",
-}
-AFTER_EXCEPTION = "start from this rank's full traceback, further up in its output"
-AFTER_EXIT = "start from the last output of this rank"
-IF_TRANSIENT = "; if the fault is transient, add --max-restarts"
+IF_TRANSIENT = "if the fault is transient, add --max-restarts"
 
 
 def advice_for(cause: Incident, has_restarts: bool) -> str:
+    """Nothing where we know no more than the error says."""
     text = "\n".join((cause.what, *cause.details))
     for_gpu = gpu_faults.cure_for(cause.gpu_fault, text)
-    if known := cause.advice or for_gpu or BY_CAUSE.get(cause.cause) or _for_signal(cause):
-        advice = known
-    elif cause.rank is None:
-        advice = ""
-    else:
-        by_words = (cure for words, cure in BY_WORDS.items() if re.search(words, text))
-        advice = next(by_words, AFTER_EXCEPTION if cause.exception else AFTER_EXIT)
-    may_pass = cause.cause is Cause.STORE_DIED or cause.from_outside
-    return advice + IF_TRANSIENT if advice and may_pass and not has_restarts else advice
+    known = cause.advice or for_gpu or BY_CAUSE.get(cause.cause) or _for_signal(cause)
+    may_pass = (cause.cause is Cause.STORE_DIED or cause.from_outside) and not has_restarts
+    return "; ".join(filter(None, [known or cure_by_words(text), IF_TRANSIENT * may_pass]))
 
 
 def _for_signal(cause: Incident) -> str | None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from safelaunch_agent.diagnosis.failures import gpu_health
+from safelaunch_agent.diagnosis.failures import disagreements, gpu_health, shortages
 from safelaunch_agent.diagnosis.failures.advice import advice_for
 from safelaunch_agent.diagnosis.failures.root_cause import CONSEQUENCES
 from safelaunch_agent.diagnosis.failures.stop_wording import describe_stop
@@ -46,23 +46,32 @@ def explain(
         return _add_left_in_shm(describe_stop(cause, nodes, *stop or Stop(now)), nodes)
     if checking and cause.exception == "SystemExit":  # our own program has said all, and the mend
         return replace(cause, what=cause.what.removeprefix("SystemExit: "), frames=())
-    if cause.cause is not Cause.HANG:
-        cause = _look_deeper(cause, known, nodes, now)
+    job = JobSnapshot(nodes, now)
+    job.add_last_frames(known)
+    if other_model := disagreements.between_models(cause, job):
+        cause = replace(other_model, exit_code=cause.exit_code)
+    elif cause.cause is not Cause.HANG:
+        cause = _look_deeper(cause, known, nodes, job)
         cause = replace(cause, advice=advice_for(cause, has_restarts))
-    return _add_left_in_shm(gpu_health.add_to(cause, nodes), nodes)
+    return _add_left_in_shm(gpu_health.add_to(shortages.add_to(cause, nodes), nodes), nodes)
 
 
 def _look_deeper(
-    cause: Incident, known: Sequence[Incident], nodes: Sequence[NodeSnapshot], now: float
+    cause: Incident, known: Sequence[Incident], nodes: Sequence[NodeSnapshot], job: JobSnapshot
 ) -> Incident:
-    job = JobSnapshot(nodes, now)
-    job.add_last_frames(known)
-    for blame in (_blame_for_timeout, _blame_for_init, _blame_for_abort):
-        if deeper := blame(cause, job):
-            return replace(deeper, exit_code=cause.exit_code)
+    if deeper := (
+        _blame_for_timeout(cause, job)
+        or _blame_for_init(cause, job)
+        or _blame_for_abort(cause, known, job)
+        or disagreements.between_errors(cause, known, job)
+    ):
+        return replace(deeper, exit_code=cause.exit_code)
+    place = cause.origin.place if cause.origin else None
+    raised = [f"it was raised {place.inside}"] if place and place.within and cause.exception else []
     return replace(
         cause,
         frames=cause.frames or _last_place(cause.rank, job),
+        details=(*raised, *cause.details),
         affected=_describe_victims(cause, known, nodes),
     )
 
@@ -95,7 +104,9 @@ def _blame_for_timeout(cause: Incident, job: JobSnapshot) -> Incident | None:
     return None
 
 
-def _blame_for_abort(cause: Incident, job: JobSnapshot) -> Incident | None:
+def _blame_for_abort(
+    cause: Incident, known: Sequence[Incident], job: JobSnapshot
+) -> Incident | None:
     """gloo aborts a rank that is sent more than it expects, so that rank can tell us nothing."""
     aborted = [rank for rank, each in job.ranks.items() if each.aborted]
     calls = {
@@ -114,7 +125,8 @@ def _blame_for_abort(cause: Incident, job: JobSnapshot) -> Incident | None:
     assumed = min(present.values(), key=lambda wait: wait.payload_size or 0)
     if len(_sizes(present)) == 1:
         assumed = replace(assumed, payload="less, it seems", payload_size=0)
-    present |= dict.fromkeys(aborted, assumed)
+    origins = {each.rank: each.origin for each in known}
+    present |= {rank: replace(assumed, origin=origins.get(rank)) for rank in aborted}
     why = f"gloo aborted {numbered('rank', aborted)}, as it does when the sizes differ"
     found = incident_of(judge_alone(SharedWait(assumed, present), job), job, why)
     return replace(found, frames=found.frames or cause.frames)
@@ -151,6 +163,6 @@ def _add_left_in_shm(cause: Incident, nodes: Sequence[NodeSnapshot]) -> Incident
         return cause
     worst, *others = sorted(left, key=lambda host: -sum(file.size for file in left[host]))
     files = some_of(f"{file.name} ({size(file.size)})" for file in left[worst])
-    lines = [f"left in /dev/shm on {worst}, new since the start and now unused: {files}"]
+    lines = [f"left in /dev/shm on {worst} by the job, and now unused: {files}"]
     lines += [f"/dev/shm has such files on {some_of(others)} too"] if others else []
     return cause.adding(*lines)

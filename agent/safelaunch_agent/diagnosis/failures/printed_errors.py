@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from safelaunch_agent.model import error_kinds, gpu_faults
 from safelaunch_agent.model.error_kinds import kind_of_error
 from safelaunch_agent.model.rank_messages import ScriptError
-from safelaunch_agent.model.stacks import DEEPEST_STACK, Frame, ThreadStack, stack_of_child
+from safelaunch_agent.model.stacks import Frame, Loss, ThreadStack, shortened, stack_of_child
 from safelaunch_agent.model.wording import describe_end, printable
 
 LONGEST_TEXT = 300
@@ -29,6 +29,7 @@ _CHAINS_START = re.compile(
     re.MULTILINE,
 )
 _HELPER = re.compile(r'/(threading|multiprocessing/process)\.py", line \d+, in _bootstrap')
+_TASK_RUNNER = re.compile(r"/(multiprocessing/queues|concurrent/futures/\w+|asyncio/events)\.py$")
 _THREAD = re.compile(r"Exception in thread (.*):$")
 
 
@@ -54,7 +55,7 @@ def find_last_error(stderr: str, silence: float, returncode: int) -> ScriptError
     details = [gpus_words] if gpus_words not in last.text else []
     doubt = f" {silence:.1f} s later, so it may have handled it" if silence > AT_ONCE else ""
     details.append(f"it printed that exception last, and then {describe_end(returncode)}{doubt}")
-    frames = tuple(last.frames[-DEEPEST_STACK:])
+    frames = shortened(last.frames)
     chain = _CHAINS_START.split(_DECORATION.sub("", stderr))[-1]
     return ScriptError(
         last.text,
@@ -67,16 +68,26 @@ def find_last_error(stderr: str, silence: float, returncode: int) -> ScriptError
     )
 
 
-def find_the_dead(stderr: str) -> tuple[ThreadStack, ...]:
-    """The threads and children that an exception has ended."""
-    dead = []
-    for each in _read(stderr):
+def find_the_dead(stderr: str, last_is_recent: bool = False) -> tuple[ThreadStack, ...]:
+    """The threads, children and tasks that an exception has ended.
+
+    A script may print an error that it has dealt with, so its own counts only if `last_is_recent`:
+    no progress has followed. But a loader's dropped batch is missed only some steps later.
+    """
+    dead, printed = [], _read(stderr)
+    for each in printed:
         if child := stack_of_child(each.frames, each.text):
             dead.append(child)
         elif each.frames[0].file.endswith("/threading.py"):
-            frames = tuple(each.frames[1:][-DEEPEST_STACK:])
-            dead.append(ThreadStack(each.thread, frames, died_of=each.text))
+            dead.append(ThreadStack(each.thread, shortened(each.frames[1:]), died_of=each.text))
+        elif _TASK_RUNNER.search(each.frames[0].file) or (last_is_recent and each is printed[-1]):
+            frames = shortened(each.frames)
+            dead.append(ThreadStack("a thread", frames, died_of=each.text, loss=Loss.TASK))
     return tuple(dict.fromkeys(dead))[-MOST_DEAD:]
+
+
+def find_last_printed(stderr: str) -> str:
+    return "".join(each.text for each in _read(stderr)[-1:])
 
 
 def has_lost_helper_to_outside(stderr: str) -> bool:

@@ -9,10 +9,12 @@ from msgspec.structs import replace
 from safelaunch_agent.model import gpu_faults
 from safelaunch_agent.model.incidents import Cause, Incident
 from safelaunch_agent.model.messages import Interruption, RankEnd
+from safelaunch_agent.model.origins import origin_of
+from safelaunch_agent.model.places import place_of
 from safelaunch_agent.model.rank_messages import ScriptError
 from safelaunch_agent.model.rank_state import RankState
-from safelaunch_agent.model.stacks import ThreadStack, users_frames
-from safelaunch_agent.model.wording import describe_end, exit_code
+from safelaunch_agent.model.stacks import ThreadStack, is_pythons, users_frames
+from safelaunch_agent.model.wording import describe_end, duration, exit_code
 
 CHILDS_ERRORS = re.compile(r"DataLoader worker|BrokenProcessPool|ProcessExitedException")
 SAME_TEXT = 100  # characters; both texts may have been cut short
@@ -25,12 +27,14 @@ def failure_of(rank: RankState) -> Incident | None:
     if not returncode:
         if departure := rank.departure:
             kind = Cause.MAY_HAVE_LEFT_EARLY if departure.on_a_guess else Cause.LEFT_EARLY
-            return Incident(kind, rank.host, departure.what, rank=rank.rank)
+            return Incident(
+                kind, rank.host, departure.what, rank=rank.rank, advice=departure.advice
+            )
         return None
     crash = rank.exit.crash.frames if rank.exit.crash else ()
     native = rank.exit.fatal_error or ScriptError(describe_end(returncode))
     error = rank.error or replace(native, frames=native.frames or crash)
-    error = _follow_into_child(error, rank.exit.dead)
+    error = _add_last_place(_follow_into_child(error, rank.exit.dead), rank)
     cause, what, details = error.kind, error.text, error.details
     if rank.exit.memory_kill and exit_code(returncode) == 128 + signal.SIGKILL:
         cause, what = Cause.OUT_OF_MEMORY, f"ran out of memory ({rank.exit.memory_kill})"
@@ -57,7 +61,25 @@ def failure_of(rank: RankState) -> Incident | None:
         exception=error.exception,
         childs_signal=error.childs_signal,
         paths=error.paths,
+        origin=origin_of(error.frames) if error.frames else None,
+        ddp=error.ddp,
+        compared=_ranks_compared(error, rank.rank) if cause is Cause.RANK_FAILED else (),
     )
+
+
+def _add_last_place(error: ScriptError, rank: RankState) -> ScriptError:
+    """For a rank that has ended without a word. Past its last line there is no place to tell."""
+    stack, heard_at = rank.exit.last_stack, rank.progress.heard_at
+    in_script = rank.returned is None and not all(is_pythons(each.file) for each in stack)
+    if error.frames or heard_at is None or not in_script:
+        return error
+    seen = f"it was last seen at {place_of(stack)}, {duration(rank.moments['exited'] - heard_at)}"
+    return replace(error, frames=stack, details=(*error.details, f"{seen} before its end"))
+
+
+def _ranks_compared(error: ScriptError, own: int) -> tuple[int, ...]:
+    named = {own if each is None else each for each in error.ranks_named}
+    return tuple(sorted(named)) if len(named) == 2 else ()
 
 
 def _follow_into_child(error: ScriptError, dead: Sequence[ThreadStack]) -> ScriptError:

@@ -8,10 +8,13 @@ from msgspec.structs import replace
 
 from safelaunch_agent.model.incidents import Incident
 from safelaunch_agent.model.node_snapshot import NodeSnapshot
+from safelaunch_agent.model.places import Place, path_of, place_of
 from safelaunch_agent.model.rank_snapshot import Activity, RankSnapshot
 from safelaunch_agent.model.stacks import Frame, Stacks, ThreadStack, fold, users_frames
 from safelaunch_agent.model.waits import WaitKind
 from safelaunch_agent.model.wording import some_of
+
+MOST_COMPARED = 16
 
 
 class JobSnapshot:
@@ -24,6 +27,8 @@ class JobSnapshot:
     ) -> None:
         """The stacks are those of the `later` snapshots, if there are any."""
         self._later = later
+        self._places: dict[int, Place | None] = {}  # of the ranks that have failed
+        self._words: dict[tuple[Frame, ...], str] = {}  # for each stack
         self.now = now
         self._nodes = sorted(nodes, key=lambda node: node.ranks.start)
         self.world_size = max((node.ranks.stop for node in nodes), default=0)
@@ -79,7 +84,8 @@ class JobSnapshot:
         """Where a rank failed says more than where it stood afterwards."""
         for each in incidents:
             if each.rank is not None and each.frames:
-                main = ThreadStack("MainThread", each.frames)
+                main = ThreadStack("MainThread", each.frames, ddp=each.ddp)
+                self._places[each.rank] = each.origin.place if each.origin else None
                 self._threads[each.rank] = main, *self.other_threads(each.rank)
 
     def main_thread(self, rank: int) -> ThreadStack:
@@ -93,5 +99,22 @@ class JobSnapshot:
 
     def place(self, rank: int) -> str:
         """Such as " at train.py:12 in main", or nothing."""
-        frames = self.frames(rank)
-        return f" at {frames[-1]}" if frames else ""
+        if place := self._places.get(rank):
+            return f" at {place}"
+        frames = self.main_thread(rank).frames
+        if frames and frames not in self._words:
+            others = self._paths_by_line.get(_line_of(frames), [])[:MOST_COMPARED]
+            self._words[frames] = f" at {place_of(frames, others)}"
+        return self._words.get(frames, "")
+
+    @cached_property
+    def _paths_by_line(self) -> dict[tuple[Frame, ...], list[tuple[Frame, ...]]]:
+        """The commonest first."""
+        paths: dict[tuple[Frame, ...], list[tuple[Frame, ...]]] = {}
+        for main in (each.threads[0] for each in reversed(self.stacks) if each.threads):
+            paths.setdefault(_line_of(main.frames), []).append(path_of(main.frames))
+        return paths
+
+
+def _line_of(frames: Sequence[Frame]) -> tuple[Frame, ...]:
+    return users_frames(path_of(frames))[-1:]

@@ -4,12 +4,14 @@ import re
 
 from safelaunch_agent.diagnosis.hangs.job_snapshot import JobSnapshot
 from safelaunch_agent.diagnosis.hangs.shared_waits import family
+from safelaunch_agent.diagnosis.known_errors import cure_by_words
+from safelaunch_agent.model import places
 from safelaunch_agent.model.stacks import (
     LOADERS_WORKER,
     Frame,
+    Loss,
     ThreadStack,
     is_installed,
-    users_frames,
 )
 from safelaunch_agent.model.waits import Wait
 
@@ -80,10 +82,15 @@ def name_of(thread: ThreadStack) -> str:
 
 
 def place_of(thread: ThreadStack) -> str:
-    return "".join(f" at {frame}" for frame in users_frames(thread.frames)[-1:])
+    return f" at {place}" if (place := places.place_of(thread.frames)) else ""
 
 
 def describe_thread(thread: ThreadStack) -> str:
+    own_place = place_of(thread) if _runs_users_code(thread) else ""
+    if thread.loss is Loss.TASK:
+        return f"it has printed an error{own_place} and gone on: {thread.died_of}"
+    if thread.loss is Loss.FUTURE:
+        return f"nobody has read the error of its future{own_place}: {thread.died_of}"
     if thread.died_of:
         return f"{name_of(thread)} has died{place_of(thread)} of {thread.died_of}"
     return f"{name_of(thread)} stands{place_of(thread)}"
@@ -92,6 +99,12 @@ def describe_thread(thread: ThreadStack) -> str:
 def advice_for(thread: ThreadStack) -> str:
     if thread.died_of.startswith("SIG"):
         return "suspect the native code that its last line calls; `ulimit -c` keeps a core"
+    if cure := cure_by_words(thread.died_of):
+        return cure
+    if thread.loss is Loss.FUTURE:
+        return "fix that error, and call result() on the future, so that such errors are raised"
+    if thread.loss is Loss.TASK and any("/queues.py" in each.file for each in thread.frames[:1]):
+        return "fix that error: the queue has dropped the item, for which the rank may wait"
     if thread.died_of:
         return "fix that error, and pass such errors on to the thread that waits"
     if thread.in_child and any(_LOCK.search(each.source) for each in thread.frames[-1:]):

@@ -1,8 +1,9 @@
 """Puts a stall into words: a warning while it lasts, and an incident once it ends the job."""
 
+from collections import Counter
 from collections.abc import Sequence
 
-from safelaunch_agent.diagnosis.hangs import other_threads, rank_wording
+from safelaunch_agent.diagnosis.hangs import library_calls, other_threads, rank_wording
 from safelaunch_agent.diagnosis.hangs.job_snapshot import JobSnapshot
 from safelaunch_agent.diagnosis.hangs.shared_waits import SharedWait
 from safelaunch_agent.diagnosis.hangs.stalls import Shape, Stall
@@ -14,6 +15,7 @@ from safelaunch_agent.model.waits import Wait, WaitKind
 from safelaunch_agent.model.wording import NOBODY_SINGLED_OUT, numbered
 
 WAITS_SHOWN = 4
+FINISHED = (Activity.ENDED, Activity.AT_BARRIER)
 
 SAME_CALLS = "make every rank call the same collectives in the same order, whatever its data"
 INIT_ADVICE = "run safelaunch --check on these nodes, which tries the network between them"
@@ -42,16 +44,19 @@ def _describe_stall(stall: Stall, job: JobSnapshot) -> Incident:
     first, absent = stall.suspects[0], stall.shape is Shape.ABSENT
     suspects = set(stall.suspects)
     own = [each for each in stall.shared_waits if each.present.keys() <= suspects]
+    what = _accuse(stall, job)
     if absent:
         frames, advice = rank_wording.frames_of(first, job), rank_wording.advice_for(first, job)
+        if job.rank(first).activity in FINISHED:
+            advice = library_calls.advice_for_absence(stall.focus[0].wait.purpose)
     else:
         caller = other_threads.find_caller(first, _own_wait(stall), job)
         frames = users_frames(caller.frames) if caller else job.frames(first)
-        advice = _advice_for_mutual(stall, job)
+        what, advice = _accuse_in_library(stall, job) or (what, _advice_for_mutual(stall, job))
     return Incident(
         Cause.HANG,
         job.hosts(stall.suspects),
-        _accuse(stall, job),
+        what,
         frames=frames if stall.singled_out else (),
         details=tuple(_explain(stall, job)),
         affected=describe_shared_waits(
@@ -63,13 +68,29 @@ def _describe_stall(stall: Stall, job: JobSnapshot) -> Incident:
     ).blaming(stall.suspects)
 
 
+def _accuse_in_library(stall: Stall, job: JobSnapshot) -> tuple[str, str] | None:
+    first, own, present = stall.suspects[0], _own_wait(stall), stall.focus[0].present
+    if stall.shape is not Shape.MISMATCH or not stall.singled_out:
+        return None
+    if own.thread and not own.purpose:  # a second thread's call has come between
+        return None
+    theirs = Counter(each.purpose for rank, each in present.items() if rank not in stall.suspects)
+    peers = max(theirs, key=theirs.__getitem__, default=None)
+    call = f"{own.purpose.value if own.purpose else own.operation}{_place_of_call(first, own, job)}"
+    main = job.main_thread(first)
+    return None if main.handling else library_calls.accuse(own.purpose, peers, call, main.ddp)
+
+
 def _advice_for_mutual(stall: Stall, job: JobSnapshot) -> str:
     if stall.focus[0].wait.kind is WaitKind.INIT:
         return INIT_ADVICE
     threaded = any(other_threads.find_communicating(rank, job) for rank in stall.suspects)
     threaded |= bool(_own_wait(stall).thread)
     mismatched = stall.shape is Shape.MISMATCH
-    return other_threads.OWN_GROUP if threaded and mismatched else ADVICE[stall.shape]
+    if threaded and mismatched:
+        return other_threads.OWN_GROUP
+    purposes = {wait.purpose for wait in stall.focus[0].present.values()} if mismatched else set()
+    return library_calls.advice_for(purposes) or ADVICE[stall.shape]
 
 
 def _own_wait(stall: Stall) -> Wait:
@@ -80,6 +101,8 @@ def _own_wait(stall: Stall) -> Wait:
 
 def _place_of_call(rank: int, wait: Wait, job: JobSnapshot) -> str:
     caller = other_threads.find_caller(rank, wait, job)
+    if caller is None and wait.on_device and wait.origin:  # the rank has gone on since
+        return f" at {wait.origin.place}" if wait.origin.place else ""
     if caller is None:
         return job.place(rank)
     return f" in {other_threads.name_of(caller)}{other_threads.place_of(caller)}"
@@ -156,7 +179,7 @@ def _accuse(stall: Stall, job: JobSnapshot) -> str:
 
 def _describe_absence(rank: int, wait: Wait, job: JobSnapshot) -> str:
     activity = job.rank(rank).activity
-    if activity in (Activity.ENDED, Activity.AT_BARRIER):
+    if activity in FINISHED:
         return f"ended early, before {describe_wait(wait)}"
     if activity is Activity.UNREACHABLE:
         return f"its node is silent, and its peers wait in {describe_wait(wait)}"
@@ -173,7 +196,8 @@ def _describe_absence(rank: int, wait: Wait, job: JobSnapshot) -> str:
 def describe_wait(wait: Wait) -> str:
     if wait.kind is WaitKind.COLLECTIVE:
         number = f" #{wait.sequence}" if wait.sequence else ""
-        return f"{wait.operation}{number} of {wait.group_name}"
+        call = f"{wait.operation}{number} of {wait.group_name}"
+        return f"{wait.purpose.value} ({call})" if wait.purpose else call
     if wait.peer is not None:
         return f"{wait.operation} {'to' if 'send' in wait.operation else 'from'} rank {wait.peer}"
     return wait.operation if " " in wait.operation else f"{wait.operation.removesuffix('()')}()"
@@ -201,7 +225,7 @@ def describe_shared_waits(
     rest.sort(key=lambda shared: -len(shared.present))
     parts = [
         f"{numbered('rank', each.present)} in {describe_wait(each.wait)}"
-        + job.place(min(each.present))
+        + _place_of_call(min(each.present), each.present[min(each.present)], job)
         for each in rest[:WAITS_SHOWN]
     ]
     if others := {rank for each in rest[WAITS_SHOWN:] for rank in each.present}:

@@ -12,7 +12,9 @@ from safelaunch_agent.diagnosis.hangs.shared_waits import (
     find_shared_waits,
     is_held,
 )
+from safelaunch_agent.model.ddp_state import Backward
 from safelaunch_agent.model.rank_snapshot import Activity
+from safelaunch_agent.model.stacks import ThreadStack
 from safelaunch_agent.model.waits import WaitKind
 
 # Of several ranks that are waited for, the most alarming kind is named.
@@ -155,11 +157,15 @@ def _judge_mutual(
 
 
 def _odd_ones(job: JobSnapshot, factions: list[list[int]]) -> tuple[list[int], bool]:
-    """Those that an exception has thrown off course, or else those that a majority contradicts."""
+    """Those that are known to be off course, or else those that a majority contradicts."""
     everyone = sorted({rank for faction in factions for rank in faction})
-    raised = [rank for rank in everyone if job.main_thread(rank).handling]
-    if len(factions) > 1 and 0 < len(raised) < len(everyone):
-        return raised, True
+    astray = [rank for rank in everyone if _is_astray(job.main_thread(rank))]
+    if len(factions) > 1 and 0 < len(astray) < len(everyone):
+        return astray, True
     if len(factions) > 1 and 2 * len(factions[-1]) > len(everyone):
         return sorted(set(everyone) - set(factions[-1])), True
     return everyone, False
+
+
+def _is_astray(main: ThreadStack) -> bool:
+    return bool(main.handling or (main.ddp and main.ddp.backward is Backward.PARTIAL))

@@ -29,6 +29,7 @@ def of_rank(rank: int, evidence: Evidence, destroying: bool) -> list[Demand]:
             wait.last_sequence,
             wait.peer,
             held if wait.on_device else stuck,
+            wait.purpose,
         )
         for wait in collectives or waits
         # NCCL does not notice that a rank leaves, so nothing is gained by letting one go.

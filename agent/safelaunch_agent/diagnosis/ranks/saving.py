@@ -1,12 +1,9 @@
 """Tells from a rank's stacks that it is saving, also between two files and before the first."""
 
-import re
 from collections.abc import Sequence
 
+from safelaunch_agent.model.places import SAVES
 from safelaunch_agent.model.stacks import ThreadStack, is_installed
-
-# As in torch, safetensors, numpy, every trainer and most scripts. Not `train_and_save`.
-SAVES = re.compile(r"_*(async_)?save(z|_(?!for_)\w+)?")
 
 
 def is_saving(threads: Sequence[ThreadStack]) -> bool:

@@ -1,6 +1,6 @@
-"""Finds which files an exception is about, so that the head can tell if one is a torn checkpoint.
+"""Finds which files an exception is about: one may be a torn checkpoint, or on a full disk.
 
-An error about a damaged file seldom names it, but the call that loads it was given it.
+Such an error seldom names the file, but the call that loads or saves it was given it.
 """
 
 import contextlib
@@ -19,31 +19,48 @@ from safelaunch_agent.rank.evidence.stacks import exception_text
 
 MOST_PATHS, LONGEST_TEXT = 32, 2000
 LOADS = re.compile(r"_*((pl|safe)_)?(load|resume|restore|read)(_\w+)?")
-FILES = (io.BufferedReader, io.TextIOWrapper, io.FileIO)
+WRITES = re.compile(r"_*(async_)?(savez?|write|dump|serialize)(_\w+)?")
+FILES = (io.BufferedReader, io.BufferedWriter, io.TextIOWrapper, io.FileIO)
 WORDS = re.compile(r"""(?<!\w)'([^']+)'|"([^"]+)"|(\S*[^\s.,:;)])""")
 
 
 def find(errors: Sequence[BaseException]) -> ErrorsPaths:
     text = "\n".join(exception_text(each)[:LONGEST_TEXT] for each in errors)
-    given = [each for error in errors for each in _arguments_of_loads(error)]
-    words = (*map("".join, WORDS.findall(text)), *(each for each in given if each in text))
+    given = [each for error in errors for each in _arguments_of(LOADS, error)]
+    written = [each for error in errors for each in _arguments_of(WRITES, error)]
+    words = (
+        *map("".join, WORDS.findall(text)),
+        *(each for each in given if each in text and os.path.exists(each)),
+    )
     return ErrorsPaths(
-        _resolved(given), _resolved(e for e in words if "/" in e or os.path.exists(e))
+        _resolved(filter(os.path.exists, given)),
+        _resolved(each for each in words if "/" in each or os.path.exists(each)),
+        _resolved(each for each in written[::-1] if _may_be_written(each)),
     )
 
 
-def _arguments_of_loads(error: BaseException) -> Iterator[str]:
-    """Those in the frames of loaders, and on the lines that call one, which may be native code."""
+def _may_be_written(path: str) -> bool:
+    """A writer may have removed its file, or never have got to make it."""
+    return os.path.exists(path) or os.path.isdir(os.path.dirname(path))
+
+
+def _arguments_of(functions: re.Pattern[str], error: BaseException) -> Iterator[str]:
+    """Those in the functions' frames, and on the lines that call one, which may be native code."""
     for frame, number in traceback.walk_tb(error.__traceback__):
         code = frame.f_code
         line = linecache.getline(code.co_filename, number or 0)
-        names = code.co_varnames[: code.co_argcount] if LOADS.fullmatch(code.co_name) else ()
-        is_call = any(map(LOADS.fullmatch, re.findall(r"(\w+)\(", line)))
+        arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+        names = arguments if functions.fullmatch(code.co_name) else ()
+        is_call = any(map(functions.fullmatch, re.findall(r"(\w+)\(", line)))
         for name in (*names, *re.findall(r"\w+", line)):
             value = frame.f_locals.get(name)
-            is_read = name in names or is_call or type(value) in FILES
-            if is_read and (path := _as_path(value)) and os.path.exists(path):
+            is_open = type(value) in FILES and _is_for_writing(value) == (functions is WRITES)
+            if (name in names or is_call or is_open) and (path := _as_path(value)):
                 yield path
+
+
+def _is_for_writing(file: Any) -> bool:
+    return "r" not in getattr(file, "mode", "r")
 
 
 def _as_path(value: Any) -> str:

@@ -13,6 +13,8 @@ from safelaunch_agent.model.rank_messages import Evidence, ScriptError
 from safelaunch_agent.model.stacks import Frame, users_frames
 from safelaunch_agent.model.wording import exit_code, printable
 from safelaunch_agent.rank.ending import error_paths, exit_status
+from safelaunch_agent.rank.evidence import ddp
+from safelaunch_agent.rank.evidence.positions import Position
 from safelaunch_agent.rank.evidence.stacks import LONGEST_TEXT, exception_text, headline, to_frames
 
 LONGEST_CHAIN = 10
@@ -23,12 +25,16 @@ def summarise(error: BaseException, find_wait: Callable[[TracebackType], Evidenc
     faults = (
         gpu_faults.in_exception(exception_text(each), _frames(each)) for each in _chain(error)
     )
+    trace = _chain(error)[0].__traceback__
     return replace(
         _summarise(error, find_wait),
         childs_code=_childs_code(error),
         paths=error_paths.find(_chain(error)),
         gpu_fault=next(filter(None, faults), None),
         from_outside=any(map(_is_from_outside, _relatives(error))),
+        ddp=ddp.of_wrapping(Position.of_traceback(trace)) if trace else None,
+        ranks_named=error_kinds.ranks_named(_own_words(_chain(error)[0])),
+        errno=error_kinds.what_ran_out("".join(map(exception_text, _relatives(error)))),
     )
 
 
@@ -48,11 +54,14 @@ def _relatives(error: BaseException) -> Iterator[BaseException]:
 
 def _is_from_outside(error: BaseException) -> bool:
     """One from another process, as a loader's worker, has the original's traceback as its text."""
-    text, types = exception_text(error), [each.__name__ for each in type(error).__mro__]
+    types = [each.__name__ for each in type(error).__mro__]
     files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
-    own_words = text.partition("Traceback (most recent call last)")[0]
-    is_so_itself = error_kinds.is_from_outside(types, own_words, "".join(files[-1:]))
-    return is_so_itself or error_kinds.any_from_outside(text)
+    is_so_itself = error_kinds.is_from_outside(types, _own_words(error), "".join(files[-1:]))
+    return is_so_itself or error_kinds.any_from_outside(exception_text(error))
+
+
+def _own_words(error: BaseException) -> str:
+    return exception_text(error).partition("Traceback (most recent call last)")[0]
 
 
 def _childs_code(error: BaseException) -> int | None:

@@ -49,6 +49,7 @@ class GroupWaits:
             timeout=max(record.timeout or 0, self._group.timeout or 0) or None,
             queued=record.queued,
             thread=_name_of_other_thread(record.thread),
+            origin=record.origin,
         )
 
     def of_count(self, operation: str) -> Wait:

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from safelaunch_agent.model.timeouts import TIME_FOR_GPU
 from safelaunch_agent.rank import background, torch_private
 from safelaunch_agent.rank.evidence import gpu_marks
+from safelaunch_agent.rank.evidence.group_waits import pending_on_device
+from safelaunch_agent.rank.evidence.recorded_origins import RecordedOrigins
 from safelaunch_agent.rank.groups.default_group import Groups
 from safelaunch_agent.rank.torch_private import Group, Record
 
@@ -35,6 +37,7 @@ class NcclRecorder:
     def __init__(self, groups: Groups) -> None:
         self._groups = groups
         self._latest = Reading()
+        self._origins = RecordedOrigins("nccl")
         self._wanted: Hashable = None
         self._asked, self._answered = threading.Event(), threading.Event()
         self._started = self._dump_queries_gpu = False
@@ -95,7 +98,18 @@ class NcclRecorder:
             if groups.own_rank is None or in_the_making:
                 return Reading(problem="cannot be read while a group or a graph is being made")
             records = torch_private.recorder_entries("nccl", groups.created_ns)
-        return Reading(tuple(map(gpu_marks.add_to, records)), counts=counts, time=time.monotonic())
+            self._origins.learn(_oldest_pending(records, groups.graphs.last_capture_ns))
+        whole = tuple(gpu_marks.add_to(self._origins.add_to(each)) for each in records)
+        return Reading(whole, counts=counts, time=time.monotonic())
+
+
+def _oldest_pending(records: Sequence[Record], since_ns: int) -> list[Record]:
+    """One collective of each group."""
+    oldest = []
+    for name in {each.group_name for each in records}:
+        pending = pending_on_device([each for each in records if each.group_name == name], since_ns)
+        oldest += [each for each in pending if not each.point_to_point][:1]
+    return oldest
 
 
 def _join_a_context() -> bool:

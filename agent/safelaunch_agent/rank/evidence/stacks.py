@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from types import CodeType, FrameType
 
 from safelaunch_agent.model.rank_messages import MOST_THREADS, ThreadView
-from safelaunch_agent.model.stacks import DEEPEST_STACK, Frame, ThreadStack
+from safelaunch_agent.model.stacks import Frame, ThreadStack, shortened
 from safelaunch_agent.model.wording import printable
 from safelaunch_agent.rank.evidence import live_frames
 
@@ -67,7 +67,9 @@ def _joined_by(stack: list[FrameType]) -> list[threading.Thread]:
     return [frame.f_locals["self"] for frame in joins]
 
 
-def to_frames(stack: Iterable[tuple[FrameType, int]]) -> tuple[Frame, ...]:
+def to_frames(
+    stack: Iterable[tuple[FrameType, int]], with_source: bool = True
+) -> tuple[Frame, ...]:
     """The outermost first, and without our own."""
     visible = []
     for frame, line in stack:
@@ -81,10 +83,14 @@ def to_frames(stack: Iterable[tuple[FrameType, int]]) -> tuple[Frame, ...]:
             printable(code.co_filename),
             line,
             printable(code.co_name),
-            printable(linecache.getline(code.co_filename, line).strip()[:LONGEST_TEXT]),
+            _source(code, line) if with_source else "",
         )
-        for code, line in visible[-DEEPEST_STACK:]
+        for code, line in shortened(visible)
     )
+
+
+def _source(code: CodeType, line: int) -> str:
+    return printable(linecache.getline(code.co_filename, line).strip()[:LONGEST_TEXT])
 
 
 def exception_text(error: BaseException) -> str:

@@ -23,6 +23,7 @@ from safelaunch_agent.rank.evidence.group_waits import GroupWaits, pending_on_de
 from safelaunch_agent.rank.evidence.meter import Meter
 from safelaunch_agent.rank.evidence.nccl_recorder import TOO_SLOW, NcclRecorder, Reading
 from safelaunch_agent.rank.evidence.positions import Position
+from safelaunch_agent.rank.evidence.recorded_origins import RecordedOrigins
 from safelaunch_agent.rank.groups.default_group import Groups
 from safelaunch_agent.rank.torch_private import Group, Record
 
@@ -51,6 +52,7 @@ class WaitFinder:
         self._spots: set[tuple[int, tuple[int, int]]] = set()
         self._gloo_records: list[Record] = []
         self._gloo_read_at: Hashable = None
+        self._gloo_origins = RecordedOrigins("gloo")
         self._before_destroy = _Findings()
 
     def look(
@@ -93,7 +95,7 @@ class WaitFinder:
             self._groups.own_rank if self._groups.job_wide else None,
             found.progress,
             tuple(waits),
-            found.last_call if now else None,
+            found.last_call,
             parked=main_is_parked,
             in_wait=in_wait,
             blocked=in_wait and awaits_all and sure and is_alone,
@@ -173,7 +175,7 @@ class WaitFinder:
             if not (meter.rested or now):
                 return False
             with meter.shielded():
-                self._read_gloo(found)
+                self._read_gloo(found, now)
         finally:
             self._groups.lock.release()
         with meter.shielded():
@@ -182,7 +184,7 @@ class WaitFinder:
             found.recorder_problem = "cannot be read in this torch"
         return True
 
-    def _read_gloo(self, found: _Findings) -> None:
+    def _read_gloo(self, found: _Findings, now: bool) -> None:
         groups = [each for each in found.groups if each.backend == "gloo"]
         # torch counts a collective as completed a moment before it retires the record.
         lags = not self._meter.gloo_is_pending and not all(r.done for r in self._gloo_records)
@@ -193,10 +195,13 @@ class WaitFinder:
             own = [each for each in self._gloo_records if each.group_name == group.name]
             numbers = (record.sequence for record in own if not record.point_to_point)
             pending = _pending_on_gloo(own, group)
+            last = own[-1:] if now and own and own[-1] is self._gloo_records[-1] else []
+            self._gloo_origins.learn(pending[:1] + last)
+            pending = list(map(self._gloo_origins.add_to, pending))
             view = self._note(found, group, max(numbers, default=group.operations), pending)
             found.has_records |= bool(own)
-            if own and own[-1] is self._gloo_records[-1] and self._groups.job_wide:
-                found.last_call = view.of_collective(own[-1])
+            if last and self._groups.job_wide:
+                found.last_call = view.of_collective(self._gloo_origins.add_to(last[0]))
 
     def _read_nccl(self, found: _Findings, refresh: bool) -> None:
         groups, graphs = [each for each in found.groups if each.on_device], self._groups.graphs

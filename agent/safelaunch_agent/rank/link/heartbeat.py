@@ -18,11 +18,12 @@ from safelaunch_agent.model.rank_messages import (
     Section,
     Threads,
 )
+from safelaunch_agent.model.stacks import Frame
 from safelaunch_agent.model.timeouts import LAST_MOMENT
 from safelaunch_agent.model.wording import printable
 from safelaunch_agent.rank import background, progress
 from safelaunch_agent.rank.ending.sequence import DESTROY_TIMEOUT, Ending
-from safelaunch_agent.rank.evidence import managers, stacks
+from safelaunch_agent.rank.evidence import ddp, futures, managers, positions, stacks
 from safelaunch_agent.rank.evidence.dump_files import DumpFiles
 from safelaunch_agent.rank.evidence.meter import SAMPLE_INTERVAL, Meter, Sampling
 from safelaunch_agent.rank.evidence.waits import WaitFinder
@@ -79,7 +80,7 @@ class Heartbeat:
             # Sent to this thread, it cuts none of the script's system calls short.
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [self._config.stack_signal])
             try:
-                self._link.post(self._beat())
+                self._link.post(self._beat(with_stack=False))  # the script has not begun
             finally:
                 self._starting.release()
             self._beat_and_obey()
@@ -112,8 +113,11 @@ class Heartbeat:
         match order := message.order:
             case Order.PROBE | Order.STACKS:
                 self._link.post(self._gather_evidence(order is Order.STACKS))
+            case Order.LAST_STACKS:
+                self._link.post(_add_ddps_state(self._gather_evidence(with_stacks=True)))
             case Order.THREADS:
-                self._link.post(Threads(stacks.view_threads(self._ending.joining_threads)))
+                threads = stacks.view_threads(self._ending.joining_threads)
+                self._link.post(Threads(threads, futures.unread()))
             case Order.SAMPLE:
                 self._sampling = self._sampling or Sampling(self._meter)
             case Order.STOP_WAITING:
@@ -123,7 +127,7 @@ class Heartbeat:
             case _:
                 self._stop_request.obey(message)
 
-    def _beat(self) -> Beat:
+    def _beat(self, with_stack: bool = True) -> Beat:
         self._dump_files.reopen_if_closed()
         self._meter.measure()
         own = _thread.get_native_id()
@@ -137,6 +141,7 @@ class Heartbeat:
             step=progress.step if -(2**63) <= (progress.step or 0) < 2**63 else None,
             own_threads=(own, *(each for each in background.native_ids if each != own)),
             sections=open_sections() if progress.sections[0] else None,
+            stack=_main_stack() if with_stack else (),
         )
 
     def _gather_evidence(self, with_stacks: bool) -> Evidence:
@@ -144,4 +149,21 @@ class Heartbeat:
         threads = stacks.view_threads(self._ending.joining_threads) if wants_threads else ()
         evidence = self._waits.look(self._ending.at_barrier, now=with_stacks)
         servers = managers.private_managers() if self._ending.begun else ()
-        return replace(evidence, threads=threads, with_stacks=with_stacks, managers=servers)
+        evidence = replace(evidence, threads=threads, with_stacks=with_stacks, managers=servers)
+        return replace(evidence, unread=futures.unread()) if with_stacks else evidence
+
+
+def _main_stack() -> tuple[Frame, ...]:
+    """Without the source, so that a beat reads no file."""
+    frames = main.frames if (main := positions.of_main()) else []
+    return stacks.to_frames(((each, each.f_lineno) for each in frames[::-1]), with_source=False)
+
+
+def _add_ddps_state(evidence: Evidence) -> Evidence:
+    if not (evidence.threads and (main := positions.of_main())):
+        return evidence
+    state = ddp.of_wrapping(main) or ddp.of_training(main, evidence.is_held or evidence.at_barrier)
+    first, *others = evidence.threads
+    return replace(
+        evidence, threads=(replace(first, stack=replace(first.stack, ddp=state)), *others)
+    )

@@ -9,7 +9,7 @@ from safelaunch_agent.model.rank_messages import RankConfig
 from safelaunch_agent.model.version import PROTOCOL_VERSION
 from safelaunch_agent.rank import background, gaps, progress, streams
 from safelaunch_agent.rank.ending.sequence import Ending
-from safelaunch_agent.rank.evidence import gpu_marks
+from safelaunch_agent.rank.evidence import futures, gpu_marks
 from safelaunch_agent.rank.evidence.dump_files import DumpFiles
 from safelaunch_agent.rank.evidence.meter import Meter
 from safelaunch_agent.rank.evidence.waits import WaitFinder
@@ -46,6 +46,7 @@ def start(encoded_config: str, nested: bool) -> Callable[[], None]:
     progress.report_sections = lambda: link.post(open_sections())
     progress.poll_stop = stop_request.poll
     after_import("safelaunch", lambda _: stop_request.expect_warning())
+    futures.install()
     streams.allow_fsync()
     streams.serve_debugger(config.console)
 
