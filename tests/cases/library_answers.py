@@ -18,7 +18,7 @@ _ANSWERS = [
     ("unused_branch", ["fsdp2"], FSDP),
     ("skipped_backward", ["fsdp2"], FSDP),
     ("validates_alone", ["fsdp2"], FSDP),
-    ("stuck_in_save", ["trainer"], r"idle at \S+ in train_with_trainer, saving \(transformers/"),
+    ("stuck_in_save", ["trainer"], r"never arrived .* train_with_trainer, saving \(transformers/"),
     ("disk_full", EVERY_STYLE, r"/small on \S+ is full .*small/model.pt is incomplete"),
     ("no_inodes", EVERY_STYLE, r"/small on \S+ has run out of inodes"),
     ("no_descriptors", EVERY_STYLE, r"run out of file descriptors \(the limit is 200\)"),

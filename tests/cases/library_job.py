@@ -24,10 +24,10 @@ from torch.utils.data import DataLoader
 
 kind, culprit, fatal_step, style, *on_nccl = sys.argv[1:]
 is_culprit, fatal_step = int(os.environ["RANK"]) == int(culprit), int(fatal_step)
+device = torch.device("cpu")
 if on_nccl:
-    from gpu_job import device
-else:
-    device = torch.device("cpu")
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+    torch.cuda.set_device(device)
 STEPS = 5
 step = 0
 kept = []

@@ -34,7 +34,7 @@ def find_awaited(rank: int, job: JobSnapshot) -> list[ThreadStack]:
     children = [each for each in living if each.in_child and not _awaits_task(each)]
     if any("/torch/utils/data/" in frame.file for frame in main):
         return [each for each in children if each.name == LOADERS_WORKER] + dead
-    threads = [each for each in living if not each.in_child and _runs_users_code(each)]
+    threads = [each for each in living if not each.in_child and runs_users_code(each)]
     return dead + children + threads
 
 
@@ -47,7 +47,7 @@ def _awaits_task(child: ThreadStack) -> bool:
     return all(_HANDOVER.search(frame.file) for frame in child.frames)
 
 
-def _runs_users_code(thread: ThreadStack) -> bool:
+def runs_users_code(thread: ThreadStack) -> bool:
     return any(
         frame.file.endswith(".py") and not is_installed(frame.file) for frame in thread.frames
     )
@@ -56,7 +56,7 @@ def _runs_users_code(thread: ThreadStack) -> bool:
 def find_caller(rank: int, wait: Wait, job: JobSnapshot) -> ThreadStack | None:
     """The thread that has called this collective, if that is not the main one."""
     for thread in job.other_threads(rank):  # on NCCL the call has long returned
-        if thread.name == wait.thread and not thread.in_child and _runs_users_code(thread):
+        if thread.name == wait.thread and not thread.in_child and runs_users_code(thread):
             return thread
     wanted = family(wait.operation)
 
@@ -86,7 +86,7 @@ def place_of(thread: ThreadStack) -> str:
 
 
 def describe_thread(thread: ThreadStack) -> str:
-    own_place = place_of(thread) if _runs_users_code(thread) else ""
+    own_place = place_of(thread) if runs_users_code(thread) else ""
     if thread.loss is Loss.TASK:
         return f"it has printed an error{own_place} and gone on: {thread.died_of}"
     if thread.loss is Loss.FUTURE:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from safelaunch_agent.diagnosis.hangs import other_threads
 from safelaunch_agent.diagnosis.hangs.job_snapshot import JobSnapshot
 from safelaunch_agent.model.rank_snapshot import Activity
-from safelaunch_agent.model.stacks import Frame, ThreadStack, users_frames
+from safelaunch_agent.model.stacks import Frame, Loss, ThreadStack, users_frames
 from safelaunch_agent.model.wording import NODE_LOST_ADVICE, SAME_STEPS, numbered
 
 PLACES_SHOWN = 4
@@ -33,7 +33,8 @@ def _surely_awaited(rank: int, job: JobSnapshot) -> ThreadStack | None:
 def frames_of(rank: int, job: JobSnapshot) -> tuple[Frame, ...]:
     """They go on into the thread or child that it waits for."""
     awaited = _surely_awaited(rank, job)
-    return job.frames(rank) + (users_frames(awaited.frames) if awaited else ())
+    is_telling = awaited and (awaited.loss is Loss.THREAD or other_threads.runs_users_code(awaited))
+    return job.frames(rank) + (users_frames(awaited.frames) if awaited and is_telling else ())
 
 
 def advice_for(rank: int, job: JobSnapshot) -> str:
