@@ -69,26 +69,33 @@ def of_file_systems(
 
     It may block for good, on a file server that does not answer.
     """
-    found: dict[str, Shortage] = {}
+    mounts: dict[str, str] = {}  # each with the first path on it
     for path in (*files, *folders):
         with contextlib.suppress(OSError, ValueError):
-            folder = _nearest_folder(path)
-            mount = next(each for each in _upwards(folder) if os.path.ismount(each))
-            if path in files and os.path.isfile(path) and os.path.getsize(path) == largest_file:
-                shortage: Shortage | None = Shortage(Resource.FILE_SIZE, os.path.getsize(path))
-            else:
-                shortage = _look(folder, is_suspect=path in files, error=error)
-            if shortage and path in files:
-                shortage = replace(shortage, file=printable(path), is_left=os.path.isfile(path))
-            elif shortage:
-                shortage = replace(shortage, explains=error == errno.ENOSPC and not found)
-            if shortage:
-                found.setdefault(mount, replace(shortage, mount=printable(mount)))
-    return list(found.values())
+            mounts.setdefault(next(filter(os.path.ismount, _upwards(_folder_of(path)))), path)
+    # A write that did not fit may have been undone. Then only the error tells, if it has one place.
+    suspects = [mount for mount, path in mounts.items() if path in files]
+    found = []
+    for mount, path in mounts.items():
+        with contextlib.suppress(OSError):
+            is_suspect, met = mount in suspects, error if suspects == [mount] else None
+            if shortage := _look(path, is_suspect, met, largest_file):
+                found.append(
+                    replace(
+                        shortage,
+                        mount=printable(mount),
+                        file=printable(path) * is_suspect,
+                        is_left=os.path.isfile(path),
+                        explains=is_suspect or error == errno.ENOSPC,
+                    )
+                )
+    return found
 
 
-def _look(folder: str, is_suspect: bool, error: int | None) -> Shortage | None:
-    status = os.statvfs(folder)
+def _look(
+    path: str, is_suspect: bool, error: int | None, largest_file: int | None
+) -> Shortage | None:
+    status = os.statvfs(folder := _folder_of(path))
     size, free = status.f_blocks * status.f_frsize, status.f_bavail * status.f_frsize
     if status.f_flag & os.ST_RDONLY:  # as a container's image is, which has no room by design
         return None
@@ -98,6 +105,8 @@ def _look(folder: str, is_suspect: bool, error: int | None) -> Shortage | None:
         return Shortage(Resource.SPACE, size)
     if not is_suspect:
         return None
+    if os.path.isfile(path) and os.path.getsize(path) == largest_file:
+        return Shortage(Resource.FILE_SIZE, os.path.getsize(path))
     error = _try_writing(folder) or error
     if error == errno.EDQUOT:
         return Shortage(Resource.QUOTA)
@@ -115,7 +124,8 @@ def _try_writing(folder: str) -> int | None:
     return None
 
 
-def _nearest_folder(path: str) -> str:
+def _folder_of(path: str) -> str:
+    """The nearest that exists."""
     return next(filter(os.path.isdir, _upwards(os.path.realpath(path))))
 
 

@@ -11,6 +11,7 @@ from types import CodeType, FrameType
 from safelaunch_agent.model.rank_messages import MOST_THREADS, ThreadView
 from safelaunch_agent.model.stacks import Frame, ThreadStack, shortened
 from safelaunch_agent.model.wording import printable
+from safelaunch_agent.rank import background
 from safelaunch_agent.rank.evidence import live_frames
 
 LIBRARY = threading.__file__.removesuffix("threading.py")
@@ -47,6 +48,20 @@ def view_threads(joining_threads: bool) -> tuple[ThreadView, ...]:
             alarm=signal.getitimer(signal.ITIMER_REAL)[0] if thread is main else 0.0,
         )
         for thread, stack in stacks.items()
+    )
+
+
+def of_main() -> tuple[Frame, ...]:
+    """For every beat. It lets go of the frames at once, which keep their variables alive."""
+    try:
+        walk = traceback.walk_stack(live_frames.frames()[background.main_ident])
+        lines = [(frame.f_code, line or 0) for frame, line in walk]
+    except Exception:  # an audit hook has refused, or the thread has ended
+        return ()
+    scripts = [each for each in lines[::-1] if "/safelaunch_agent/" not in each[0].co_filename]
+    return tuple(
+        Frame(printable(code.co_filename), line, printable(code.co_name))
+        for code, line in shortened(scripts)
     )
 
 

@@ -18,7 +18,6 @@ from safelaunch_agent.model.rank_messages import (
     Section,
     Threads,
 )
-from safelaunch_agent.model.stacks import Frame
 from safelaunch_agent.model.timeouts import LAST_MOMENT
 from safelaunch_agent.model.wording import printable
 from safelaunch_agent.rank import background, progress
@@ -141,7 +140,7 @@ class Heartbeat:
             step=progress.step if -(2**63) <= (progress.step or 0) < 2**63 else None,
             own_threads=(own, *(each for each in background.native_ids if each != own)),
             sections=open_sections() if progress.sections[0] else None,
-            stack=_main_stack() if with_stack else (),
+            stack=stacks.of_main() if with_stack else (),
         )
 
     def _gather_evidence(self, with_stacks: bool) -> Evidence:
@@ -151,12 +150,6 @@ class Heartbeat:
         servers = managers.private_managers() if self._ending.begun else ()
         evidence = replace(evidence, threads=threads, with_stacks=with_stacks, managers=servers)
         return replace(evidence, unread=futures.unread()) if with_stacks else evidence
-
-
-def _main_stack() -> tuple[Frame, ...]:
-    """Without the source, so that a beat reads no file."""
-    frames = main.frames if (main := positions.of_main()) else []
-    return stacks.to_frames(((each, each.f_lineno) for each in frames[::-1]), with_source=False)
 
 
 def _add_ddps_state(evidence: Evidence) -> Evidence:
