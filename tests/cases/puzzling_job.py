@@ -127,7 +127,7 @@ def strike():
             check_labels()
         case "segment":
             with open(f"/dev/shm/cache-{os.getpid()}", "x+b") as segment:
-                segment.truncate(1 << 20)
+                segment.write(bytes(1 << 20))
                 _view = mmap.mmap(segment.fileno(), 0) if variant else None
             os.kill(os.getpid(), signal.SIGKILL)
         case "slow_worker":

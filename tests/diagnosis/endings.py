@@ -23,7 +23,7 @@ from safelaunch_agent.model.rank_messages import (
     UnusualInit,
 )
 from safelaunch_agent.model.rank_snapshot import Activity
-from safelaunch_agent.model.stacks import LOADERS_WORKER, Crash, Frame, ThreadStack
+from safelaunch_agent.model.stacks import LOADERS_WORKER, Crash, Frame, Loss, ThreadStack
 from safelaunch_agent.model.timeouts import Timeouts
 from safelaunch_agent.model.waits import Wait, WaitKind, to_spans
 from simulated_job import SimulatedJob
@@ -191,6 +191,8 @@ def _hangs(size):
     in_init = rank(init_wait, initialised=False)
     waiting, starting = (rank(default()), [main(REDUCE)]), (in_init, [main(INIT)])
     dead = ThreadStack("prefetch", READ, died_of="KeyError: 7")
+    future = ThreadStack("a future", READ, died_of="KeyError: 7", loss=Loss.FUTURE)
+    in_new_group = Wait(WaitKind.UNKNOWN, "new_group")
     saver = ThreadStack("saver", (*SAVE, GATHER))
     overdue = Section("load", 20)
     for activity in (
@@ -213,6 +215,22 @@ def _hangs(size):
             "a thread's collective",
             (rank(default(operation="all_gather")), [main(REDUCE), saver]),
             waiting,
+        ),
+        (
+            "a collective in a finally block",
+            (rank(default(operation="barrier")), [main(LOAD, handling="KeyError: 7")]),
+            waiting,
+        ),
+        ("a future's error", (late(), [main(IN_QUEUE), future]), waiting),
+        (
+            "the same, on every rank",
+            (late(), [main(IN_QUEUE), future]),
+            (waiting[0], [main(REDUCE), future]),
+        ),
+        (
+            "another list for new_group",
+            (late(subgroups={"1": to_spans((1, 2))}), [main(LOAD)]),
+            (late(in_new_group, subgroups={"1": to_spans((0, 1))}), [main(INIT)]),
         ),
         ("a cycle", (rank(recv(0), enqueued={default().group: 4}), [main(LOAD)]), waiting),
         ("all have arrived", waiting, waiting),

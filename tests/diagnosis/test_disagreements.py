@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from safelaunch_agent.model.ddp_state import DdpState, outline_of
-from safelaunch_agent.model.error_kinds import ranks_named
+from safelaunch_agent.model.error_kinds import ranks_named, ranks_relayed
 from safelaunch_agent.model.instructions import SignalRank, TakeStacks
 from safelaunch_agent.model.rank_messages import Returned, ScriptError
 from safelaunch_agent.model.stacks import Frame
@@ -70,6 +70,15 @@ def test_the_rank_of_a_tensor_is_no_rank_of_the_job():
     assert (cause.rank, cause.what) == (2, "Error: expected rank 2, and got rank 3")
 
 
+def test_the_other_ranks_get_five_seconds_to_raise():
+    job = SimulatedJob(2)
+    raises(job.nodes[0], "Error: rank 0 has 4, but rank 1 has 5")
+    job.wait(4.5)
+    assert job.nodes[0].verdict is None and not job.nodes[1].was_told(SignalRank)
+    job.wait(1.5)
+    assert job.nodes[1].was_told(SignalRank)
+
+
 def test_any_other_error_stops_the_job_at_once():
     job = SimulatedJob(2)
     raises(job.nodes[0], "Error: a bad sample on rank 0")
@@ -94,3 +103,18 @@ def test_the_stages_of_a_pipeline_are_not_compared():
     states = [model(4, (0, 2, 1))] * 2 + [model(8, (2, 4, 1))] * 2
     cause = verdict_of(4, dict.fromkeys(range(4), "Error: rank 0 or rank 1 is full"), states)
     assert "model" not in cause.in_full()
+
+
+def test_an_error_that_all_ranks_pass_on_is_that_of_the_rank_that_it_names():
+    job, text = SimulatedJob(3), "CheckpointException: CheckpointException ranks:dict_keys([2])"
+    for node in job.nodes:
+        assert not node.was_told(SignalRank)
+        node.say(Returned(1, ScriptError(text, exception="Error", relayed=ranks_relayed(text))))
+        node.exit(1)
+        job.wait(1)
+    cause = job.nodes[0].verdict.root_cause
+    assert (cause.rank, cause.host, cause.affected) == (
+        2,
+        "node2",
+        "ranks 0-1 raised the same error",
+    )

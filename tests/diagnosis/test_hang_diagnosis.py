@@ -67,6 +67,12 @@ TABLE = {
         [3],
         "different collective",
     ),
+    "another collective, than a broadcast that the others have passed": (
+        [rank(call(operation="broadcast")), waiter, *[rank(call(sequence=6))] * 2],
+        5,
+        [1],
+        "different collective",
+    ),
     "another size": ([rank(call(size=8))] + [waiter] * 3, 5, [0], "different size"),
     "two against two": ([rank(call(size=8))] * 2 + [waiter] * 2, 5, WORLD, "does not single out"),
     "a cycle of two": ([waiter] * 3 + [rank(call(PAIR))], 5, PAIR, "a cycle"),

@@ -37,3 +37,24 @@ def test_the_answer(lab, kind, style, step):
     assert lab.command(*ANSWERS["WITH_SMALL_DISK"], lab.safelaunch, *options, *job).finish()
     cause = json.loads((lab.folder / "r.json").read_text())["root_cause"]
     assert ANSWERS["is_right"](cause, kind, style, 1), cause
+
+
+def test_a_rank_that_gives_new_group_its_own_list(lab):
+    script = lab.torch_script("dist.new_group([2] if rank else [0, 1]); dist.barrier()")
+    run = lab.launch("--nproc-per-node=3", "--hang-timeout=6", script)
+    assert run.finish() == 1
+    run.expect("root cause: .* they gave new_group.. different lists")
+    run.expect("rank 0 gave ranks 0-1\n  rank 2 gave rank 2")
+
+
+def test_a_distributed_checkpoint_that_one_rank_has_no_room_for(lab):
+    script = lab.torch_script("""
+        import torch.distributed.checkpoint as dcp
+        part = torch.ones(1_000_000 if rank == 2 else 1)
+        dcp.save({f"part{rank}": part}, storage_writer=dcp.FileSystemWriter("small/ckpt"))
+    """)
+    lab.allow_any_time("head.aftermath.TIME_TO_ANSWER")
+    run = lab.command(*ANSWERS["WITH_SMALL_DISK"], lab.safelaunch, "--nproc-per-node=3", script)
+    assert run.finish() == 1
+    run.expect(r"root cause: ranks? [\d,-]*2 on .*CheckpointException")
+    run.expect(r"small on \S+ is full \(1 MiB\), so \S+/small/ckpt is incomplete")

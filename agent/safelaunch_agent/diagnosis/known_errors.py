@@ -2,6 +2,8 @@
 
 import re
 
+from safelaunch_agent.model.wording import SAME_CALLS
+
 FIND_UNUSED = "pass find_unused_parameters=True to DistributedDataParallel"
 CURES = {
     r"DataLoader worker .*killed by signal: Killed": (
@@ -9,6 +11,7 @@ CURES = {
     ),
     r"^(ModuleNotFound|Import)Error": "install it for this Python, on every node",
     r"Expected to have finished reduction in the prior": FIND_UNUSED,
+    r"Detected mismatch between collectives": f"{SAME_CALLS}, with tensors of the same shape",
     r"AF_UNIX path too long": "set TMPDIR to a path of under 70 characters",
 }
 

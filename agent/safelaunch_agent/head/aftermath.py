@@ -101,12 +101,11 @@ class Aftermath:
         state = self._state
         if state.signals.stop or state.restart_is_planned:
             return False
-        return self._awaits_other_side() or self._awaits_other_nodes()
+        return self._awaits_other_errors() or self._awaits_other_nodes()
 
-    def _awaits_other_side(self) -> bool:
-        """Of an error that compares two ranks: only all such errors together show the odd one."""
+    def _awaits_other_errors(self) -> bool:
         state, cause = self._state, self._state.incidents.root_cause
-        if not (cause and cause.compared):
+        if not (cause and cause.needs_other_errors):
             return False
         running = (len(each.incidents) < each.node.ranks for each in self._roster.statuses)
         return self.log.time_since_first_failure(state.now) < TIME_TO_ANSWER and any(running)

@@ -64,6 +64,10 @@ RUN_OUT = {
 }
 RANK_NAMED = re.compile(r"\b(?:rank|process) (\d{1,7})\b|\bthis (?:rank|process)\b", re.IGNORECASE)
 
+# A distributed checkpoint raises the errors of these ranks on all.
+RELAYED = re.compile(r"CheckpointException ranks:dict_keys\(\[([\d, ]+)")
+MOST_RELAYED = 256
+
 # A traceback's innermost frame, and the exception's line below it.
 RAISED = re.compile(r'^  File "(.*)", line .*\n(?:   .*\n)*([\w.]+)(.*)', re.MULTILINE)
 GROUPS_MARGIN = re.compile(r"^ *\| ", re.MULTILINE)
@@ -84,6 +88,11 @@ def ranks_named(message: str) -> tuple[int | None, ...]:
     """Up to three, which is enough to tell a comparison of two."""
     named = (int(each) if each else None for each in RANK_NAMED.findall(message))
     return tuple(dict.fromkeys(named))[:3]
+
+
+def ranks_relayed(message: str) -> tuple[int, ...]:
+    listed = "".join(RELAYED.findall(message)[:1])
+    return tuple(map(int, re.findall(r"\d{1,7}", listed)))[:MOST_RELAYED]
 
 
 def is_from_outside(types: Iterable[str], line: str, raised_in: str) -> bool:

@@ -71,6 +71,12 @@ class Incident(Struct, frozen=True):
     origin: Origin | None = None  # of the exception or the crash
     ddp: DdpState | None = None
     compared: tuple[int, ...] = ()  # the two ranks that the exception's message sets side by side
+    relayed: tuple[int, ...] = ()  # the ranks whose errors it passes on
+
+    @property
+    def needs_other_errors(self) -> bool:
+        """Only those of the other ranks will show who is at fault, so they get time to raise."""
+        return bool(self.compared) or (bool(self.relayed) and self.rank not in self.relayed)
 
     def __str__(self) -> str:
         ranks = self.suspects if self.rank is None else [self.rank]

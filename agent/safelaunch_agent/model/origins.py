@@ -31,7 +31,7 @@ _PURPOSES = {
     Purpose.FSDP_GATHER: r"/torch/distributed/.*fsdp/.*:.*(all_gather|unshard)",
     Purpose.FSDP_REDUCTION: r"/torch/distributed/.*fsdp/.*:.*(reduce|post_backward)",
     Purpose.BATCH_NORM: r"/torch/nn/modules/_functions\.py:",
-    Purpose.WHOLE_TENSOR: r"/torch/distributed/_?tensor/.*:full_tensor",
+    Purpose.WHOLE_TENSOR: r"/torch/distributed/(_?tensor/.*:full_tensor|_state_dict_utils\.py:)",
     Purpose.CHECKPOINT: r"/torch/distributed/checkpoint/state_dict_(saver|loader)\.py:",
 }
 

@@ -9,7 +9,7 @@ from safelaunch_agent.model.ddp_state import DdpState
 from safelaunch_agent.model.gpu_faults import GpuFault
 from safelaunch_agent.model.incidents import Cause
 from safelaunch_agent.model.stacks import Frame, ThreadStack
-from safelaunch_agent.model.waits import Wait
+from safelaunch_agent.model.waits import Spans, Wait
 
 CONFIG_VARIABLE = "_SAFELAUNCH_RANK"
 SAMPLE_SECONDS = 2.0  # for `Order.SAMPLE`
@@ -89,6 +89,7 @@ class Evidence(Struct, frozen=True, tag=True):
     group_rank: int | None = None
     groups: dict[str, GroupProgress] = {}
     waits: tuple[Wait, ...] = ()
+    subgroups: dict[str, Spans] = {}  # the newest, and any that it is making: each one's ranks
     last_call: Wait | None = None  # the latest collective, whether it has ended or not
     parked: bool = False  # the main thread has not moved since the last look
     in_wait: bool = False
@@ -129,6 +130,7 @@ class ScriptError(Struct, frozen=True):
     paths: ErrorsPaths | None = None
     ddp: DdpState | None = None
     ranks_named: tuple[int | None, ...] = ()  # in its message; None stands for "this process"
+    relayed: tuple[int, ...] = ()  # it only passes on that these ranks have failed
     errno: int | None = None  # anywhere in its chain, if it tells of something that has run out
 
 

@@ -5,7 +5,7 @@ import enum
 from msgspec import Struct
 
 from safelaunch_agent.model.rank_messages import Section, UnusualInit
-from safelaunch_agent.model.waits import Wait
+from safelaunch_agent.model.waits import Spans, Wait
 
 
 class Activity(enum.Enum):
@@ -48,4 +48,5 @@ class RankSnapshot(Struct, frozen=True, array_like=True, gc=False):
     section: Section | None = None
     overdue: Section | None = None
     recorder_problem: str = ""
+    subgroups: dict[str, Spans] = {}  # as in `Evidence`
     way_out: str = ""  # why its wait proves nothing; it completes "the rank ..."

@@ -10,6 +10,7 @@ NOBODY_SINGLED_OUT = "the evidence does not single out a rank"
 SPARED = "--on-hang warn lets the job run on"
 GIVE_SECRET = "give all nodes the same SAFELAUNCH_SECRET or --secret-file"
 NODE_LOST_ADVICE = "check the node and its network, and exclude it if this happens again"
+SAME_CALLS = "make every rank call the same collectives in the same order, whatever its data"
 SAME_STEPS = "give every rank the same number of steps, and let none return early"
 
 

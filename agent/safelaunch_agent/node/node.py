@@ -253,8 +253,7 @@ class Node:
             directive.phase is Phase.STOPPING
             or signals.stop
             or (self._verdict and self._verdict.root_cause)
-            # After an error that compares ranks, the head lets the others raise theirs.
-            or root_cause([each for each in self._incidents if not each.compared])
+            or root_cause([each for each in self._incidents if not each.needs_other_errors])
         )
         if stopping and not ranks.stopping.begun:
             requested = self._stop_signal or directive.stop_signal

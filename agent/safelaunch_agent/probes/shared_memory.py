@@ -72,13 +72,13 @@ def _list() -> list[str]:
 
 
 def _inodes(name: str) -> dict[int, int]:
-    """Of a file, or of those in a folder, each with its size. Only our own user's count."""
+    """Of a file, or of those in a folder, each with the memory it takes. Only our user's count."""
     top, sizes = f"{FOLDER}/{name}", {}
     beneath = (f"{folder}/{file}" for folder, _, files in os.walk(top) for file in files)
     for path in beneath if os.path.isdir(top) and not os.path.islink(top) else [top]:
         with contextlib.suppress(OSError):
             if (status := os.lstat(path)).st_uid == os.getuid():
-                sizes[status.st_ino] = status.st_size
+                sizes[status.st_ino] = status.st_blocks * 512
     return sizes
 
 

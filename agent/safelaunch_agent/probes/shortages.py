@@ -85,7 +85,7 @@ def of_file_systems(
                         shortage,
                         mount=printable(mount),
                         file=printable(path) * is_suspect,
-                        is_left=os.path.isfile(path),
+                        is_left=os.path.exists(path),
                         explains=is_suspect or error == errno.ENOSPC,
                     )
                 )

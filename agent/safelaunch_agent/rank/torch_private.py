@@ -14,6 +14,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from types import FrameType
 from typing import Any, NamedTuple
 
 from safelaunch_agent.model.origins import Origin
@@ -179,6 +180,15 @@ def name_of(group: Any) -> str | None:
         name: str | None = world.pg_names.get(world.default_pg if group is None else group)
         return name
     return None
+
+
+def group_in_making(frames: Iterable[FrameType]) -> dict[str, Sequence[int]]:
+    """Its name and its ranks, if these frames are inside `new_group()`."""
+    for frame in frames:
+        if frame.f_code.co_name == "_new_process_group_helper":
+            name, ranks = map(frame.f_locals.get, ("group_name", "global_ranks_in_group"))
+            return {str(name): ranks} if name and ranks else {}
+    return {}
 
 
 def cuda_is_in_use() -> bool:

@@ -1,4 +1,4 @@
-"""Finds the odd rank when an error is about a difference between ranks, whoever raised first."""
+"""Finds the rank at fault when an error is about other ranks than the first that has raised it."""
 
 from collections.abc import Mapping, Sequence
 
@@ -100,13 +100,17 @@ def between_errors(cause: Incident, known: Sequence[Incident], job: JobSnapshot)
 def _blame(
     ranks: list[int], errors: Mapping[int, Incident], job: JobSnapshot, singled_out: bool
 ) -> Incident:
-    told = next((errors[rank] for rank in ranks if rank in errors), None)
-    told = told or next(iter(errors.values()))
-    other = next((each for each in errors.values() if each.what != told.what), None)
-    what = f"differs from the other ranks: {told.what}"
-    if not singled_out:
-        what = f"they differ; {NOBODY_SINGLED_OUT}: {told.what}"
-    details = [f"rank {other.rank} raised {other.what}"] if other else []
-    frames = job.frames(ranks[0]) or told.frames
-    found = replace(told, host=job.hosts(ranks), what=what, frames=frames)
-    return found.adding(*details).blaming(ranks)
+    own = next((errors[rank] for rank in ranks if rank in errors), None)
+    others = [each for each in errors.values() if not own or each.what != own.what][:1]
+    what = "differs from the other ranks" if singled_out else f"they differ; {NOBODY_SINGLED_OUT}"
+    what += f": {own.what}" if own else ""
+    found = replace(own or others[0], host=job.hosts(ranks), what=what)
+    return found.adding(*(f"rank {each.rank} raised {each.what}" for each in others)).blaming(ranks)
+
+
+def behind_relayed(cause: Incident, known: Sequence[Incident], job: JobSnapshot) -> Incident:
+    """A subgroup numbers its ranks anew, so a rank counts only if it has raised that error too."""
+    alike = (each for each in known if each.relayed == cause.relayed)
+    failed = [each for each in alike if each.rank in cause.relayed]
+    ranks = [each.rank for each in failed if each.rank is not None]
+    return replace(failed[0], host=job.hosts(ranks)).blaming(ranks) if failed else cause

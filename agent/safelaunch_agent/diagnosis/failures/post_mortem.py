@@ -1,7 +1,7 @@
 """Completes the root cause once all ranks have ended: the true culprit, its victims, the cure."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -66,6 +66,7 @@ def _look_deeper(
         or disagreements.between_errors(cause, known, job)
     ):
         return replace(deeper, exit_code=cause.exit_code)
+    cause = disagreements.behind_relayed(cause, known, job)
     place = cause.origin.place if cause.origin else None
     raised = [f"it was raised {place.inside}"] if place and place.within and cause.exception else []
     return replace(
@@ -139,19 +140,25 @@ def _sizes(waits: dict[int, Wait]) -> set[int | None]:
 def _describe_victims(
     cause: Incident, known: Sequence[Incident], nodes: Sequence[NodeSnapshot]
 ) -> str:
-    others = {each.rank: each for each in known if each.rank not in (None, cause.rank)}
+    blamed = {None, cause.rank, *cause.suspects}
+    others = {each.rank: each for each in known if each.rank not in blamed}
     cut_off = {rank: each for rank, each in others.items() if each.cause is Cause.LOST_PEER}
     failed = {rank for rank, each in others.items() if each.cause not in CONSEQUENCES}
-    ends = [end for node in nodes for end in node.status.ends if end.rank != cause.rank]
+    ends = [end for node in nodes for end in node.status.ends if end.rank not in blamed]
     stopped = {end.rank for end in ends if end.returncode} - set(cut_off) - failed
+    alike = {rank for rank in failed if cause.exception and others[rank].what == cause.what}
+    finished = {end.rank for end in ends if end.returncode == 0 and cause.cause is Cause.LEFT_EARLY}
     place = next((f" at {each.frames[-1]}" for each in cut_off.values() if each.frames), "")
+    fates: dict[str, Collection[int | None]] = {
+        "finished too": finished,
+        "raised the same error": alike,
+        "failed as well": failed - alike,
+        f"lost a peer{place}": cut_off,
+        "had to be stopped": stopped,
+    }
     return "; ".join(
         f"{numbered('rank', (rank for rank in ranks if rank is not None))} {what}"
-        for ranks, what in [
-            (failed, "failed as well"),
-            (set(cut_off), f"lost a peer{place}"),
-            (stopped, "had to be stopped"),
-        ]
+        for what, ranks in fates.items()
         if ranks
     )
 

@@ -63,6 +63,7 @@ def failure_of(rank: RankState) -> Incident | None:
         paths=error.paths,
         origin=origin_of(error.frames) if error.frames else None,
         ddp=error.ddp,
+        relayed=error.relayed,
         compared=_ranks_compared(error, rank.rank) if cause is Cause.RANK_FAILED else (),
     )
 

@@ -80,6 +80,12 @@ class JobSnapshot:
     def _threads(self) -> dict[int, tuple[ThreadStack, ...]]:
         return {rank: each.threads for each in self.stacks if each.threads for rank in each.ranks}
 
+    @cached_property
+    def outlived(self) -> set[str]:
+        """The errors in ranks that have gone on to wait for their peers."""
+        waiting = (each for each in self.stacks if self.rank(each.ranks[0]).in_wait)
+        return {thread.died_of for each in waiting for thread in each.threads}
+
     def add_last_frames(self, incidents: Iterable[Incident]) -> None:
         """Where a rank failed says more than where it stood afterwards."""
         for each in incidents:

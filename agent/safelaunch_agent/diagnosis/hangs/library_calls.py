@@ -13,8 +13,8 @@ from safelaunch_agent.model.wording import SAME_STEPS, some_of
 SAME_MODEL = "build the same model on every rank, from the same config and code"
 EVERY_BACKWARD = "call backward() on every rank or on none; for a bad batch, use a loss of zero"
 UNWRAPPED = (
-    "make a forward pass that not all ranks make, as in validation, with model.module; "
-    "otherwise give every rank the same number of steps"
+    "to run the model on some ranks only, as in validation, call model.module; "
+    "in training, give every rank the same number of steps"
 )
 SAME_MODULES = (
     "under FSDP every rank must build the same model and run the same layers; "
@@ -50,6 +50,8 @@ def accuse(
         return f"never started {missed}", ADVICE[peers]
     if own is Purpose.DDP_REDUCTION and own is not peers:
         return f"has made more backward passes than its peers, and is alone in {call}", SAME_STEPS
+    if peers in (Purpose.DDP_BUFFERS, Purpose.DDP_BUCKETS) and own is None:
+        return f"has made too few forward passes, and is in {call}", f"{SAME_STEPS} or skip a batch"
     if own and own is peers:
         return f"has other tensors than its peers in {call}", ADVICE[own]
     if own:

@@ -28,6 +28,8 @@ def find_awaited(rank: int, job: JobSnapshot) -> list[ThreadStack]:
     """The likeliest first. A main thread that polls may wait for anything, but not for the dead."""
     main, others = job.main_thread(rank).frames, job.other_threads(rank)
     dead = [each for each in reversed(others) if each.died_of]
+    # An error that has not kept another rank from its collective is not what holds this one.
+    dead = [each for each in dead if each.loss is Loss.THREAD or each.died_of not in job.outlived]
     if not waits_inside(rank, job):
         return dead
     living = [each for each in others if not each.died_of]
@@ -102,7 +104,7 @@ def advice_for(thread: ThreadStack) -> str:
     if cure := cure_by_words(thread.died_of):
         return cure
     if thread.loss is Loss.FUTURE:
-        return "fix that error, and call result() on the future, so that such errors are raised"
+        return "if the rank waits for that task, fix its error, and call result() on the future"
     if thread.loss is Loss.TASK and any("/queues.py" in each.file for each in thread.frames[:1]):
         return "fix that error: the queue has dropped the item, for which the rank may wait"
     if thread.died_of:

@@ -14,6 +14,8 @@ INCAPABLE = {Activity.FROZEN, Activity.IN_KERNEL, Activity.UNREACHABLE, Activity
 NOT_WAITING = (*INCAPABLE, Activity.AT_BARRIER)
 # No member can complete these before all have begun, as the root of a broadcast can.
 END_TOGETHER = ("allreduce", "allgather", "reducescatter")
+# These complete for some members while another has called something else.
+END_APART = ("broadcast", "scatter", "reduce", "gather")
 # Each rank's evidence is up to two seconds old. After this long, all of it is true at once.
 SETTLED_AFTER = 5.0
 
@@ -24,6 +26,7 @@ class SharedWait:
     present: dict[int, Wait] = field(default_factory=dict)
     awaited: set[int] = field(default_factory=set)
     absent: set[int] = field(default_factory=set)  # those of them that are known not to have come
+    passed: set[int] = field(default_factory=set)  # members for which it has completed
 
     @property
     def mismatched(self) -> bool:
@@ -40,6 +43,14 @@ class SharedWait:
             signature = family(wait.operation), wait.payload_size if sized else None
             factions.setdefault(signature, []).append(rank)
         return sorted(factions.values(), key=len)
+
+    def sides(self) -> list[list[int]]:
+        """The factions, with those that have passed, where it is clear what they have called."""
+        factions = self.factions()
+        apart = [each for each in factions if family(self.present[each[0]].operation) in END_APART]
+        if len(apart) == 1:
+            apart[0].extend(self.passed)
+        return sorted(factions, key=len)
 
 
 @functools.lru_cache
@@ -117,6 +128,8 @@ def _find_missing(shared: SharedWait, job: JobSnapshot, by_group_rank: dict[int,
             shared.absent.add(rank)
         elif enqueued is None or not wait.sequence or behind or snapshot.activity in INCAPABLE:
             shared.awaited.add(rank)
+        elif enqueued > wait.sequence:
+            shared.passed.add(rank)
     shared.awaited |= shared.absent
 
 

@@ -7,17 +7,18 @@ from safelaunch_agent.diagnosis.hangs import library_calls, other_threads, rank_
 from safelaunch_agent.diagnosis.hangs.job_snapshot import JobSnapshot
 from safelaunch_agent.diagnosis.hangs.shared_waits import SharedWait
 from safelaunch_agent.diagnosis.hangs.stalls import Shape, Stall
+from safelaunch_agent.diagnosis.hangs.wrong_group import find_wrong_group
 from safelaunch_agent.diagnosis.hangs.wrong_init import find_wrong_init
 from safelaunch_agent.model.incidents import MOST_LINES, Cause, Incident
 from safelaunch_agent.model.rank_snapshot import Activity
 from safelaunch_agent.model.stacks import users_frames
 from safelaunch_agent.model.waits import Wait, WaitKind
-from safelaunch_agent.model.wording import NOBODY_SINGLED_OUT, numbered
+from safelaunch_agent.model.wording import NOBODY_SINGLED_OUT, SAME_CALLS, numbered
 
 WAITS_SHOWN = 4
 FINISHED = (Activity.ENDED, Activity.AT_BARRIER)
 
-SAME_CALLS = "make every rank call the same collectives in the same order, whatever its data"
+FIX_EXCEPTION = "fix that exception, and call no collective in an except or a finally block"
 INIT_ADVICE = "run safelaunch --check on these nodes, which tries the network between them"
 ADVICE = {
     Shape.MISMATCH: SAME_CALLS + ", with tensors of the same size",
@@ -39,8 +40,8 @@ def warning_of(stall: Stall, job: JobSnapshot) -> str:
 
 
 def _describe_stall(stall: Stall, job: JobSnapshot) -> Incident:
-    if wrong_init := find_wrong_init(job):
-        return wrong_init
+    if wrong_arguments := find_wrong_init(job) or find_wrong_group(job):
+        return wrong_arguments
     first, absent = stall.suspects[0], stall.shape is Shape.ABSENT
     suspects = set(stall.suspects)
     own = [each for each in stall.shared_waits if each.present.keys() <= suspects]
@@ -52,7 +53,7 @@ def _describe_stall(stall: Stall, job: JobSnapshot) -> Incident:
     else:
         caller = other_threads.find_caller(first, _own_wait(stall), job)
         frames = users_frames(caller.frames) if caller else job.frames(first)
-        what, advice = _accuse_in_library(stall, job) or (what, _advice_for_mutual(stall, job))
+        what, advice = _explain_mismatch(stall, job) or (what, _advice_for_mutual(stall, job))
     return Incident(
         Cause.HANG,
         job.hosts(stall.suspects),
@@ -68,17 +69,20 @@ def _describe_stall(stall: Stall, job: JobSnapshot) -> Incident:
     ).blaming(stall.suspects)
 
 
-def _accuse_in_library(stall: Stall, job: JobSnapshot) -> tuple[str, str] | None:
+def _explain_mismatch(stall: Stall, job: JobSnapshot) -> tuple[str, str] | None:
+    """The accusation and the cure, where we know why the calls differ."""
     first, own, present = stall.suspects[0], _own_wait(stall), stall.focus[0].present
     if stall.shape is not Shape.MISMATCH or not stall.singled_out:
         return None
+    call = f"{own.purpose.value if own.purpose else own.operation}{_place_of_call(first, own, job)}"
+    handling = job.main_thread(first).handling
+    if handling and not all(job.main_thread(rank).handling for rank in present):
+        return f"raised {handling}, and while handling that called {call}", FIX_EXCEPTION
     if own.thread and not own.purpose:  # a second thread's call has come between
         return None
     theirs = Counter(each.purpose for rank, each in present.items() if rank not in stall.suspects)
     peers = max(theirs, key=theirs.__getitem__, default=None)
-    call = f"{own.purpose.value if own.purpose else own.operation}{_place_of_call(first, own, job)}"
-    main = job.main_thread(first)
-    return None if main.handling else library_calls.accuse(own.purpose, peers, call, main.ddp)
+    return library_calls.accuse(own.purpose, peers, call, job.main_thread(first).ddp)
 
 
 def _advice_for_mutual(stall: Stall, job: JobSnapshot) -> str:
@@ -102,7 +106,7 @@ def _own_wait(stall: Stall) -> Wait:
 def _place_of_call(rank: int, wait: Wait, job: JobSnapshot) -> str:
     caller = other_threads.find_caller(rank, wait, job)
     if caller is None and wait.on_device and wait.origin:  # the rank has gone on since
-        return f" at {wait.origin.place}" if wait.origin.place else ""
+        return f" at {wait.origin.place}" if wait.origin.place else " in a backward pass"
     if caller is None:
         return job.place(rank)
     return f" in {other_threads.name_of(caller)}{other_threads.place_of(caller)}"

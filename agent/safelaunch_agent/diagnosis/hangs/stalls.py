@@ -141,7 +141,7 @@ def _judge_mutual(
 ) -> tuple[Shape, list[SharedWait], list[list[int]]]:
     for shared in shared_waits:
         if shared.mismatched:
-            return Shape.MISMATCH, [shared], shared.factions()
+            return Shape.MISMATCH, [shared], shared.sides()
     if complete := [shared for shared in shared_waits if not shared.awaited]:
         return Shape.ALL_PRESENT, complete, [list({r for each in complete for r in each.present})]
     # Peel off those who only wait for the cycle, until nothing but the cycle is left.

@@ -64,6 +64,7 @@ def snapshot_of(rank: RankState, now: float, beat_interval: float) -> RankSnapsh
         step=progress.beat.step,
         section=progress.section,
         overdue=progress.overdue_section(now) if rank.alive else None,
+        subgroups=evidence.subgroups,
         way_out=evidence.way_out,
         recorder_problem=evidence.recorder_problem,
     )

@@ -65,9 +65,11 @@ def _is_for_writing(file: Any) -> bool:
 
 def _as_path(value: Any) -> str:
     """By its exact type, so that no code of the script's runs."""
-    with contextlib.suppress(ValueError, AttributeError):
+    with contextlib.suppress(ValueError, AttributeError, TypeError):
         if type(value) in FILES:
             value = value.name
+        elif type(value).__module__.startswith("torch.distributed.checkpoint"):
+            value = vars(value).get("path")  # a reader's or a writer's
         if type(value) is str or type(value).__name__ == "PosixPath":
             return str(value)
     return ""

@@ -34,6 +34,7 @@ def summarise(error: BaseException, find_wait: Callable[[TracebackType], Evidenc
         from_outside=any(map(_is_from_outside, _relatives(error))),
         ddp=ddp.of_wrapping(Position.of_traceback(trace)) if trace else None,
         ranks_named=error_kinds.ranks_named(_own_words(_chain(error)[0])),
+        relayed=error_kinds.ranks_relayed(_own_words(error)),
         errno=error_kinds.what_ran_out("".join(map(exception_text, _relatives(error)))),
     )
 

@@ -16,7 +16,7 @@ from types import TracebackType
 from msgspec.structs import replace
 
 from safelaunch_agent.model.rank_messages import Evidence, GroupProgress, RankConfig
-from safelaunch_agent.model.waits import Wait, WaitKind
+from safelaunch_agent.model.waits import Spans, Wait, WaitKind, to_spans
 from safelaunch_agent.rank import background, torch_private
 from safelaunch_agent.rank.evidence import positions, ways_out
 from safelaunch_agent.rank.evidence.group_waits import GroupWaits, pending_on_device
@@ -29,6 +29,7 @@ from safelaunch_agent.rank.torch_private import Group, Record
 
 LOCK_PATIENCE = 0.2
 LAST_LOOKS = 3
+NEWEST_SUBGROUPS = 4
 RETIRED_WITHIN, RETIREMENT_POLL = 1.5, 0.05  # the new class's watchdog looks once a second
 
 
@@ -95,6 +96,7 @@ class WaitFinder:
             self._groups.own_rank if self._groups.job_wide else None,
             found.progress,
             tuple(waits),
+            _newest_subgroups(found.groups, main) if self._groups.job_wide else {},
             found.last_call,
             parked=main_is_parked,
             in_wait=in_wait,
@@ -288,6 +290,12 @@ class WaitFinder:
             on_device = spins or _all_on_device(found.groups)
             return [Wait(WaitKind.UNKNOWN, operation, on_device=on_device)]
         return []
+
+
+def _newest_subgroups(groups: Sequence[Group], main: Position | None) -> dict[str, Spans]:
+    ranks: dict[str, Sequence[int]] = {each.name: each.members for each in groups}
+    ranks |= torch_private.group_in_making(main.frames) if main else {}
+    return {name: to_spans(each) for name, each in list(ranks.items())[1:][-NEWEST_SUBGROUPS:]}
 
 
 def _pending_on_gloo(records: list[Record], group: Group) -> list[Record]:
