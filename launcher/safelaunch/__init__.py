@@ -25,8 +25,9 @@ __version__ = "0.1.0"
 
 def heartbeat(step: SupportsIndex | None = None) -> None:
     """Tell `--hang-timeout` of progress that no collective shows. Reports name the last `step`."""
-    if step is not None:
-        _progress.step = operator.index(step)
+    if step is not None and (number := operator.index(step)) != _progress.step:
+        _progress.step = number
+        _progress.note_step(source=0)
     _progress.beats += 1
 
 

@@ -8,7 +8,6 @@ from rich.console import Console
 
 from safelaunch.ctl.status_view import rows, show
 from safelaunch_agent.diagnosis.failures.fitness import Facts, find_problems
-from safelaunch_agent.diagnosis.hangs.straggler import find_straggler
 from safelaunch_agent.model.ctl_messages import JobAnswer, NodeView, RankVitals
 
 FIT = Facts("node", {"torch": "2.13.0"}, "train.py", "digest", 8, 8, 2**30, 1024)
@@ -34,14 +33,6 @@ def test_the_odd_node_is_named_even_if_it_is_the_head(change, words):
 
 def test_a_cluster_without_gpus_is_fit():
     assert find_problems([replace(FIT, gpus=0)] * 2) == []
-
-
-@pytest.mark.parametrize(
-    ("shares", "straggler"),
-    [([0.23, 0.25, 0.02, 0.22], 2), ([0.4, 0.42, 0.37], None), ([1.0, 1.0], None), ([0.0], None)],
-)
-def test_straggler(shares, straggler):
-    assert find_straggler(dict(enumerate(shares))) == straggler
 
 
 def test_a_large_job_is_folded_but_for_its_straggler():

@@ -54,6 +54,10 @@ Status amdsmi_get_gpu_xgmi_link_status(amdsmi_processor_handle handle, amdsmi_xg
   return status(GPU);
 }
 
+Status amdsmi_get_gpu_activity(amdsmi_processor_handle handle, amdsmi_engine_usage_t *out) {
+  return out->gfx_activity = fact(GPU, "busy"), status(GPU);
+}
+
 Status amdsmi_get_gpu_process_list(amdsmi_processor_handle handle, uint32_t *count, amdsmi_proc_info_t *out) {
   out->pid = fact(GPU, "pid"), out->memory_usage.vram_mem = fact(GPU, "monitor") ? 0 : 3ull << 30;
   return *count = out->pid > 0, status(GPU);

@@ -5,6 +5,7 @@ import contextlib
 import signal
 import time
 import uuid
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -19,7 +20,7 @@ from safelaunch_agent.model.events import NodeEvent, Signalled, Source, Tick
 from safelaunch_agent.model.incidents import Cause, Incident, Verdict, stop_request
 from safelaunch_agent.model.job_spec import FORWARDED_SIGNALS, JobSpec
 from safelaunch_agent.model.launch_error import LaunchError
-from safelaunch_agent.model.notices import warning
+from safelaunch_agent.model.notices import Say, warning
 from safelaunch_agent.model.outcome import OwnRank
 from safelaunch_agent.model.signals import stops_job
 from safelaunch_agent.model.timeouts import TIME_TO_ANSWER
@@ -92,7 +93,7 @@ class Agent:
             folder,
             self._id,
             identify(self._job_id, spec.command, spec.slurm_job),
-            lambda: self._node.probes if self._node else None,
+            lambda: self._node.answers if self._node else None,
             self._post,
         )
 
@@ -240,13 +241,15 @@ class Agent:
 
     async def _conclude_job(self, head: Head, verdict: Verdict) -> None:
         await head.announce_end(verdict)
-        await self._write_last_lines(verdict, head.announcer.in_brief())
+        await self._write_last_lines(verdict, [*head.slow.reminders, head.announcer.in_brief()])
         await head.announcer.finish()
         await first_of(in_thread(self._console.wait_until_written), self._stops.soon_after_first())
         if verdict.wants_requeue:  # or the batch script's next line would start
             await asyncio.wait([self._stops.first], timeout=TIME_TO_ANSWER)
 
-    async def _write_last_lines(self, verdict: Verdict | None, summary: str = "") -> None:
+    async def _write_last_lines(
+        self, verdict: Verdict | None, summary: Sequence[Say | str] = ()
+    ) -> None:
         """The verdict is the last line. Only a signal cuts the wait for a slow reader short."""
         node = self._node and self._node.machine
         heard_from_head = bool(node and not (self._head or node.has_lost_head))
@@ -255,8 +258,8 @@ class Agent:
         def write_all_that_is_left() -> None:
             self._logs.wait_until_written(leaves_writers=self._spec.keep_descendants)
             self._console.event("exit", exit_code=verdict.exit_code if verdict else 0)
-            if summary:
-                self._console.say(summary)
+            for notice in filter(None, summary):
+                self._console.say(notice)
             if verdict and verdict.is_worth_saying(head_says_it_here):
                 self._console.say(verdict.notice())
             self._console.wait_until_written()

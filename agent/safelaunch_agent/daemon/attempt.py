@@ -6,10 +6,12 @@ from collections.abc import Awaitable, Callable, Sequence
 
 from msgspec.structs import replace
 
+from safelaunch_agent.daemon.ctl_answers import CtlAnswers
 from safelaunch_agent.daemon.health_checks import GpuChecks
 from safelaunch_agent.daemon.rank_probes import RankProbes
 from safelaunch_agent.daemon.rank_socket import RankSocket
 from safelaunch_agent.daemon.rank_starter import OnExit
+from safelaunch_agent.daemon.rank_timing import RankTiming
 from safelaunch_agent.daemon.shortage_watch import ShortageWatch
 from safelaunch_agent.diagnosis.failures import printed_errors
 from safelaunch_agent.diagnosis.failures.native_errors import find_fatal_error
@@ -60,6 +62,8 @@ class Attempt:
         self.shortages = ShortageWatch(spec.checkpoint_dir)
         self.gpus = GpuChecks(spec, lambda: {rank.rank: rank.pids for rank in ranks}, console.say)
         self.probes = RankProbes(ranks, guard, rank_socket.order, logs, post)
+        self.timing = RankTiming(ranks, self.gpus, rank_socket.order, spec.slow_warning)
+        self.answers = CtlAnswers(ranks, self.probes, self.timing, rank_socket.order)
 
     async def run(
         self, start: Start, checking: bool, timeouts: Timeouts, monitor_interval: float

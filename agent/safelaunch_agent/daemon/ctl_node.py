@@ -8,7 +8,7 @@ from pathlib import Path
 import zmq
 from msgspec.structs import replace
 
-from safelaunch_agent.daemon.rank_probes import RankProbes
+from safelaunch_agent.daemon.ctl_answers import CtlAnswers
 from safelaunch_agent.model.ctl_messages import (
     SOCKET_NAME,
     CtlQuery,
@@ -39,13 +39,13 @@ class CtlOnNode:
         folder: Path,
         node_id: str,
         identity: Identity,
-        probes: Callable[[], RankProbes | None],
+        answers: Callable[[], CtlAnswers | None],
         post: Callable[[NodeEvent], None],
     ) -> None:
-        """`probes` gives those of the present attempt."""
+        """`answers` gives those of the present attempt."""
         self._node_id = node_id
         self._identity = identity
-        self._probes = probes
+        self._answers = answers
         self._post = post
         self._channel: Channel[CtlRequest] = Channel(zmq.ROUTER, CtlRequest, self._on_request)
         self._channel.socket.bind(f"ipc://{folder / SOCKET_NAME}")
@@ -66,7 +66,7 @@ class CtlOnNode:
 
     def _on_request(self, route: zmq.Frame, request: CtlRequest) -> None:
         if request.verb is Verb.IDENTIFY:
-            identity = replace(self._identity, has_place=self._probes() is not None)
+            identity = replace(self._identity, has_place=self._answers() is not None)
             self._channel.send(JobAnswer(request.id, identity=identity), route.bytes)
         elif self._to_head:
             self._routes[request.id] = route.bytes
@@ -85,7 +85,7 @@ class CtlOnNode:
                 self._post(Signalled(signal.SIGTERM, Source.CTL_STOP))
 
     async def _answer(self, query: CtlQuery) -> None:
-        probes, node_id = self._probes(), self._node_id
-        answer = await probes.answer(query, node_id) if probes else NodeAnswer(query.id, node_id)
+        answers, node_id = self._answers(), self._node_id
+        answer = await answers.answer(query, node_id) if answers else NodeAnswer(query.id, node_id)
         if self._to_head:
             self._to_head(answer)

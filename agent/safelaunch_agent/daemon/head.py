@@ -16,6 +16,7 @@ from safelaunch_agent.daemon.announcer import Announcer
 from safelaunch_agent.daemon.between_attempts import BetweenAttempts
 from safelaunch_agent.daemon.ctl_head import CtlOnHead
 from safelaunch_agent.daemon.recovery_head import RecoveryHead
+from safelaunch_agent.daemon.slow_jobs import SlowJobs
 from safelaunch_agent.daemon.stop_signals import StopSignals
 from safelaunch_agent.head.coordinator import Coordinator
 from safelaunch_agent.head.job_state import Errand
@@ -38,6 +39,7 @@ from safelaunch_agent.model.messages import (
 )
 from safelaunch_agent.model.notices import Say
 from safelaunch_agent.model.signals import stops_job
+from safelaunch_agent.model.slowness import NodeTimes
 from safelaunch_agent.model.timeouts import POLL, TIME_TO_ANSWER
 from safelaunch_agent.model.version import PROTOCOL_VERSION
 from safelaunch_agent.model.wording import host_and_port
@@ -102,7 +104,10 @@ class Head:
             console.say,
             self._on_join,
         )
-        self._ctl = CtlOnHead(self._coordinator, self._allocation, self._send, self._obey)
+        self.slow = SlowJobs(state, self.announcer, report, console.say)
+        self._ctl = CtlOnHead(
+            self._coordinator, self._allocation, self.slow, self._send, self._obey
+        )
         self._greeter: Greeter | None = None
         if listener and (rendezvous.max_nodes > 1 or not beside):
             self._greeter = self._open_to_nodes(listener, keys)
@@ -173,8 +178,8 @@ class Head:
             timing = spawn(self._allocation.warn_in_time(self.post, self._is_stopping))
         if spec.metrics_file:
             run = spec.slurm_job.id if spec.slurm_job else self.id[:8]
-            path, read = Path(spec.metrics_file), partial(job_views.for_metrics, self._coordinator)
-            say = self._console.say
+            read = partial(job_views.for_metrics, self._coordinator, self.slow)
+            path, say = Path(spec.metrics_file), self._console.say
             updates = spawn(metrics.keep_up_to_date(path, run, read, self._finished, say))
         verdict = await asyncio.shield(self._verdict)
         self._finished.set()
@@ -246,6 +251,8 @@ class Head:
     def _receive(self, message: Upward | HungUp) -> None:
         if isinstance(message, CtlRequest | NodeAnswer):
             self._ctl.receive(message)
+        elif isinstance(message, NodeTimes):
+            self.slow.hear(message)
         elif not isinstance(message, TurnedAway):
             self.post(message)
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from safelaunch_agent.diagnosis.failures import gpu_health
 from safelaunch_agent.model.events import Fault
 from safelaunch_agent.model.gpu_faults import EXCLUDE
-from safelaunch_agent.model.gpus import Gpu
+from safelaunch_agent.model.gpus import Gpu, GpuLoad
 from safelaunch_agent.model.incidents import Cause, Incident
 from safelaunch_agent.model.job_spec import JobSpec
 from safelaunch_agent.model.notices import Sayer
@@ -48,10 +48,13 @@ class GpuChecks:
         """Now: once the ranks are ended, no GPU is throttled, and ending them brings Xids."""
         self._at_failure = self._at_failure or spawn(self._look_briefly(self._pids()))
 
+    async def look(self) -> list[Gpu]:
+        return await self._look_briefly(self._pids())
+
     async def conclude(self) -> tuple[Gpu, ...]:
         gpus = await asyncio.shield(self._at_failure) if self._at_failure else []
         await self._watch.close()
-        return tuple(replace(gpu, uuid="", users=()) for gpu in gpus)
+        return tuple(replace(gpu, uuid="", users=(), load=GpuLoad()) for gpu in gpus)
 
     async def _look_briefly(self, pids: Mapping[int, list[int]]) -> list[Gpu]:
         with contextlib.suppress(TimeoutError):

@@ -5,24 +5,33 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
+from safelaunch_agent.daemon.slow_jobs import SlowJobs
 from safelaunch_agent.diagnosis.hangs.stall_wording import describe_wait
-from safelaunch_agent.diagnosis.hangs.straggler import find_straggler
+from safelaunch_agent.diagnosis.slowness.watch import straggler_of
 from safelaunch_agent.head.coordinator import Coordinator
 from safelaunch_agent.head.member import Member
-from safelaunch_agent.model.ctl_messages import JobAnswer, NodeAnswer, NodeView
+from safelaunch_agent.model import profile
+from safelaunch_agent.model.ctl_messages import CtlQuery, JobAnswer, NodeAnswer, NodeView, Verb
 from safelaunch_agent.model.phases import Phase
 from safelaunch_agent.model.stacks import Folding
+from safelaunch_agent.model.time_use import MOST_STACKS
 from safelaunch_agent.model.wording import numbered, some_of
 from safelaunch_agent.output.metrics import Figures
+from safelaunch_agent.output.slow_notes import note_of
 from safelaunch_agent.system import clock
 from safelaunch_agent.system.tasks import with_pauses
 
 
 async def for_ctl(
-    coordinator: Coordinator, request_id: str, answers: Mapping[str, NodeAnswer], time_left: float
+    coordinator: Coordinator,
+    slow: SlowJobs,
+    query: CtlQuery,
+    answers: Mapping[str, NodeAnswer],
+    time_left: float,
 ) -> JobAnswer:
     state, waits = coordinator.state, _who_waits_for_whom(coordinator)
-    ranks = [rank for answer in answers.values() for rank in answer.ranks]
+    halves = [each.halves for each in answers.values()]
+    findings = slow.standing(halves) if query.verb is Verb.STATUS else []
     members = sorted(
         state.roster.members.values(),
         key=lambda each: each.placement.node_rank if each.placement else math.inf,
@@ -35,20 +44,22 @@ async def for_ctl(
     async for answer in with_pauses(answers.values()):
         stacks.add(answer.stacks)
     return JobAnswer(
-        request_id,
+        query.id,
         state.phase.value,
         max(state.attempt_number, 0),
         time_left if time_left < math.inf else None,
         tuple(views),
-        find_straggler(
-            {each.rank: each.waiting_share for each in ranks if each.waiting_share is not None}
-        ),
+        straggler_of(findings),
         stacks.result(),
         unanswered=_describe_silent([each for each in members if each.node.id not in answers]),
+        # Two seconds may show who is last, but not what the job loses in the long run.
+        slow=tuple(note_of(each, 0).in_full() for each in findings if slow.has_judged),
+        profiles=profile.fold((p for each in answers.values() for p in each.profiles), MOST_STACKS),
+        world_size=sum(each.node.ranks for each in state.roster.placed),
     )
 
 
-def for_metrics(coordinator: Coordinator) -> Figures:
+def for_metrics(coordinator: Coordinator, slow: SlowJobs) -> Figures:
     state, roster, now = coordinator.state, coordinator.state.roster, clock.now()
     nodes = state.attempt.snapshots() if state.attempt and state.phase is Phase.RUNNING else []
     waits = [
@@ -66,6 +77,7 @@ def for_metrics(coordinator: Coordinator) -> Figures:
         sum(each.node.ranks for each in roster.placed),
         waits,
         state.conclusion.verdict.exit_code if state.conclusion else None,
+        slow.times,
     )
 
 

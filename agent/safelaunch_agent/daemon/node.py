@@ -6,9 +6,9 @@ from functools import partial
 from pathlib import Path
 
 from safelaunch_agent.daemon.attempt import Attempt
+from safelaunch_agent.daemon.ctl_answers import CtlAnswers
 from safelaunch_agent.daemon.health_checks import SpareCheck
 from safelaunch_agent.daemon.joining import Joined
-from safelaunch_agent.daemon.rank_probes import RankProbes
 from safelaunch_agent.daemon.rank_socket import RankSocket
 from safelaunch_agent.daemon.rank_starter import RankStarter
 from safelaunch_agent.model import instructions
@@ -18,6 +18,8 @@ from safelaunch_agent.model.job_spec import JobSpec
 from safelaunch_agent.model.messages import Placement
 from safelaunch_agent.model.notices import Say
 from safelaunch_agent.model.rank_messages import Returned, ScriptError
+from safelaunch_agent.model.slowness import NodeTimes
+from safelaunch_agent.model.time_use import TimeSlice
 from safelaunch_agent.node.node import Node
 from safelaunch_agent.output.console import Console
 from safelaunch_agent.output.logs import Logs
@@ -56,6 +58,7 @@ class NodeLoop:
         self._attempt: Attempt | None = None
         self._store: Store | None = None  # if it may have to host one
         self._sweeping: asyncio.Task[None] | None = None
+        self._timing: asyncio.Task[None] | None = None
         self.machine: Node | None = None  # once it has joined, as are the next two
         self._joined: Joined
         self._on_heads_loss: Callable[[float], None]
@@ -65,8 +68,8 @@ class NodeLoop:
         return self._attempt.ranks if self._attempt else ()
 
     @property
-    def probes(self) -> RankProbes | None:
-        return self._attempt.probes if self._attempt else None
+    def answers(self) -> CtlAnswers | None:
+        return self._attempt.answers if self._attempt else None
 
     def begin(self, joined: Joined, on_heads_loss: Callable[[float], None]) -> None:
         """`on_heads_loss` is told for how long the head has been silent."""
@@ -80,6 +83,9 @@ class NodeLoop:
         self.post(Tick())
 
     def post(self, event: NodeEvent) -> None:
+        if isinstance(event, RankSaid) and isinstance(event.report, TimeSlice) and self._attempt:
+            self._attempt.timing.hear(self.ranks[event.local_rank], event.report)
+            return  # slowness changes nothing in a job, so its state machine never hears of it
         if isinstance(event, RankSaid) and isinstance(event.report, Returned):
             self._note_error(event.local_rank, event.report.error)
         self._events.append(event)
@@ -146,9 +152,15 @@ class NodeLoop:
         )
         start = partial(self.starter.start, placement, joined.head_id, joined.endpoint)
         spawn(self._attempt.run(start, placement.checking, spec.timeouts, spec.monitor_interval))
+        if spec.slow_warning and not placement.checking:
+            node = NodeTimes(joined.info.id, joined.info.host, (), attempt=placement.attempt)
+            timing = self._attempt.timing
+            self._timing = spawn(timing.keep_reporting(node, spec.instrument, joined.to_head.send))
 
     async def _sweep(self, how: instructions.Sweep) -> None:
         assert self._attempt
+        if self._timing:
+            self._timing.cancel()
         timeout = self._spec.timeouts.exit
         await sweep(self._guard, how, timeout, self._logs.are_held_up, self._console.say)
         gpus = await self._attempt.gpus.conclude()

@@ -9,7 +9,6 @@ import psutil
 
 from safelaunch_agent.diagnosis.failures import printed_errors
 from safelaunch_agent.diagnosis.ranks.work import got_anything_done
-from safelaunch_agent.model.ctl_messages import CtlQuery, NodeAnswer, RankVitals, Verb
 from safelaunch_agent.model.events import (
     LingerSeen,
     NodeEvent,
@@ -20,7 +19,7 @@ from safelaunch_agent.model.events import (
 )
 from safelaunch_agent.model.instructions import LookForSave, TakeStacks
 from safelaunch_agent.model.outlook import Outlook
-from safelaunch_agent.model.rank_messages import SAMPLE_SECONDS, Order, Sample
+from safelaunch_agent.model.rank_messages import Order
 from safelaunch_agent.model.stacks import Stacks, ThreadStack, fold
 from safelaunch_agent.model.timeouts import POLL, TIME_FOR_RANK, TIME_TO_SHOW, Timeouts
 from safelaunch_agent.model.wording import printable
@@ -93,16 +92,12 @@ class RankProbes:
         if not rank.exited:
             self._post(LingerSeen(rank.local_rank, Outlook() if output_is_held_up else outlook))
 
-    async def answer(self, query: CtlQuery, node_id: str) -> NodeAnswer:
+    async def all_stacks(self) -> tuple[Stacks, ...]:
         async def stacks(rank: RankProcess) -> Stacks:
             how = TakeStacks(rank.local_rank, deep=True)
             return Stacks((rank.rank,), await self._take_stacks(rank, how))
 
-        if query.verb is Verb.STACKS:
-            taken = await asyncio.gather(*(stacks(rank) for rank in self._ranks if not rank.exited))
-            return NodeAnswer(query.id, node_id, stacks=fold(taken))
-        vitals = await asyncio.gather(*map(self._take_vitals, self._ranks))
-        return NodeAnswer(query.id, node_id, tuple(vitals))
+        return fold(await asyncio.gather(*(stacks(e) for e in self._ranks if not e.exited)))
 
     async def _report_work(self, ranks: Sequence[RankProcess]) -> None:
         loader = None if self._guard.loaded.is_set() else self._guard.pid
@@ -147,34 +142,6 @@ class RankProbes:
         has_gone_on = printed_at > rank.progressed_after and not rank.pythons.has_heard_an_end
         return printed_errors.find_the_dead(stderr, last_is_recent=has_gone_on)
 
-    async def _take_vitals(self, rank: RankProcess) -> RankVitals:
-        if rank.pid is None or rank.exited:
-            return RankVitals(rank.rank, "exited" if rank.exited else rank.state, rank.pid)
-        cpu_before, _ = await in_thread(_cpu_and_memory, rank.pid)
-        began, sample = clock.now(), None
-        answer: asyncio.Future[Sample] = asyncio.get_running_loop().create_future()
-        rank.samples.append(answer)
-        self._order(rank, Order.SAMPLE)
-        with contextlib.suppress(TimeoutError):
-            sample = await within(SAMPLE_SECONDS + TIME_FOR_RANK, answer)
-        cpu, memory = await in_thread(_cpu_and_memory, rank.pid)
-        beats = rank.pythons.speaker is not None
-        return RankVitals(
-            rank.rank,
-            "stopped"
-            if "T" in map(procfs.state, rank.pids)
-            else rank.state
-            if beats
-            else "running",
-            rank.pid,
-            clock.now() - rank.last_beat if beats else None,
-            sample.collectives_per_second if sample else None,
-            rank.step,
-            100 * max(cpu - cpu_before, 0) / max(clock.now() - began, 0.01),
-            memory,
-            sample.waiting_share if sample else None,
-        )
-
 
 def _look_at_children(rank: RankProcess, pid: int, fatal: bool) -> tuple[ThreadStack, ...]:
     living = stack_dumps.of_children(pid, rank.stack_file, fatal)
@@ -200,13 +167,3 @@ def _measure_work(ranks: Sequence[RankProcess], loader: int | None) -> list[Work
                     working = got_anything_done(before, after)
                     seen.append(WorkSeen(rank.local_rank, working, in_kernel, after.sending))
     return seen
-
-
-def _cpu_and_memory(pid: int) -> tuple[float, int]:
-    """Of the process and its descendants."""
-    cpu, memory = 0.0, 0
-    with contextlib.suppress(psutil.Error):
-        for process in (process_tree.Process(pid), *process_tree.below(pid)):
-            with contextlib.suppress(psutil.Error):
-                cpu, memory = cpu + sum(process.cpu_times()[:4]), memory + process.memory_info().rss
-    return cpu, memory

@@ -125,6 +125,7 @@ class RankStarter:
             agent_socket=self._agent_socket,
             stack_file=rank.stack_file,
             crash_file=rank.crash_file,
+            workers_files=rank.workers_files,
             stack_signal=STACK_SIGNAL,
             job_nonce=f"{job_id}/{placement.attempt}",
             attempt=placement.attempt,
@@ -137,5 +138,6 @@ class RankStarter:
             tasks_port=per_task.port if per_task else None,
             beat_interval=self._spec.timeouts.beat_interval,
             barrier_timeout=self._spec.timeouts.barrier,
+            slow_warning=self._spec.slow_warning,
             console=(console_fd, (console.st_dev, console.st_ino)) if shares_console else None,
         )

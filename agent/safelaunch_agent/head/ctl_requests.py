@@ -25,5 +25,5 @@ def event_for(request: CtlRequest, host: str) -> Signalled | Fault | None:
         return Fault(Incident(Cause.RESTART_REQUESTED, host, "a restart was asked for"))
     if request.verb is Verb.STOP:
         return Signalled(signal.SIGTERM, Source.CTL_STOP)
-    valid = request.signal in signal.valid_signals()
-    return Signalled(request.signal, Source.CTL_SIGNAL) if valid else None
+    valid = request.number in signal.valid_signals()
+    return Signalled(request.number, Source.CTL_SIGNAL) if valid else None

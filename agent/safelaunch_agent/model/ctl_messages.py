@@ -8,6 +8,8 @@ import enum
 
 from msgspec import Struct
 
+from safelaunch_agent.model.profile import Profile
+from safelaunch_agent.model.slowness import NodeTimes
 from safelaunch_agent.model.stacks import Stacks
 
 SOCKET_NAME = "control"
@@ -17,6 +19,7 @@ class Verb(enum.Enum):
     IDENTIFY = "identify"  # the nearest agent answers this one by itself
     STATUS = "status"
     STACKS = "stacks"
+    PROFILE = "profile"
     STOP = "stop"
     RESTART = "restart"
     SIGNAL = "signal"
@@ -25,13 +28,16 @@ class Verb(enum.Enum):
 class CtlRequest(Struct, frozen=True, tag=True):
     id: str
     verb: Verb
-    signal: int = 0
+    number: int = 0  # of a signal, or the milliseconds of a profile
     node_id: str = ""  # of the agent that passed it on
 
 
 class CtlQuery(Struct, frozen=True, tag=True):
     id: str
     verb: Verb
+    milliseconds: int = 0  # for which to sample
+    most_stacks: int = 0
+    wants_times: bool = False  # the head has too few rounds to name a straggler
 
 
 class RankVitals(Struct, frozen=True, gc=False):
@@ -47,6 +53,7 @@ class RankVitals(Struct, frozen=True, gc=False):
     memory_bytes: int | None = None
     waiting_share: float | None = None  # of its time, spent waiting for other ranks
     waits_for: str = ""
+    step_seconds: float | None = None
 
 
 class NodeAnswer(Struct, frozen=True, tag=True):
@@ -54,6 +61,8 @@ class NodeAnswer(Struct, frozen=True, tag=True):
     node_id: str
     ranks: tuple[RankVitals, ...] = ()
     stacks: tuple[Stacks, ...] = ()
+    halves: tuple[NodeTimes, ...] = ()  # of the time for which it has sampled
+    profiles: tuple[Profile, ...] = ()
 
 
 class NodeView(Struct, frozen=True):
@@ -82,3 +91,6 @@ class JobAnswer(Struct, frozen=True, tag=True):
     identity: Identity | None = None
     error: str = ""
     unanswered: str = ""  # the ranks whose nodes gave no answer, in words
+    slow: tuple[str, ...] = ()  # the notes that hold now
+    profiles: tuple[Profile, ...] = ()
+    world_size: int = 0

@@ -9,6 +9,14 @@ class GpuUser(Struct, frozen=True):
     name: str = ""
 
 
+class GpuLoad(Struct, frozen=True):
+    """Sums since the attempt began, so that two looks give the means between them."""
+
+    readings: int = 0
+    busy: float = 0.0  # each reading's share of time in which a kernel ran
+    clock: float = 0.0  # in MHz
+
+
 class Gpu(Struct, frozen=True, omit_defaults=True):
     index: int  # as nvidia-smi or amd-smi numbers it
     bus_id: str = ""
@@ -28,5 +36,6 @@ class Gpu(Struct, frozen=True, omit_defaults=True):
     new_errors: int = 0  # of the uncorrected ones
     page_fault: bool = False
     was_reset: bool = False
+    load: GpuLoad = GpuLoad()
     users: tuple[GpuUser, ...] = ()
     ranks: tuple[int, ...] = ()

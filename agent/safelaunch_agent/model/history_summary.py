@@ -8,6 +8,7 @@ from safelaunch_agent.model.job_history import (
     AnyEntry,
     AttemptBegan,
     AttemptEnded,
+    FoundSlow,
     JobEnded,
     NodesJudged,
     Requeued,
@@ -28,7 +29,9 @@ TRAINING, LOST, START_UP, DETECTION, RESTART, QUEUE = USES = (
 def time_spent(entries: Sequence[AnyEntry], now: float | None = None) -> dict[str, float]:
     """From the job's first start to its last entry; or to `now`, if it still runs."""
     spent = dict.fromkeys(USES, 0.0)
-    timed: list[AnyEntry] = [each for each in entries if not isinstance(each, NodesJudged)]
+    timed: list[AnyEntry] = [
+        each for each in entries if not isinstance(each, NodesJudged | FoundSlow)
+    ]
     if now is not None:
         timed.append(JobEnded("", 0, time=now, requeues=timed[-1].requeues))
     for entry, following in pairwise(timed):
@@ -98,6 +101,8 @@ def _describe(entry: AnyEntry, attempt: int) -> str:
             return f"attempt {attempt} began{', to check the nodes' * entry.checking}"
         case AttemptEnded():
             return f"attempt {attempt} {f'ended: {entry.cause}' if entry.cause else 'succeeded'}"
+        case FoundSlow():
+            return "slow: " + entry.note.replace("\n", "\n" + " " * 16)
         case Requeued():
             return f"requeued: {entry.why}"
         case JobEnded():

@@ -67,6 +67,10 @@ class NodesJudged(Entry, frozen=True):
     bad_nodes: dict[str, str]  # all of them, each with the reason
 
 
+class FoundSlow(Entry, frozen=True):
+    note: str
+
+
 class Requeued(Entry, frozen=True):
     why: str
     detection: float = 0.0  # for an attempt that has no end of its own
@@ -77,7 +81,9 @@ class JobEnded(Entry, frozen=True):
     exit_code: int
 
 
-AnyEntry = AllocationBegan | AttemptBegan | AttemptEnded | NodesJudged | Requeued | JobEnded
+AnyEntry = (
+    AllocationBegan | AttemptBegan | AttemptEnded | NodesJudged | FoundSlow | Requeued | JobEnded
+)
 
 
 def in_order(entries: Iterable[AnyEntry]) -> list[AnyEntry]:

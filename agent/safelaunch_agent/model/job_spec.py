@@ -175,6 +175,7 @@ class JobSpec:
     seals_secret: bool = False  # without one, the head makes one, and has munge carry it
     check: Check = Check.NONE
     metrics_file: str | None = None
+    slow_warning: float = 0.0  # 0 is never
     preload: tuple[str, ...] = ()
     slurm_job: SlurmJob | None = None
     launcher: Launcher | None = None

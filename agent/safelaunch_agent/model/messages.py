@@ -17,6 +17,7 @@ from safelaunch_agent.model.outlook import Hold
 from safelaunch_agent.model.phases import Phase, Stage
 from safelaunch_agent.model.rank_snapshot import RankSnapshot
 from safelaunch_agent.model.shortages import Shortage
+from safelaunch_agent.model.slowness import NodeTimes
 from safelaunch_agent.model.stacks import Stacks
 from safelaunch_agent.model.version import PROTOCOL_VERSION
 
@@ -212,5 +213,5 @@ class Directive(Struct, frozen=True, tag=True, omit_defaults=True):
     head: str = ""  # its name, which the greeting does not tell
 
 
-Upward = NodeStatus | AgentKilled | TurnedAway | CtlRequest | NodeAnswer
+Upward = NodeStatus | AgentKilled | TurnedAway | CtlRequest | NodeAnswer | NodeTimes
 Downward = Directive | CtlQuery | JobAnswer

@@ -14,6 +14,7 @@ class Level(enum.Enum):
 
     NOTE = ""
     WARNING = "warning: "
+    SLOW = "slow: "
     STOPPED = "stopped: "
     ERROR = "error: "
     ROOT_CAUSE = "root cause: "

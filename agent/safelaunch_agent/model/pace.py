@@ -6,7 +6,6 @@ wait for a node's word is longer by as much, and the head goes through all nodes
 
 from dataclasses import dataclass
 
-from safelaunch_agent.model.rank_messages import SAMPLE_SECONDS
 from safelaunch_agent.model.timeouts import (
     IMPATIENT_SILENCE,
     LONGEST_BEAT,
@@ -83,7 +82,8 @@ class Pace:
 
     @property
     def time_for_ctl(self) -> float:
-        return SAMPLE_SECONDS + TIME_TO_SHOW + self._slack / 2
+        """Beyond the time for which it has the ranks sampled."""
+        return 2 * TIME_TO_SHOW + self._slack / 2
 
     @property
     def longest_step(self) -> float:

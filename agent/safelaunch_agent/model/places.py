@@ -66,13 +66,8 @@ def place_of(frames: Sequence[Frame], others: Iterable[Sequence[Frame]] = ()) ->
     # A line that calls torch says what it does.
     if not own or own == (line,) or (not nearest and _package(own[0]) == "torch"):
         return Place(line)
-    occupations = (
-        (frame, occupation)
-        for frame in beneath
-        for occupation in _OCCUPATIONS
-        if _does(frame, occupation)
-    )
-    frame, occupation = next(occupations, (None, None))
+    occupations = ((each, occupation_of(each.file, each.function)) for each in beneath)
+    frame, occupation = next((pair for pair in occupations if pair[1]), (None, None))
     if frame not in own:
         unshared = (each for each in own if each not in nearest and each != line)
         in_package = [each for each in unshared if _package(each) == _package(own[0])]
@@ -90,5 +85,6 @@ def _package(frame: Frame) -> str:
     return inner.partition("/")[0] if installed else ""
 
 
-def _does(frame: Frame, occupation: Occupation) -> bool:
-    return bool(re.search(f"({_OCCUPATIONS[occupation]})$", f"{frame.file}:{frame.function}"))
+def occupation_of(file: str, function: str) -> Occupation | None:
+    name = f"{file}:{function}"
+    return next((each for each, end in _OCCUPATIONS.items() if re.search(f"({end})$", name)), None)

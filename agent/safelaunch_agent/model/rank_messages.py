@@ -9,10 +9,10 @@ from safelaunch_agent.model.ddp_state import DdpState
 from safelaunch_agent.model.gpu_faults import GpuFault
 from safelaunch_agent.model.incidents import Cause
 from safelaunch_agent.model.stacks import Frame, ThreadStack
+from safelaunch_agent.model.time_use import Burst, CollectiveTimes, TimeSlice
 from safelaunch_agent.model.waits import Spans, Wait
 
 CONFIG_VARIABLE = "_SAFELAUNCH_RANK"
-SAMPLE_SECONDS = 2.0  # for `Order.SAMPLE`
 MOST_THREADS = 64  # that a rank shows
 
 
@@ -24,6 +24,7 @@ class RankConfig(Struct, frozen=True):
     agent_socket: str
     stack_file: str
     crash_file: str
+    workers_files: tuple[str, str]  # where its loader's workers are asked for samples, and answer
     stack_signal: int
     job_nonce: str
     attempt: int
@@ -35,6 +36,7 @@ class RankConfig(Struct, frozen=True):
     endpoint: tuple[str, int] | None
     beat_interval: float
     barrier_timeout: float
+    slow_warning: float  # 0 is never
     # For a rank whose stdout leads elsewhere, the agent's: its descriptor, device and inode.
     console: tuple[int, tuple[int, int]] | None
     tasks_port: int | None = None  # under --per-task: MASTER_PORT, which is not the store's
@@ -183,13 +185,6 @@ class CallsMade(Struct, frozen=True, tag=True):
     count: int
 
 
-class Sample(Struct, frozen=True, tag=True):
-    """The answer to `Order.SAMPLE`."""
-
-    waiting_share: float
-    collectives_per_second: float
-
-
 class Returned(Struct, frozen=True, tag=True):
     """The script's last line has run. Its threads and exit handlers are still to come."""
 
@@ -223,7 +218,9 @@ RankNews = (
     | CallsMade
     | Warned
     | Beat
-    | Sample
+    | TimeSlice
+    | Burst
+    | CollectiveTimes
     | Evidence
     | Threads
     | Initialising
@@ -250,7 +247,8 @@ class Order(enum.Enum):
     STACKS = "stacks"  # a probe that spares no cost, with every thread's stack
     LAST_STACKS = "last stacks"  # and with DDP's state, for which the rank must not run on
     THREADS = "threads"  # the stacks alone, which take no time
-    SAMPLE = "sample"  # watch for a while how much of its time it waits
+    SAMPLE = "sample"  # for `call` milliseconds
+    TIME_COLLECTIVES = "time collectives"  # of the last `call` milliseconds
     STOP_WAITING = "stop waiting"  # give up on what holds the exit or the destroy
     EXIT_NOW = "exit now"  # flush, and leave without finalising
     CARRY_ON = "carry on"  # this and the next two are about `stop_requested()`

@@ -32,6 +32,22 @@ class RootCause(Struct):
     advice: str
 
 
+class SlowNote(Struct):
+    kind: str
+    summary: str
+    cost: float  # a share of the job's time
+    ranks: list[int]
+    hosts: list[str]
+    line: Line | None
+    details: list[str]
+    advice: str
+    attempt: int
+
+    def in_full(self) -> str:
+        advice = [f"try: {self.advice}"] if self.advice else []
+        return "\n  ".join([self.summary, *self.details, *advice])
+
+
 class TimelineEvent(Struct):
     time: float
     event: str
@@ -79,6 +95,7 @@ class Report(Struct):
     origin: Launch  # near the start, where another node looks for it
     root_cause: RootCause | None
     attempts: list[AttemptReport]
+    slow: list[SlowNote] = []
 
 
 def build(verdict: Verdict, attempts: Sequence[AttemptRecord], origin: Launch) -> Report:
@@ -147,10 +164,11 @@ def _rounded(moments: dict[str, float], offset: float) -> dict[str, float]:
 
 
 class JobEvent(Struct, frozen=True):
-    event: str  # hang, failure, swap, requeue or end
+    event: str  # hang, slow, failure, swap, requeue or end
     text: str
     root_cause: RootCause | None = None
     nodes: tuple[str, ...] = ()  # those that the job goes on without
     exit_code: int | None = None
     job: str = ""
     time: float = 0.0
+    slow: SlowNote | None = None

@@ -15,7 +15,13 @@ from safelaunch_agent.output import turns
 from safelaunch_agent.system.linux import HOST
 
 MOST_QUEUED_NOTICES = 1000
-COLOURS = {Level.ROOT_CAUSE: "1;31", Level.ERROR: "1;31", Level.WARNING: "33", Level.STOPPED: "1"}
+COLOURS = {
+    Level.ROOT_CAUSE: "1;31",
+    Level.ERROR: "1;31",
+    Level.WARNING: "33",
+    Level.SLOW: "33",
+    Level.STOPPED: "1",
+}
 
 
 def write_all(descriptor: int, data: bytes) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from safelaunch_agent.model.notices import Sayer, warning
 from safelaunch_agent.model.phases import Phase
+from safelaunch_agent.model.slowness import JobTimes
 from safelaunch_agent.output.report_file import replace_file
 from safelaunch_agent.system.tasks import in_thread, wait_at_most
 
@@ -24,6 +25,7 @@ class Figures:
     ranks: int
     waits: Sequence[float]  # in seconds, of each rank that has waited for long
     exit_code: int | None
+    times: JobTimes | None
 
 
 async def keep_up_to_date(
@@ -53,6 +55,11 @@ def _render(run: str, job: Figures) -> bytes:
     phase = Gauge("safelaunch_phase", "1 for the job's phase.", ["run", "phase"], registry=registry)
     for each in Phase:
         phase.labels(run, each.value).set(each is job.phase)
+    if times := job.times:
+        meaning = "The share of the ranks' time for each use."
+        shares = Gauge("safelaunch_time_share", meaning, ["run", "use"], registry=registry)
+        for use, share in times.shares.items():
+            shares.labels(run, use.value).set(share)
     for name, meaning, value in [
         ("attempt", "The attempt, from 0.", job.attempt),
         ("restarts", "Restarts after a failure.", job.restarts),
@@ -61,6 +68,8 @@ def _render(run: str, job: Figures) -> bytes:
         ("ranks", "The world size.", job.ranks),
         ("waiting_ranks", "Ranks in a long wait for others.", len(job.waits)),
         ("longest_wait_seconds", "The longest such wait.", max(job.waits, default=0)),
+        ("step_seconds", "The mean time of a step.", times.step_seconds if times else None),
+        ("slowest_rank", "The one that others wait for.", times.slowest_rank if times else None),
         ("updated_timestamp_seconds", "When this was written.", time.time()),
         ("exit_code", "Once the job has ended.", job.exit_code),
     ]:

@@ -30,11 +30,15 @@ class ReportFile:
         self._words = (*command.program, *command.arguments)
         self._logs = logs
         self._say = say
+        self._slow: list[report.SlowNote] = []
         self._started = datetime.datetime.now(datetime.timezone.utc)
 
     @property
     def is_wanted(self) -> bool:
         return bool(self._path) or self._logs.are_kept
+
+    def add_slow(self, note: report.SlowNote) -> None:
+        self._slow.append(note)
 
     async def write(
         self, job_id: str, verdict: Verdict, attempts: Sequence[AttemptRecord], whole_job: bool
@@ -48,6 +52,7 @@ class ReportFile:
         command = [os.fsencode(word).decode(errors="replace") for word in self._words]
         origin = report.Launch(job_id, HOST, whole_job, started, command)
         content = report.build(verdict, attempts, origin)
+        content.slow = list(self._slow)
         for record, attempt in zip(attempts, content.attempts, strict=True):
             async for node in with_pauses(record.ends):
                 attempt.ranks += report.ranks_of(node)

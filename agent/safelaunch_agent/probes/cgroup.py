@@ -1,4 +1,4 @@
-"""Reads from the counters of cgroups v1 and v2 whether memory or processes have run out."""
+"""Reads from the counters of cgroups v1 and v2 whether memory, processes or CPU have run out."""
 
 import contextlib
 import re
@@ -56,6 +56,14 @@ class ProcessWatch:
         """Some kernels count them where the process is, and others where the limit is."""
         counts = (re.search(r"max (\d+)", _read(each / "pids.events")) for each in self._folders)
         return sum(int(each[1]) for each in counts if each)
+
+
+def time_throttled(pid: int) -> float:
+    """The seconds for which a quota has held that process's cgroups back."""
+    folders, _ = _locate(Path(f"/proc/{pid}"), "cpu")
+    stats = "".join(_read(each / "cpu.stat") for each in folders)
+    found = re.findall(r"^throttled_(usec|time) (\d+)", stats, re.MULTILINE)
+    return sum(int(count) / (1e6 if unit == "usec" else 1e9) for unit, count in found)
 
 
 def _locate(proc: Path, controller: str) -> tuple[list[Path], str]:

@@ -18,6 +18,9 @@ class Device(Protocol):
 
     def look(self) -> Gpu: ...
 
+    def measure_load(self) -> tuple[float, float] | None:
+        """The share of time since the last call in which it was busy, and its clock in MHz."""
+
     def with_events(self, gpu: Gpu) -> Gpu:
         """Adds those that have been collected. This one never blocks."""
 

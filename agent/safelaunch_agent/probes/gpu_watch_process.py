@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from safelaunch_agent.model.gpus import Gpu
+from safelaunch_agent.model.gpus import Gpu, GpuLoad
 from safelaunch_agent.model.timeouts import IDLE_POLL
 from safelaunch_agent.probes.gpu_library import Device, Library
 from safelaunch_agent.system import helpers
@@ -22,6 +22,8 @@ class WatchedGpu:
         self.device = device
         self._answer: Gpu | None = None
         self._busy = _start(device.identify)
+        self._load = GpuLoad()
+        _start(self._keep_measuring, self._busy)
 
     def begin_look(self) -> None:
         self._answer = None
@@ -30,7 +32,16 @@ class WatchedGpu:
     def end_look(self, deadline: float) -> Gpu:
         self._busy.join(max(deadline - time.monotonic(), 0))
         silent = self._busy.is_alive()
-        return self.device.with_events(self._answer or replace(self.device.identity, silent=silent))
+        gpu = self._answer or replace(self.device.identity, silent=silent)
+        return self.device.with_events(replace(gpu, load=self._load))
+
+    def _keep_measuring(self, identifying: threading.Thread) -> None:
+        identifying.join()
+        while self.device.is_ours:
+            time.sleep(IDLE_POLL)
+            if reading := self.device.measure_load():
+                load, (busy, clock) = self._load, reading
+                self._load = GpuLoad(load.readings + 1, load.busy + busy, load.clock + clock)
 
     def _look(self, earlier: threading.Thread) -> None:
         earlier.join()

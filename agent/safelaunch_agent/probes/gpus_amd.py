@@ -61,6 +61,10 @@ class AmdDevice:
             users=tuple(user(pid, memory) for pid, memory in held.items() if memory),
         )
 
+    def measure_load(self) -> tuple[float, float] | None:
+        busy = (self._ask("amdsmi_get_gpu_activity") or {}).get("gfx_activity")
+        return (busy / 100, 0.0) if isinstance(busy, int) else None
+
     def with_events(self, gpu: Gpu) -> Gpu:
         return replace(
             gpu,

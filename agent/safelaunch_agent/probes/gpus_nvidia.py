@@ -25,6 +25,7 @@ class NvidiaDevice:
         self.xids: dict[int, None] = {}
         self._events = events
         self._errors: set[int] = set()
+        self._last_sample = 0  # its time
 
     def identify(self) -> None:
         index = self.identity.index
@@ -61,6 +62,19 @@ class NvidiaDevice:
             slowdowns=tuple({why: None for bit, why in SLOWDOWNS.items() if reasons & bit}),
             users=tuple(user(each.pid, each.usedGpuMemory or 0) for each in users),
         )
+
+    def measure_load(self) -> tuple[float, float] | None:
+        """The driver's own samples cover all of the time, where its rate covers the last moment."""
+        kind, since = pynvml.NVML_GPU_UTILIZATION_SAMPLES, self._last_sample
+        _, samples = (self.handle and self._ask(pynvml.nvmlDeviceGetSamples, kind, since)) or (
+            0,
+            (),
+        )
+        if not (samples := [each for each in samples if each.timeStamp > since]):
+            return None
+        self._last_sample = max(each.timeStamp for each in samples)
+        busy = sum(each.sampleValue.uiVal for each in samples) / len(samples) / 100
+        return busy, self._ask(pynvml.nvmlDeviceGetClockInfo, pynvml.NVML_CLOCK_SM) or 0
 
     def with_events(self, gpu: Gpu) -> Gpu:
         return replace(gpu, xids=tuple(self.xids)[:MOST_XIDS])

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import shutil
 import signal
 from dataclasses import dataclass, field
@@ -23,10 +24,10 @@ from safelaunch_agent.model.rank_messages import (
     Initialising,
     RankNews,
     Returned,
-    Sample,
     Threads,
 )
 from safelaunch_agent.model.stacks import Frame
+from safelaunch_agent.model.time_use import Burst, CollectiveTimes
 from safelaunch_agent.probes import process_tree, procfs, sleeps
 from safelaunch_agent.probes.linger import LingerWatch
 from safelaunch_agent.process import descendants
@@ -50,6 +51,7 @@ class RankProcess:
     rank: int
     stack_file: str
     crash_file: str
+    workers_files: tuple[str, str]  # as in `RankConfig`
     pid: int | None = None
     is_python: bool = False  # its command is one, and no wrapper
     watch: LingerWatch | None = None
@@ -67,7 +69,8 @@ class RankProcess:
     step: int | None = None
     last_stack: tuple[Frame, ...] = ()
     stack_answers: list[asyncio.Future[Evidence | Threads]] = field(default_factory=list)
-    samples: list[asyncio.Future[Sample]] = field(default_factory=list)
+    bursts: dict[int, list[asyncio.Future[Burst]]] = field(default_factory=dict)  # by their length
+    collective_times: list[asyncio.Future[CollectiveTimes]] = field(default_factory=list)
     signal_received: int | None = None
     last_warning: LimitWarning | None = None
     exited: bool = False
@@ -112,8 +115,10 @@ class RankProcess:
                     self.state = "running"
             case Evidence(with_stacks=True) | Threads():
                 _answer(self.stack_answers, report)
-            case Sample():
-                _answer(self.samples, report)
+            case Burst():
+                _answer(self.bursts.pop(report.milliseconds, []), report)
+            case CollectiveTimes():
+                _answer(self.collective_times, report)
             case _:
                 self.state = STATES.get(type(report), self.state)
 
@@ -175,8 +180,16 @@ def new_ranks(count: int, first_rank: int, files: Path) -> list[RankProcess]:
     shutil.rmtree(files, ignore_errors=True)
     with contextlib.suppress(OSError):  # a full disk costs only the stacks
         files.mkdir()
+        for i in range(count):
+            os.mkfifo(f"{files}/requests-{i}", 0o600)
     return [
-        RankProcess(i, first_rank + i, f"{files}/live-{i}", f"{files}/crash-{i}")
+        RankProcess(
+            i,
+            first_rank + i,
+            f"{files}/live-{i}",
+            f"{files}/crash-{i}",
+            (f"{files}/requests-{i}", f"{files}/samples-{i}"),
+        )
         for i in range(count)
     ]
 

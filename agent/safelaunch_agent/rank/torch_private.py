@@ -71,6 +71,7 @@ class Record(NamedTuple):
     timeout: float | None
     thread: str = ""  # the caller's ident, in decimal
     operation_id: int = 0  # within its group
+    seconds: float = 0.0  # on the GPU, if timing is on
     origin: Origin | None = None
 
 
@@ -244,6 +245,10 @@ def recorder_queries_gpu(groups: Sequence[Group]) -> bool:
     return any(each.recorder == _OLD_NCCL for each in groups)
 
 
+def times_collectives() -> bool:
+    return _is_on(_TIMING)
+
+
 def hides_starts(group: Any) -> bool:
     """Whether timing is on, and yet its records will not show which operations have started."""
     wanted = _is_on(_TIMING) and _setting(_BUFFER_SIZE) != "0"
@@ -316,6 +321,7 @@ def recorder_entries(backend: str, since_ns: int = 0) -> list[Record]:
             entry.get("timeout_ms", 0) / 1000 or None,
             entry.get("thread_id", ""),
             entry.get("op_id", 0),
+            entry.get("duration_ms", 0) / 1000,
         )
         for entry in entries
     ]

@@ -207,6 +207,10 @@ class Options:
         float,
         ours(HANGS, "Name the rank that others wait this long for. 0 is never.", "S"),
     ] = 60
+    slow_warning: Annotated[
+        float,
+        ours(HANGS, "Say why the job is slow, after this long of evidence. 0 is never.", "S"),
+    ] = 120
     on_hang: Annotated[str, ours(HANGS, "end, or warn: never end a job for a hang.", "ACTION")] = (
         "end"
     )

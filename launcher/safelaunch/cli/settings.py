@@ -22,6 +22,7 @@ from safelaunch_agent.probes import gpu_runtime
 
 START_METHODS = ("spawn", "fork", "forkserver")
 EVENT_HANDLERS = ("null", "console", "dynamic_rendezvous")
+SHORTEST_EVIDENCE = 4  # seconds: each of its two rounds needs a beat or two
 NO_SHARED_STORE = "TORCH_DISABLE_SHARE_RDZV_TCP_STORE"
 RUN_PATH = "from safelaunch_agent.rank.startup.run_path import main; main()"
 
@@ -151,12 +152,19 @@ def job_spec(
         preload=() if options.check else _modules_to_preload(options, command),
         check=Check.ONLY if options.check else Check.FIRST if options.preflight else Check.NONE,
         metrics_file=_metrics_file(options),
+        slow_warning=_slow_warning(options.slow_warning),
         on_event=options.on_event,
         before_restart=options.before_restart or None,
         checkpoint_dir=_checkpoint_dir(options.checkpoint_dir),
         timer_file=os.environ.get("TORCHELASTIC_TIMER_FILE", "") if has_timer else None,
         health_check_port=None if health_port is None else int(health_port),
     )
+
+
+def _slow_warning(seconds: float) -> float:
+    if 0 < _seconds("--slow-warning", seconds) < SHORTEST_EVIDENCE:
+        raise LaunchError(f"--slow-warning is {seconds:g}; give {SHORTEST_EVIDENCE} or more, or 0")
+    return 0.0 if seconds == math.inf else seconds
 
 
 def _checkpoint_dir(path: str | None) -> str | None:

@@ -49,24 +49,28 @@ class LocalJob:
         return f"{self.identity.job[:8]} (pid {self.identity.pid}{slurm}): {self.identity.command}"
 
 
-def ask(job: str | None, verb: Verb, signal: int = 0, only_here: bool = False) -> JobAnswer:
+def ask(job: str | None, verb: Verb, number: int = 0, only_here: bool = False) -> JobAnswer:
     agents = local_jobs(job)
     if len(agents) > 1:
         raise ControlError("name one of these jobs:\n" + "\n".join(f"  {each}" for each in agents))
     if agents:
-        answer = _request(agents[0].socket, verb, signal, ANSWER_TIMEOUT)
+        answer = _request(agents[0].socket, verb, number, ANSWER_TIMEOUT + _length(verb, number))
         if answer is None:
             if not os.path.exists(agents[0].socket):
                 raise NoJob("the job has just ended")
             raise ControlError("the job's head does not answer; see the job's log")
     elif job and not only_here and re.fullmatch(SLURM_ID, job):
-        answer = _ask_through_slurm(job, verb, signal)
+        answer = _ask_through_slurm(job, verb, number)
     else:
         wanted = f"job {job}" if job else "job"
         raise NoJob(f"you have no {wanted} on this machine; for one elsewhere, give its SLURM id")
     if answer.error:
         raise ControlError(answer.error)
     return answer
+
+
+def _length(verb: Verb, number: int) -> float:
+    return number / 1000 if verb is Verb.PROFILE else 0.0
 
 
 def watch(job: str | None) -> Iterator[JobAnswer]:
@@ -113,11 +117,11 @@ def _open_folder(path: str) -> int:
     return os.open(path, os.O_PATH | os.O_DIRECTORY)
 
 
-def _request(path: str, verb: Verb, signal: int, timeout: float) -> JobAnswer | None:
+def _request(path: str, verb: Verb, number: int, timeout: float) -> JobAnswer | None:
     with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
         socket.linger = 0
         socket.connect(f"ipc://{path}")
-        socket.send(msgspec.msgpack.encode(CtlRequest(uuid.uuid4().hex, verb, signal)))
+        socket.send(msgspec.msgpack.encode(CtlRequest(uuid.uuid4().hex, verb, number)))
         deadline = time.monotonic() + timeout
         while not socket.poll(100):
             if time.monotonic() > deadline or not os.path.exists(path):
@@ -125,7 +129,7 @@ def _request(path: str, verb: Verb, signal: int, timeout: float) -> JobAnswer | 
         return msgspec.msgpack.decode(socket.recv(), type=JobAnswer)
 
 
-def _ask_through_slurm(job: str, verb: Verb, signal: int) -> JobAnswer:
+def _ask_through_slurm(job: str, verb: Verb, number: int) -> JobAnswer:
     """By a step of our own beside the job's, so SLURM sees to it that the job is the user's."""
     try:
         found = commands.job(job)
@@ -142,12 +146,13 @@ def _ask_through_slurm(job: str, verb: Verb, signal: int) -> JobAnswer:
         "relay",
         job,
         verb.value,
-        str(signal),
+        str(number),
     )
     for node in nodes:
         with contextlib.suppress(subprocess.TimeoutExpired):
             command, variables = srun.beside_job(plain_id, node, ("--input=none", *relay))
-            done = subprocess.run(command, env=variables, capture_output=True, timeout=STEP_TIMEOUT)
+            limit = STEP_TIMEOUT + _length(verb, number)
+            done = subprocess.run(command, env=variables, capture_output=True, timeout=limit)
             with contextlib.suppress(msgspec.DecodeError):
                 return msgspec.json.decode(done.stdout.strip().rpartition(b"\n")[2], type=JobAnswer)
             if verb is Verb.STOP and is_running(job) is False:  # it has taken our step along

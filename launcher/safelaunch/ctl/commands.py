@@ -1,6 +1,7 @@
 """The commands of `safelaunch-ctl`."""
 
 import contextlib
+import math
 import os
 import re
 import signal as signals
@@ -12,15 +13,16 @@ import msgspec
 import typer
 from rich.console import Console
 
-from safelaunch.ctl import client, history_view, report_view, status_view
+from safelaunch.ctl import client, history_view, profile_view, report_view, status_view
 from safelaunch.ctl.client import ControlError
 from safelaunch_agent.model.ctl_messages import Verb
 from safelaunch_agent.model.notices import error_notice
+from safelaunch_agent.model.profile import LONGEST_PROFILE
 from safelaunch_agent.model.stacks import describe_stacks
 from safelaunch_agent.model.wording import printable
 from safelaunch_agent.output.console import say_now
 
-STATUS_FIELDS = ("phase", "attempt", "seconds_left", "nodes", "straggler")
+STATUS_FIELDS = ("phase", "attempt", "seconds_left", "nodes", "straggler", "slow")
 
 app = typer.Typer(
     help="See into your running safelaunch jobs, and steer them.",
@@ -69,6 +71,31 @@ def stacks(job: Job = None) -> None:
     answer = client.ask(job, Verb.STACKS)
     parts = filter(None, (describe_stacks(answer.stacks), answer.unanswered))
     _print("\n".join(parts) or "no rank is running")
+
+
+@app.command()
+def profile(
+    job: Job = None,
+    seconds: Annotated[
+        float, typer.Option(min=1, max=LONGEST_PROFILE, help="For how long to sample.")
+    ] = 10,
+    output: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", dir_okay=False, help="Write the stacks here, for speedscope."),
+    ] = None,
+) -> None:
+    """Sample all ranks and their loaders' workers, and show where a step's time goes."""
+    if math.isnan(seconds):
+        raise typer.BadParameter("nan is not a number of seconds", param_hint="'--seconds'")
+    if output and not os.access(output.parent, os.W_OK):
+        raise ControlError(f"cannot write {output}: {output.parent} is no folder of yours")
+    answer = client.ask(job, Verb.PROFILE, round(1000 * seconds))
+    if not answer.profiles:
+        why = answer.unanswered or "its ranks have ended, have not started, or are not instrumented"
+        raise ControlError(f"the job gave no samples: {why}")
+    _print(profile_view.describe(answer))
+    if output:
+        _write(output, profile_view.for_speedscope(answer))
 
 
 @app.command()
@@ -123,10 +150,7 @@ def report(
     if trace:
         if os.path.exists(trace) and trace.samefile(path):
             raise ControlError("--trace would overwrite the report; name another file")
-        try:
-            trace.write_bytes(report_view.trace(saved))
-        except OSError as error:
-            raise ControlError(f"cannot write {trace}: {error.strerror}") from None
+        _write(trace, report_view.trace(saved))
     _print(report_view.describe(saved))
 
 
@@ -134,6 +158,13 @@ def report(
 def relay(job: str, verb: Verb, number: int) -> None:
     """What the login node runs on one of the job's nodes."""
     print(msgspec.json.encode(client.ask(job, verb, number, only_here=True)).decode(), flush=True)
+
+
+def _write(path: Path, content: bytes) -> None:
+    try:
+        path.write_bytes(content)
+    except OSError as error:
+        raise ControlError(f"cannot write {path}: {error.strerror}") from None
 
 
 def _print(text: str) -> None:

@@ -48,6 +48,7 @@ def describe(report: Report) -> str:
     lines += [] if origin.whole_job else ["it has only that node's ranks"]
     for attempt in report.attempts:
         lines += _describe_attempt(attempt)
+    lines += [f"slow: {each.in_full()}" for each in report.slow]
     lines.append(f"{report.outcome}, exit code {report.exit_code}")
     if cause := report.root_cause:
         where = cause.rank, tuple(cause.suspects), _frames(cause.frames)

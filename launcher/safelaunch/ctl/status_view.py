@@ -14,13 +14,14 @@ COLUMNS: dict[str, tuple[Callable[[RankVitals], float | None], str]] = {
     "heartbeat": (lambda rank: rank.last_heartbeat, "{:.1f} s"),
     "collectives/s": (lambda rank: rank.collectives_per_second, "{:.1f}"),
     "step": (lambda rank: rank.step, "{}"),
+    "step time": (lambda rank: rank.step_seconds, "{:.3g} s"),
     "CPU": (lambda rank: rank.cpu_percent, "{:.0f}%"),
     "memory": (lambda rank: rank.memory_bytes and rank.memory_bytes / 2**20, "{:.0f} MiB"),
     "waiting": (lambda rank: rank.waiting_share, "{:.0%}"),
 }
 HEADINGS = ("node", "ranks", "state", *COLUMNS, "waits for")
 NO_LIMIT = 300 * 86400  # SLURM gives a year to a job without one
-SHORT_HEADINGS = {"heartbeat": "beat", "collectives/s": "coll./s"}
+SHORT_HEADINGS = {"heartbeat": "beat", "collectives/s": "coll./s", "step time": "takes"}
 
 
 def show(job: JobAnswer, console: Console) -> None:
@@ -43,6 +44,8 @@ def show(job: JobAnswer, console: Console) -> None:
             who = f"rank {job.straggler} on {printable(node.host)}"
             text = f"straggler: {who}; the others keep waiting for it"
             console.print(text, style="yellow", soft_wrap=True)
+    for line in (line for note in job.slow for line in f"slow: {note}".split("\n")):
+        console.print(printable(line), soft_wrap=True)
 
 
 def _table(rows: list[list[str]]) -> Table:

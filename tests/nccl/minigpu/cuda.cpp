@@ -1,15 +1,12 @@
 // Just enough of the CUDA runtime for torch's real CUDA build to run on a CPU.
-#include <chrono>
-
 #include "device.h"
 
 // ---- Faults, for a script to plant through ctypes.CDLL(None)
 
 API void minigpu_busy(double seconds) {  // a kernel on the default stream runs for that long
-  using Clock = std::chrono::steady_clock;
-  enqueue(nullptr, [seconds, began = std::make_shared<Clock::time_point>()] {
-    if (*began == Clock::time_point()) *began = Clock::now();
-    return Clock::now() - *began >= std::chrono::duration<double>(seconds);
+  enqueue(nullptr, [seconds, began = std::make_shared<double>()] {
+    if (!*began) *began = now();
+    return now() - *began >= seconds;
   });
 }
 API void minigpu_fail(int code) { sticky_error = code; }  // 710: an assert; 214: uncorrectable ECC
@@ -54,12 +51,6 @@ API int cuDevicePrimaryCtxGetState(int index, unsigned* flags, int* active) { re
 API int cuCtxGetCurrent(void** out) { return *out = &contexts, 0; }
 API int cudaDeviceCanAccessPeer(int* out) { return *out = 0, 0; }
 API int cudaDeviceGetAttribute(int* out) { return *out = 0, 0; }
-static int slot(int index) {  // where the visible GPU of that number sits in the node
-  const char* visible = getenv("CUDA_VISIBLE_DEVICES");
-  if (!visible) return index;
-  while (index--) visible = strchr(visible, ',') + 1;
-  return atoi(visible);
-}
 API int cudaDeviceGetPCIBusId(char* out, int size, int index) { return snprintf(out, size, "0000:%02x:00.0", slot(index) + 1), 0; }
 API int cudaDeviceGetStreamPriorityRange(int* least, int* most) { return *least = 0, *most = -3, 0; }
 API int cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* out) { return *out = 2, 0; }
@@ -110,7 +101,11 @@ API int cudaEventDestroy(Event* event) { return delete event, 0; }
 API int cudaEventRecord(Event* event, void* stream) { return std::atomic_store(&event->done, mark(stream)), 0; }
 API int cudaEventRecordWithFlags(Event* event, void* stream) { return cudaEventRecord(event, stream); }
 API int cudaEventSynchronize(Event* event) { return spin_until(std::atomic_load(&event->done)); }
-API int cudaEventElapsedTime(float* out) { return *out = 1, 0; }
+API int cudaEventElapsedTime(float* out, Event* start, Event* end) {
+  Flag first = std::atomic_load(&start->done), last = std::atomic_load(&end->done);
+  if (!first || !last) return cudaErrorInvalidResourceHandle;
+  return *first && *last ? *out = 1000 * (*last - *first), 0 : cudaErrorNotReady;
+}
 API int cudaEventQuery(Event* event) {
   touch();  // of the calling thread's device, which is GPU 0 unless it has chosen one
   if (spoils_capture()) return cudaErrorStreamCaptureUnsupported;

@@ -40,14 +40,14 @@ std::vector<string> meet(Comm& comm, const string& topic, const string& word) {
   put(path(comm.rank), word);
   std::vector<string> words;
   for (int rank = 0; rank < comm.size; words.push_back(get(path(rank++))))
-    while (!exists(path(rank)) && !comm.aborted) sched_yield();
+    while (!exists(path(rank)) && !comm.aborted) pause_spinning();
   return words;
 }
 
 // Spins while an operation is pending, and has a name only on request, as NCCL's does.
 void run_proxy() {
   if (atoi(setting("NCCL_SET_THREAD_NAME", "0"))) pthread_setname_np(pthread_self(), "NCCL Progress 0");
-  for (;;) all_in_flight ? sched_yield() : usleep(50000);
+  for (;;) all_in_flight ? pause_spinning() : usleep(50000);
 }
 
 int open_comm(Comm** out, const string& folder, int size, int rank) {

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from safelaunch_agent.model.rank_messages import RankConfig
 from safelaunch_agent.rank.descriptors import OwnDescriptor
+from safelaunch_agent.rank.timing import loader_workers
 
 
 class DumpFiles:
@@ -48,3 +49,4 @@ def set_workers_handlers(config: str, set_torchs: Callable[[], None]) -> None:
     with contextlib.suppress(OSError):  # the worker may have outlived its job
         faulthandler.enable(os.open(own["crash_file"], flags))
         faulthandler.register(own["stack_signal"], os.open(own["stack_file"], flags))
+    loader_workers.serve(*own["workers_files"])

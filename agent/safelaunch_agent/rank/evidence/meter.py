@@ -5,7 +5,7 @@ import ctypes
 import time
 from collections.abc import Hashable, Iterator
 
-from safelaunch_agent.model.rank_messages import SAMPLE_SECONDS, RankConfig, Sample
+from safelaunch_agent.model.rank_messages import RankConfig
 from safelaunch_agent.rank import background, gaps, torch_private
 from safelaunch_agent.rank.evidence import positions
 from safelaunch_agent.rank.evidence.positions import Position
@@ -14,7 +14,6 @@ from safelaunch_agent.rank.torch_private import Group, Status
 
 SEMAPHORE_SIZE = 64
 SPINNING_SHARE = 0.03  # of a core; a spinning wait gets little of a crowded one
-SAMPLE_INTERVAL = 0.007  # no round number, which might keep time with the steps
 
 
 class Motion:
@@ -53,6 +52,7 @@ class Motion:
 class Meter:
     def __init__(self, config: RankConfig, groups: Groups) -> None:
         self._groups = groups
+        self._world_size = config.world_size
         self._settling_time = config.beat_interval / 4
         self._motion: Motion | None = None  # only a rank that uses a GPU needs it
         self._gloo_status: Status = ()
@@ -64,7 +64,7 @@ class Meter:
         self._changed_at = 0.0
         self.broken = False  # torch's private parts are not as we know them
         self.gpu_waits_ended = 0
-        self.waiting = False
+        self.waiting = self.has_subgroups = False
 
     @property
     def counts(self) -> Hashable:
@@ -99,7 +99,7 @@ class Meter:
     def main_spins(self) -> bool:
         return self._motion is not None and self._motion.spins
 
-    def measure(self, always_look: bool = False) -> None:
+    def measure(self) -> None:
         """Where the main thread stands matters only while the counts rest."""
         on_gpu = torch_private.cuda_is_in_use()
         if on_gpu and not self._motion:
@@ -112,7 +112,7 @@ class Meter:
             finally:
                 self._groups.lock.release()
         may_wait = (on_gpu or self._groups.ever_tried) and self.progress == before
-        main = positions.of_main() if may_wait or always_look else None
+        main = positions.of_main() if may_wait else None
 
         waits_for_gpu = bool(on_gpu and main and main.waits_for_gpu)
         if moved and (waits_for_gpu or self._waited_for_gpu):
@@ -140,6 +140,7 @@ class Meter:
                 groups = torch_private.list_groups()
             self._count_gloo([each for each in groups if each.backend == "gloo"])
             self._count_nccl([each for each in groups if each.on_device])
+        self.has_subgroups = any(1 < len(each.members) < self._world_size for each in groups)
         if self.counts != before:
             self._changed_at = time.monotonic()
         return groups
@@ -179,23 +180,3 @@ class Meter:
             if not self.broken:
                 gaps.note_error(error, torch_private.SEE_COLLECTIVES)
             self.broken, self._sees_every_step = True, False
-
-
-class Sampling:
-    """Measures for `safelaunch-ctl status` how much of its time this rank waits for the others."""
-
-    def __init__(self, meter: Meter) -> None:
-        self._meter = meter
-        self._began = time.monotonic()
-        self._looks = [meter.waiting]
-        self._started_before = meter.started
-
-    def look(self) -> Sample | None:
-        """None until it has seen enough."""
-        self._meter.measure(always_look=True)
-        self._looks.append(self._meter.waiting)
-        seconds = time.monotonic() - self._began
-        if seconds < SAMPLE_SECONDS:
-            return None
-        started = max(self._meter.started - self._started_before, 0)
-        return Sample(sum(self._looks) / len(self._looks), started / seconds)

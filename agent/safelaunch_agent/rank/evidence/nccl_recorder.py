@@ -3,7 +3,7 @@
 import ctypes
 import threading
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
 from safelaunch_agent.model.timeouts import TIME_FOR_GPU
@@ -39,6 +39,7 @@ class NcclRecorder:
         self._latest = Reading()
         self._origins = RecordedOrigins("nccl")
         self._wanted: Hashable = None
+        self._times_wanted_by: Callable[[Sequence[Record]], None] | None = None
         self._asked, self._answered = threading.Event(), threading.Event()
         self._started = self._dump_queries_gpu = False
 
@@ -52,6 +53,14 @@ class NcclRecorder:
             if not self._holds(counts, STALE_AFTER):
                 return Reading(problem=self._latest.problem or TOO_SLOW)
         return self._latest
+
+    def read_times(self, deliver: Callable[[Sequence[Record]], None]) -> None:
+        """Returns at once. Unless a stall is being looked into, `deliver` is called soon."""
+        if not torch_private.times_collectives():
+            deliver(())
+        elif not self._asked.is_set():
+            self._times_wanted_by = deliver
+            self._wake()
 
     @property
     def lags(self) -> bool:
@@ -68,27 +77,43 @@ class NcclRecorder:
         return latest.counts == counts and not latest.problem and (final or young)
 
     def _ask(self, counts: Hashable) -> None:
+        self._wanted = counts
+        if not self._asked.is_set():
+            self._wake()
+            self._answered.wait(TIME_FOR_GPU)
+
+    def _wake(self) -> None:
         if not self._started:
             background.start_thread(self._serve)
             self._started = True
-        self._wanted = counts
-        if not self._asked.is_set():
-            self._answered.clear()
-            self._asked.set()
-            self._answered.wait(TIME_FOR_GPU)
+        self._answered.clear()
+        self._asked.set()
 
     def _serve(self) -> None:
         while self._asked.wait():
+            deliver, self._times_wanted_by = self._times_wanted_by, None
             try:
-                self._latest = self._take(self._wanted)
+                if deliver:
+                    deliver(self._take_times())
+                else:
+                    self._latest = self._take(self._wanted)
             except Exception as error:  # such as the GPU's own, which is torch's to report
                 self._latest = Reading(problem=f"cannot be read ({type(error).__name__})")
             self._asked.clear()
             self._answered.set()
 
-    def _take(self, counts: Hashable) -> Reading:
+    def _take_times(self) -> Sequence[Record]:
+        with self._groups.lock:
+            has_groups = self._groups.own_rank is not None and not self._groups.creating
+            on_nccl = [g for g in torch_private.list_groups() if g.on_device] if has_groups else []
+        if not on_nccl or torch_private.nccl_recorder_problem(on_nccl):
+            return ()
+        self._dump_queries_gpu = torch_private.recorder_queries_gpu(on_nccl)
+        return self._take(None, only_times=True).records
+
+    def _take(self, counts: Hashable, only_times: bool = False) -> Reading:
         groups = self._groups
-        if self._dump_queries_gpu or gpu_marks.are_in_use():
+        if self._dump_queries_gpu or (gpu_marks.are_in_use() and not only_times):
             if not (torch_private.cuda_is_in_use() and _join_a_context()):
                 return Reading(counts=counts)
             if not _driver_answers_promptly():
@@ -98,6 +123,8 @@ class NcclRecorder:
             if groups.own_rank is None or in_the_making:
                 return Reading(problem="cannot be read while a group or a graph is being made")
             records = torch_private.recorder_entries("nccl", groups.created_ns)
+            if only_times:
+                return Reading(tuple(records))
             self._origins.learn(_oldest_pending(records, groups.graphs.last_capture_ns))
         whole = tuple(gpu_marks.add_to(self._origins.add_to(each)) for each in records)
         return Reading(whole, counts=counts, time=time.monotonic())

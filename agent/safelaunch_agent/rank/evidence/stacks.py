@@ -52,17 +52,10 @@ def view_threads(joining_threads: bool) -> tuple[ThreadView, ...]:
 
 
 def of_main() -> tuple[Frame, ...]:
-    """For every beat. It lets go of the frames at once, which keep their variables alive."""
     try:
-        walk = traceback.walk_stack(live_frames.frames()[background.main_ident])
-        lines = [(frame.f_code, line or 0) for frame, line in walk]
+        return shortened(live_frames.frames_of(live_frames.stack_of(background.main_ident)))
     except Exception:  # an audit hook has refused, or the thread has ended
         return ()
-    scripts = [each for each in lines[::-1] if "/safelaunch_agent/" not in each[0].co_filename]
-    return tuple(
-        Frame(printable(code.co_filename), line, printable(code.co_name))
-        for code, line in shortened(scripts)
-    )
 
 
 def _name_of(thread: threading.Thread) -> str:

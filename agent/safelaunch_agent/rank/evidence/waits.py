@@ -49,7 +49,7 @@ class WaitFinder:
         self._config = config
         self._groups = groups
         self._meter = meter
-        self._nccl = NcclRecorder(groups)
+        self.nccl = NcclRecorder(groups)
         self._spots: set[tuple[int, tuple[int, int]]] = set()
         self._gloo_records: list[Record] = []
         self._gloo_read_at: Hashable = None
@@ -119,7 +119,7 @@ class WaitFinder:
             evidence = self._last_look()
             if not any(each.on_device and each.recorded for each in evidence.waits):
                 return None
-            if not self._nccl.lags or time.monotonic() > deadline:
+            if not self.nccl.lags or time.monotonic() > deadline:
                 return evidence
             time.sleep(RETIREMENT_POLL)
 
@@ -129,7 +129,7 @@ class WaitFinder:
             evidence = self.look(True, now=True)
             if evidence.recorder_problem != TOO_SLOW:
                 break
-            self._nccl.await_answer(0.5)
+            self.nccl.await_answer(0.5)
         return evidence
 
     @contextlib.contextmanager
@@ -211,7 +211,7 @@ class WaitFinder:
         if unknown := [each.backend for each in groups if each.backend != "nccl"]:
             reading = Reading(problem=f"is unknown to us for the {unknown[0]} backend")
         elif groups:
-            reading = self._nccl.read(groups, self._meter.counts, refresh)
+            reading = self.nccl.read(groups, self._meter.counts, refresh)
         found.recorder_problem = reading.problem
         for group in self._groups.destroyed:
             self._note(found, group, group.operations, [])

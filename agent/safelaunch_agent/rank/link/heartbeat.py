@@ -24,12 +24,14 @@ from safelaunch_agent.rank import background, progress
 from safelaunch_agent.rank.ending.sequence import DESTROY_TIMEOUT, Ending
 from safelaunch_agent.rank.evidence import ddp, futures, managers, positions, stacks
 from safelaunch_agent.rank.evidence.dump_files import DumpFiles
-from safelaunch_agent.rank.evidence.meter import SAMPLE_INTERVAL, Meter, Sampling
+from safelaunch_agent.rank.evidence.meter import Meter
 from safelaunch_agent.rank.evidence.waits import WaitFinder
 from safelaunch_agent.rank.groups.default_group import Groups
 from safelaunch_agent.rank.hooks import C10D
 from safelaunch_agent.rank.link.agent_link import AgentLink
 from safelaunch_agent.rank.link.stop_request import StopRequest
+from safelaunch_agent.rank.timing import collectives
+from safelaunch_agent.rank.timing.sampler import Sampler
 
 
 def open_sections() -> InSections:
@@ -58,7 +60,7 @@ class Heartbeat:
         self._waits = waits
         self._groups = groups
         self._dump_files = dump_files
-        self._sampling: Sampling | None = None
+        self._sampler = Sampler(config, meter, link.post)
         self._starting, self._running = _thread.allocate_lock(), _thread.allocate_lock()
 
     def start(self, nested: bool) -> None:
@@ -91,18 +93,17 @@ class Heartbeat:
         interval = self._config.beat_interval
         next_beat = 0.0
         while self._link.is_open:
-            pause = SAMPLE_INTERVAL if self._sampling else next_beat - time.monotonic()
-            orders = self._link.receive(pause)
+            orders = self._link.receive(min(next_beat, self._sampler.due) - time.monotonic())
             now = time.monotonic()
+            if now >= self._sampler.due:
+                self._sampler.sample(now)
             if now >= next_beat or orders:
                 self._link.post(self._beat())
+                self._sampler.on_beat(now)
                 # All ranks beat at once, so a step is held up once and the agent wakes once.
                 next_beat = now + interval - now % interval
             for order in orders:
                 self._obey(order)
-            if self._sampling and (sample := self._sampling.look()):
-                self._sampling = None
-                self._link.post(sample)
             if now > self._ending.destroy_deadline:
                 text = f"its destroy took over {DESTROY_TIMEOUT:g} s; it exits without"
                 background.warn(self._config.rank, text)
@@ -118,7 +119,10 @@ class Heartbeat:
                 threads = stacks.view_threads(self._ending.joining_threads)
                 self._link.post(Threads(threads, futures.unread()))
             case Order.SAMPLE:
-                self._sampling = self._sampling or Sampling(self._meter)
+                self._sampler.request(message.call, time.monotonic())
+            case Order.TIME_COLLECTIVES:
+                seconds, post = message.call / 1000, self._link.post
+                self._waits.nccl.read_times(lambda each: post(collectives.of_last(seconds, each)))
             case Order.STOP_WAITING:
                 self._ending.stop_waiting()
             case Order.EXIT_NOW:
@@ -137,7 +141,7 @@ class Heartbeat:
             initialised=self._groups.ever_initialised,
             has_torch=C10D in sys.modules,
             calls_heartbeat=progress.beats > 0,
-            step=progress.step if -(2**63) <= (progress.step or 0) < 2**63 else None,
+            step=progress.own_step(),
             own_threads=(own, *(each for each in background.native_ids if each != own)),
             sections=open_sections() if progress.sections[0] else None,
             stack=stacks.of_main() if with_stack else (),

@@ -19,6 +19,7 @@ from safelaunch_agent.rank.link.heartbeat import Heartbeat, open_sections
 from safelaunch_agent.rank.link.stop_request import StopRequest
 from safelaunch_agent.rank.startup import own_imports
 from safelaunch_agent.rank.startup.import_hooks import after_import
+from safelaunch_agent.rank.timing import steps
 
 
 def start(encoded_config: str, nested: bool) -> Callable[[], None]:
@@ -47,6 +48,7 @@ def start(encoded_config: str, nested: bool) -> Callable[[], None]:
     progress.poll_stop = stop_request.poll
     after_import("safelaunch", lambda _: stop_request.expect_warning())
     futures.install()
+    steps.install()
     streams.allow_fsync()
     streams.serve_debugger(config.console)
 

@@ -1,0 +1,1 @@
+"""Where the rank's time goes: its steps, and samples of its stack."""
