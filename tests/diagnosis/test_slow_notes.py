@@ -87,8 +87,9 @@ def test_a_note_reaches_all_who_listen_and_a_profile_shows_the_same(lab):
 @pytest.mark.parametrize("kind", ANSWERS)
 def test_each_kind_in_a_real_job(lab, kind):
     style = "pipeline" if kind == "stage" else "ddp"
-    arguments = CASES / "slow_job.py", kind, 1, 2, style, 90 if kind == "slower" else 600
-    run = lab.launch("--nproc-per-node=2", "--slow-warning=20", *arguments)
+    arguments = CASES / "slow_job.py", kind, 1, 1, style, 90 if kind == "slower" else 600
+    env = {"STEP_SECONDS": "0.1"}
+    run = lab.launch("--nproc-per-node=2", "--slow-warning=20", *arguments, env=env)
     words = {"uneven": "is uneven", "slower": "has become slower", "stage": "pipeline stage"}
     _, names_rank, function = ANSWERS[kind]
     who = "rank 1 on" if names_rank else ""

@@ -28,8 +28,11 @@ STORE_DIED = Incident(Cause.STORE_DIED, "a", "the store's process ended")
 LINK = replace(RAISED, what="NET/IB : Got completion", gpu_fault=GpuFault.NETWORK_LINK)
 
 
-def sum_up(cause, on_a=(), on_b=(), broken_gpu="", checking=False):
-    nodes = NodeRecord("a", 0, range(1), on_a), NodeRecord("b", 1, range(1, 2), on_b, broken_gpu)
+def sum_up(cause, on_a=(), on_b=(), broken_hardware="", checking=False):
+    nodes = (
+        NodeRecord("a", 0, range(1), on_a),
+        NodeRecord("b", 1, range(1, 2), on_b, broken_hardware),
+    )
     return failure_of(cause, nodes, checking, progressed=False)
 
 
@@ -47,7 +50,7 @@ def sum_up(cause, on_a=(), on_b=(), broken_gpu="", checking=False):
         (sum_up(STORE_DIED, [STORE_DIED], checking=True), "a", Sign.NONE),
         (sum_up(Incident(Cause.HANG, "b", "never arrived", rank=1)), "b", Sign.NONE),
         (sum_up(RAISED, [RAISED], [ECC]), "b", Sign.HARDWARE),
-        (sum_up(RAISED, [RAISED], broken_gpu="GPU 3: it is lost"), "b", Sign.HARDWARE),
+        (sum_up(RAISED, [RAISED], broken_hardware="GPU 3: it is lost"), "b", Sign.HARDWARE),
         (sum_up(LINK, [LINK]), "a", Sign.NONE),
         (
             sum_up(RAISED, [RAISED], [replace(ALSO_RAISED, exit_code=94)]),

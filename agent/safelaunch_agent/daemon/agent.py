@@ -165,7 +165,13 @@ class Agent:
         joining = Joining(spec, self._id, say, self._post, self._ctl.hear_head, cleanup)
         if self._batch_host:
             self._batch_host.watch()
-        met = await first_of(joining.meet(make_head), asyncio.shield(self._stops.first))
+
+        async def meet() -> tuple[Head | None, Joined | None]:
+            if node:
+                await node.facts.gather()
+            return await joining.meet(make_head)
+
+        met = await first_of(meet(), asyncio.shield(self._stops.first))
         if isinstance(met, Signalled):
             return Verdict(stop_request(HOST, met.number, met.by_ctl))
         if self._batch_host:

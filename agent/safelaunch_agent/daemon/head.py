@@ -104,7 +104,7 @@ class Head:
             console.say,
             self._on_join,
         )
-        self.slow = SlowJobs(state, self.announcer, report, console.say)
+        self.slow = SlowJobs(state, self.announcer, report, console.say, spec.slow_warning)
         self._ctl = CtlOnHead(
             self._coordinator, self._allocation, self.slow, self._send, self._obey
         )

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from safelaunch_agent.daemon.attempt import Attempt
 from safelaunch_agent.daemon.ctl_answers import CtlAnswers
+from safelaunch_agent.daemon.facts_keeper import FactsKeeper
 from safelaunch_agent.daemon.health_checks import SpareCheck
 from safelaunch_agent.daemon.joining import Joined
 from safelaunch_agent.daemon.rank_socket import RankSocket
@@ -15,7 +16,7 @@ from safelaunch_agent.model import instructions
 from safelaunch_agent.model.events import NodeEvent, RankSaid, Swept, Tick
 from safelaunch_agent.model.incidents import Verdict
 from safelaunch_agent.model.job_spec import JobSpec
-from safelaunch_agent.model.messages import Placement
+from safelaunch_agent.model.messages import Directive, Placement
 from safelaunch_agent.model.notices import Say
 from safelaunch_agent.model.rank_messages import Returned, ScriptError
 from safelaunch_agent.model.slowness import NodeTimes
@@ -52,13 +53,15 @@ class NodeLoop:
         self.starter = RankStarter(
             spec, guard, logs, console, self._rank_socket.path, ranks_descriptor_limit
         )
+        self.facts = FactsKeeper(spec)
+        self._has_heard_head = False
         self.verdict: asyncio.Future[Verdict] = asyncio.Future()
         self._events: list[NodeEvent] = []  # they keep until the node has joined
         self._flush_is_due = False
         self._attempt: Attempt | None = None
         self._store: Store | None = None  # if it may have to host one
         self._sweeping: asyncio.Task[None] | None = None
-        self._timing: asyncio.Task[None] | None = None
+        self._watches: list[asyncio.Task[None]] = []  # over the attempt's time and links
         self.machine: Node | None = None  # once it has joined, as are the next two
         self._joined: Joined
         self._on_heads_loss: Callable[[float], None]
@@ -88,6 +91,7 @@ class NodeLoop:
             return  # slowness changes nothing in a job, so its state machine never hears of it
         if isinstance(event, RankSaid) and isinstance(event.report, Returned):
             self._note_error(event.local_rank, event.report.error)
+        self._has_heard_head |= isinstance(event, Directive)
         self._events.append(event)
         if not self._flush_is_due:
             self._flush_is_due = True
@@ -117,7 +121,7 @@ class NodeLoop:
     def _carry_out(self, instruction: instructions.NodeInstruction) -> None:
         match instruction:
             case instructions.SendStatus(status):
-                self._joined.to_head.send(status)
+                self._joined.to_head.send(self.facts.add_news(status, self._has_heard_head))
             case Say():
                 self._console.say(instruction)
             case instructions.OpenStore():
@@ -136,6 +140,7 @@ class NodeLoop:
                 self._guard.renew_lease(StillHere(reading, confirmed, length))
             case instructions.CheckSpare():
                 self._spare_check.begin()
+                spawn(self.facts.gather())
             case instructions.Exit(verdict):
                 self.verdict.set_result(verdict)
             case _:
@@ -152,15 +157,16 @@ class NodeLoop:
         )
         start = partial(self.starter.start, placement, joined.head_id, joined.endpoint)
         spawn(self._attempt.run(start, placement.checking, spec.timeouts, spec.monitor_interval))
+        self._watches = [spawn(self.facts.watch_links(ranks))] if placement.nodes > 1 else []
         if spec.slow_warning and not placement.checking:
             node = NodeTimes(joined.info.id, joined.info.host, (), attempt=placement.attempt)
-            timing = self._attempt.timing
-            self._timing = spawn(timing.keep_reporting(node, spec.instrument, joined.to_head.send))
+            timing = self._attempt.timing.keep_reporting(node, spec.instrument, joined.to_head.send)
+            self._watches.append(spawn(timing))
 
     async def _sweep(self, how: instructions.Sweep) -> None:
         assert self._attempt
-        if self._timing:
-            self._timing.cancel()
+        for watch in self._watches:
+            watch.cancel()
         timeout = self._spec.timeouts.exit
         await sweep(self._guard, how, timeout, self._logs.are_held_up, self._console.say)
         gpus = await self._attempt.gpus.conclude()
@@ -168,6 +174,7 @@ class NodeLoop:
         shortages = await self._attempt.shortages.conclude()
         if self._store and self._store.shortage:
             shortages += (self._store.shortage,)
+        await self.facts.conclude_attempt()
         self._console.event("node clear")
         self._sweeping = None
         self.post(Swept(gpus, left, shortages))

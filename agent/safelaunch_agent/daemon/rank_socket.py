@@ -14,6 +14,7 @@ from safelaunch_agent.model.rank_messages import (
     Evidence,
     Finalizing,
     Hello,
+    Initialised,
     Order,
     OrderMessage,
     RankMessage,
@@ -63,6 +64,8 @@ class RankSocket:
             self._forget_the_dead(rank)
         if isinstance(report, Hello) and pid != rank.pid:
             self._watch(rank, pid)
+        if isinstance(report, Initialised):
+            rank.uses_nccl = report.uses_nccl
         if isinstance(report, Evidence):
             report = self._sources.add_way_out(report)
         events = rank.pythons.hear(pid, report, clock.now())

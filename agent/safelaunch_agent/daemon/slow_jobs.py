@@ -6,17 +6,24 @@ from safelaunch_agent.daemon.announcer import Announcer
 from safelaunch_agent.diagnosis.slowness.judgement import confirm, judge
 from safelaunch_agent.diagnosis.slowness.watch import SlowWatch
 from safelaunch_agent.head.job_state import JobState
+from safelaunch_agent.head.set_up_review import describe_recent_links
 from safelaunch_agent.model.job_history import FoundSlow
 from safelaunch_agent.model.notices import Level, Say, Sayer
 from safelaunch_agent.model.phases import Phase
 from safelaunch_agent.model.report import JobEvent
-from safelaunch_agent.model.slowness import JobTimes, NodeTimes, Slowness
+from safelaunch_agent.model.slowness import JobTimes, NodeTimes, SlowCause, Slowness
 from safelaunch_agent.output.report_file import ReportFile
 from safelaunch_agent.output.slow_notes import note_of
 
+MAY_BE_A_LINK = (SlowCause.DATA, SlowCause.SAME_LINES, SlowCause.UNEVEN, SlowCause.SLOWER)
+
 
 class SlowJobs:
-    def __init__(self, state: JobState, announcer: Announcer, report: ReportFile, say: Sayer):
+    def __init__(
+        self, state: JobState, announcer: Announcer, report: ReportFile, say: Sayer, evidence: float
+    ):
+        """`evidence` is `--slow-warning`."""
+        self._evidence = evidence
         self._state = state
         self._announcer = announcer
         self._report = report
@@ -46,6 +53,11 @@ class SlowJobs:
             return
         for finding in self._watch.hear(summary, len(attempt.nodes)):
             note = note_of(finding, attempt.number)
+            if finding.cause in MAY_BE_A_LINK:
+                named = [
+                    e for e in attempt.nodes if e.node.host in (finding.hosts or [e.node.host])
+                ]
+                note.details += describe_recent_links(named, self._evidence)
             self._say(Say(note.in_full(), Level.SLOW))
             self.reminders.append(Say(note.summary, Level.SLOW))
             self._report.add_slow(note)

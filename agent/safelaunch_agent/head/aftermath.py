@@ -6,12 +6,14 @@ from dataclasses import replace
 from msgspec import structs
 
 from safelaunch_agent.diagnosis.failures import gpu_health, post_mortem, torn_checkpoints
+from safelaunch_agent.diagnosis.set_up import verdicts
 from safelaunch_agent.head.exclusions import Exclusions
 from safelaunch_agent.head.fencing import Fencing
 from safelaunch_agent.head.job_attempt import JobAttempt
 from safelaunch_agent.head.job_state import JobState
 from safelaunch_agent.head.member import Member
 from safelaunch_agent.head.membership import Membership
+from safelaunch_agent.head.set_up_review import SetUpReview
 from safelaunch_agent.model.checkpoints import Torn
 from safelaunch_agent.model.incidents import (
     EXIT_BAD_NODE,
@@ -41,13 +43,19 @@ STACKS_SHOWN = 6
 
 class Aftermath:
     def __init__(
-        self, state: JobState, membership: Membership, exclusions: Exclusions, fencing: Fencing
+        self,
+        state: JobState,
+        membership: Membership,
+        exclusions: Exclusions,
+        fencing: Fencing,
+        set_up: SetUpReview,
     ) -> None:
         self._state = state
         self._roster = state.roster
         self._membership = membership
         self._exclusions = exclusions
         self._fencing = fencing
+        self._set_up = set_up
         self.log = AttemptLog(state.terms.policy, state.order, state.now)
         self._pause = Pause(state.terms.policy.may_requeue)
         self.is_preparing = False  # for the next attempt
@@ -134,7 +142,7 @@ class Aftermath:
         for member in self._roster.placed if attempt.checking and not cause else ():
             member.pass_check()
         culprit = self._find_dispensable(cause) if attempt.checking and cause else None
-        records = list(map(_record_of, attempt.nodes)) if policy.recovers else []
+        records = [_record_of(each, cause) for each in attempt.nodes] if policy.recovers else []
         ended = EndedAttempt(
             cause,
             state.incidents.all,
@@ -181,6 +189,7 @@ class Aftermath:
             cause = post_mortem.explain(
                 cause, known, nodes, state.now, has_restarts, attempt.stop, attempt.checking
             )
+            cause = verdicts.add_to(cause, self._set_up.flaws, nodes, attempt.checking)
             failed_on = torn_checkpoints.find_failed_on(cause, self.log.torn_before)
             cause = (torn_checkpoints.blame(cause, failed_on) if failed_on else cause).adding(*torn)
         state.history.close(cause or attempt.cut, nodes)
@@ -266,7 +275,7 @@ def _explained(step: NextStep, *details: str) -> NextStep:
     return replace(step, cause=step.cause.adding(*filter(None, details))) if step.cause else step
 
 
-def _record_of(member: Member) -> NodeRecord:
+def _record_of(member: Member, cause: Incident | None) -> NodeRecord:
     snapshot = member.snapshot()
     answered = [gpu for gpu in snapshot.status.gpus if not gpu.silent]  # a slow driver is no proof
     return NodeRecord(
@@ -274,5 +283,5 @@ def _record_of(member: Member) -> NodeRecord:
         member.place or 0,
         snapshot.ranks,
         snapshot.status.incidents,
-        gpu_health.describe_breakdown(answered),
+        gpu_health.describe_breakdown(answered) or verdicts.find_broken_link(snapshot, cause),
     )

@@ -3,6 +3,8 @@
 import math
 import signal
 
+from msgspec.structs import replace
+
 from safelaunch_agent.diagnosis.hangs.stalls import Stall
 from safelaunch_agent.head.aftermath import Aftermath
 from safelaunch_agent.head.directives import Directives
@@ -13,6 +15,7 @@ from safelaunch_agent.head.job_attempt import JobAttempt
 from safelaunch_agent.head.job_state import Errand, JobState
 from safelaunch_agent.head.membership import Membership
 from safelaunch_agent.head.outsiders import Outsiders
+from safelaunch_agent.head.set_up_review import SetUpReview, adding_links
 from safelaunch_agent.head.terms import JobTerms
 from safelaunch_agent.head.transitions import STAGE_NEEDED, Trigger
 from safelaunch_agent.model import events, instructions
@@ -48,7 +51,10 @@ class Coordinator:
         self._exclusions: Exclusions = Exclusions(state, self._membership, self._fencing)
         self._outsiders = Outsiders(state, self._membership)
         self._gathering = Gathering(state, self._fencing)
-        self._aftermath = Aftermath(state, self._membership, self._exclusions, self._fencing)
+        self._set_up = SetUpReview(state)
+        self._aftermath = Aftermath(
+            state, self._membership, self._exclusions, self._fencing, self._set_up
+        )
         self._directives = Directives(state, self._fencing)
 
     @property
@@ -67,7 +73,9 @@ class Coordinator:
         match event:
             case NodeStatus():
                 listener = self._membership if state.trusts(event.node.id) else self._outsiders
-                self.has_news |= listener.hear(event)
+                self.has_news |= listener.hear(replace(event, facts=None) if event.facts else event)
+                if event.facts:
+                    self._set_up.hear(event.node.id, event.facts)
             case events.BackendAnswered():  # a heartbeat too, and no news
                 self._fencing.hear_backend()
             case events.Tick():
@@ -173,6 +181,7 @@ class Coordinator:
 
     def _start(self) -> None:
         state, roster, number = self.state, self.state.roster, self.state.attempt_number + 1
+        self._exclusions.relieve_dead_ports()
         checking = state.terms.policy.check is not Check.NONE and not roster.all_checked()
         roster.place(number, state.restarts, checking)
         self._gathering.end_last_call()
@@ -180,6 +189,7 @@ class Coordinator:
         self._outsiders.begin_attempt()
         state.begin(JobAttempt(number, checking, roster.placed, roster.pace, state.now))
         self._aftermath.begin_attempt()
+        self._set_up.begin_attempt(roster.placed, checking)
         state.order(instructions.LendPort())
 
     def _follow(self, attempt: JobAttempt) -> None:
@@ -257,10 +267,12 @@ class Coordinator:
         finding = attempt.look_for_hangs(roster.statuses, roster.pace, state.now)
         if isinstance(finding, Incident):
             self._report(finding)
+        elif finding and finding.level is Level.WARNING:
+            finding = adding_links(finding, attempt.nodes, 2 * state.terms.timeouts.hang_warning)
+            state.say(finding)
+            state.announce("hang", finding.text)
         elif finding:
             state.say(finding)
-            if finding.level is Level.WARNING:
-                state.announce("hang", finding.text)
 
     def _stop_before_limit(self) -> None:
         """Not once every script has returned: the job may still end in time."""

@@ -6,6 +6,7 @@ from safelaunch_agent.head.fencing import Fencing
 from safelaunch_agent.head.job_state import JobState
 from safelaunch_agent.head.member import Member
 from safelaunch_agent.head.membership import Membership
+from safelaunch_agent.head.set_up_review import with_dead_ports
 from safelaunch_agent.model.events import NodesUnfit
 from safelaunch_agent.model.incidents import Cause, Incident, Verdict
 from safelaunch_agent.model.instructions import AddToHistory
@@ -77,6 +78,19 @@ class Exclusions:
         if absent and not roster.last_loss:
             roster.note_loss(Incident(Cause.NODE_LOST, min(absent), bad.reasons[min(absent)]))
         if not bad.may_be_cut_off(self._contacts()):
+            self.record()
+
+    def relieve_dead_ports(self) -> None:
+        """Before an attempt, and only for a spare: the job may well run without that port."""
+        roster, policy = self._roster, self._state.terms.policy
+        if not policy.recovers or roster.size <= policy.max_nodes:
+            return
+        dead = with_dead_ports(list(roster.members.values()))
+        chosen = set(roster.choose())
+        for member in sorted(dead, key=chosen.__contains__)[: roster.size - policy.max_nodes]:
+            self._bad.blame(member.node.name, why := f"it {dead[member]}")
+            self._send_away(member)
+            self._warn(member, why)
             self.record()
 
     # What `recovery` needs to know after an attempt

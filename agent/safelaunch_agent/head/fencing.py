@@ -88,7 +88,7 @@ class Fencing:
             self._is_replaced = True
             self.veto = self.veto or loss.adding(MAY_BE_REPLACED)
         is_over = member.stage >= Stage.CLEAR or member.refused or (self.leased and member.leased)
-        if not is_over and not self._state.checking:  # the check writes nothing
+        if not is_over and not self._state.checking:  # the check saves nothing
             self.veto = self.veto or loss.adding(MAY_STILL_RUN)
 
     def _could_outlast_a_loss(self) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from safelaunch_agent.model.messages import NodeInfo, NodeStatus, Placement
 from safelaunch_agent.model.node_snapshot import NodeSnapshot
 from safelaunch_agent.model.phases import Stage
+from safelaunch_agent.model.set_up import NodeFacts
 
 
 @dataclass(eq=False, slots=True)
@@ -15,6 +16,7 @@ class Member:
     hung_up: bool = False
     refused: bool = False  # and nothing listens at its agent's port
     killed: bool = False  # its guard is cleaning up in the agent's place
+    facts: NodeFacts | None = None
 
     placement: Placement | None = None
     place: int | None = None  # the node rank that it is to keep
@@ -32,14 +34,16 @@ class Member:
     def snapshot(self) -> NodeSnapshot:
         first = self.placement.first_rank if self.placement else 0
         ranks = range(first, first + self.node.ranks)
-        return NodeSnapshot(
-            self.node.host, ranks, self.current or NodeStatus(self.node), self.status_at
-        )
+        status = self.current or NodeStatus(self.node)
+        return NodeSnapshot(self.node.host, ranks, status, self.status_at, self.facts)
 
     def hear(self, status: NodeStatus, now: float) -> None:
         self.status, self.status_at, self.heard = status, now, now
         self.hung_up = self.refused = False
         self._sum_up()
+
+    def hear_facts(self, facts: NodeFacts) -> None:
+        self.facts = facts
 
     def hear_hang_up(self, now: float) -> None:
         self.hung_up, self.heard = not self.killed, now

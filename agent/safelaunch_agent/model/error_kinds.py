@@ -28,6 +28,7 @@ TIMEOUT_ERRORS = re.compile(
 )
 
 # The network or the storage has failed. torch raises these as a bare RuntimeError.
+BACKENDS_ERRORS = re.compile(r"gloo|nccl|DistBackendError", re.IGNORECASE)
 GLOOS_TRANSPORT_ERRORS = re.compile(
     r"gloo/transport.*(refused|unreachable|No route|timed out|[Cc]onnect timeout)|connectFullMesh"
 )

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from safelaunch_agent.model.job_history import AnyEntry
+from safelaunch_agent.model.set_up import Holding
 from safelaunch_agent.model.timeouts import Timeouts
 
 LARGEST_NUMBER = 10**9  # of seconds or of anything else: timers and messages can hold it
@@ -178,6 +179,7 @@ class JobSpec:
     slow_warning: float = 0.0  # 0 is never
     preload: tuple[str, ...] = ()
     slurm_job: SlurmJob | None = None
+    holding: Holding | None = None
     launcher: Launcher | None = None
     shares_console: bool = False  # with the head, so that its verdict is enough
     timer_file: str | None = None  # an empty one leaves the path to the agent

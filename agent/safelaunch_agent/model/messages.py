@@ -16,6 +16,7 @@ from safelaunch_agent.model.origins import Purpose
 from safelaunch_agent.model.outlook import Hold
 from safelaunch_agent.model.phases import Phase, Stage
 from safelaunch_agent.model.rank_snapshot import RankSnapshot
+from safelaunch_agent.model.set_up import NodeFacts
 from safelaunch_agent.model.shortages import Shortage
 from safelaunch_agent.model.slowness import NodeTimes
 from safelaunch_agent.model.stacks import Stacks
@@ -172,6 +173,7 @@ class NodeStatus(Struct, frozen=True, tag=True, omit_defaults=True):
     leased: bool = False  # it has heard that a lease applies
     hosts_store: bool = False  # until it has closed
     unfit: Incident | None = None  # what has been found on a spare
+    facts: NodeFacts | None = None  # only when they are news
 
 
 class AgentKilled(Struct, frozen=True, tag=True):

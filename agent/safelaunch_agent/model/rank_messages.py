@@ -169,6 +169,7 @@ class Initialised(Struct, frozen=True, tag=True):
     """The default group has been made."""
 
     job_wide: bool = True
+    uses_nccl: bool = False
 
 
 class AsksForStop(Struct, frozen=True, tag=True):

@@ -24,11 +24,21 @@ def is_rocm() -> bool:
     return has_only_amds or _torch_is_built_for_rocm()
 
 
+def torch_version() -> str:
+    """Empty if there is no torch."""
+    found = re.search(r"(?m)^__version__\b.*= *['\"](.+)['\"]", _torchs_version_file())
+    return found[1] if found else ""
+
+
 def _torch_is_built_for_rocm() -> bool:
-    """From its files, since the agent never imports it."""
+    return bool(re.search(r"(?m)^hip\b.*= *['\"]", _torchs_version_file()))
+
+
+@functools.cache
+def _torchs_version_file() -> str:
+    """The agent never imports torch."""
     torch = importlib.util.find_spec("torch")
     if torch and torch.origin:
         with contextlib.suppress(OSError):
-            version = Path(torch.origin).with_name("version.py").read_bytes()
-            return bool(re.search(rb"(?m)^hip\b.*= *['\"]", version))
-    return False
+            return Path(torch.origin).with_name("version.py").read_text(errors="replace")
+    return ""

@@ -11,6 +11,7 @@ import msgspec
 from safelaunch_agent.model.job_spec import Command, JobSpec
 from safelaunch_agent.model.messages import Placement
 from safelaunch_agent.model.rank_messages import CONFIG_VARIABLE, RankConfig
+from safelaunch_agent.probes import node_facts
 from safelaunch_agent.process.guard_messages import PRELOAD_VARIABLE
 from safelaunch_agent.slurm import tasks
 
@@ -40,9 +41,9 @@ def check_command(spec: JobSpec) -> Command:
     """With the script's own interpreter, since that is the one whose torch counts."""
     command = spec.command
     python = command.program[0] if command.is_python else sys.executable
-    script = (command.script or "").replace("$", "$$")
     sharers = "1" if spec.devices else str(spec.ranks)  # of the GPUs that a rank can see
-    return Command((python, "-u", "-c", CHECK), (script, sharers), is_python=True, script=None)
+    arguments = node_facts.script_of(command), sharers, spec.checkpoint_dir or ""
+    return Command((python, "-u", "-c", CHECK), arguments, True, script=None, has_macros=False)
 
 
 def shared_variables(spec: JobSpec) -> dict[str, str]:

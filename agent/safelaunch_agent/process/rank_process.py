@@ -54,6 +54,7 @@ class RankProcess:
     workers_files: tuple[str, str]  # as in `RankConfig`
     pid: int | None = None
     is_python: bool = False  # its command is one, and no wrapper
+    uses_nccl: bool = False
     watch: LingerWatch | None = None
     pythons: Pythons = field(init=False)
     wrapped: dict[int, process_tree.Process] = field(default_factory=dict)  # Pythons beneath it

@@ -35,7 +35,7 @@ class NodeRecord:
     node_rank: int
     ranks: range
     incidents: Sequence[Incident]
-    broken_gpu: str = ""
+    broken_hardware: str = ""
 
     @property
     def breakdown(self) -> str:
@@ -45,7 +45,7 @@ class NodeRecord:
             for each in self.incidents
             if each.cause is Cause.NODE_BROKEN or gpu_faults.is_nodes_fault(each.gpu_fault)
         )
-        return self.broken_gpu or next(proofs, "")
+        return self.broken_hardware or next(proofs, "")
 
 
 def failure_of(

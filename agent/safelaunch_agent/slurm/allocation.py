@@ -18,6 +18,7 @@ class Allocation:
     own_node: str = ""  # empty in salloc's shell
     cluster: str = ""
     is_batch: bool = False
+    cpus_on_node: int = 0  # the step's, in one
 
     @classmethod
     def from_environment(cls, variables: Mapping[str, str]) -> "Allocation | None":
@@ -42,6 +43,7 @@ class Allocation:
             variables.get("SLURMD_NODENAME", ""),
             variables.get("SLURM_CLUSTER_NAME", ""),
             variables.get("ENVIRONMENT") == "BATCH",
+            number(variables, "SLURM_CPUS_ON_NODE"),
         )
 
     @property

@@ -9,6 +9,7 @@ from safelaunch.cli.options import Options
 from safelaunch_agent.model.job_spec import JobSpec, SlurmJob
 from safelaunch_agent.model.launch_error import LaunchError
 from safelaunch_agent.model.notices import warning
+from safelaunch_agent.model.set_up import Holding
 from safelaunch_agent.output import history_folder
 from safelaunch_agent.output.console import say_now
 from safelaunch_agent.probes import gpu_runtime
@@ -75,9 +76,7 @@ def without_step(spec: JobSpec, allocation: Allocation) -> JobSpec:
     return spec
 
 
-def warn_of_waste(
-    options: Options, allocation: Allocation, step: Step | None, nodes: int, ranks: int
-) -> None:
+def warn_of_step(options: Options, step: Step | None, nodes: int) -> None:
     """Only the first task speaks, since all share one log."""
     if step and step.node_rank:
         return
@@ -97,12 +96,10 @@ def warn_of_waste(
                 "for one job, give --nnodes auto and srun --ntasks-per-node=1"
             )
         )
+
+
+def with_holding(spec: JobSpec, allocation: Allocation, step: Step | None) -> JobSpec:
     choices = gpu_runtime.visibility().choices()
     gpus = allocation.gpus_on_node if choices is None else len(choices)
-    if gpus > ranks and not (step and step.crowded):
-        say_now(
-            warning(
-                f"this node has {gpus} GPUs for {ranks} rank(s); "
-                "to use them all, give --nproc-per-node gpu"
-            )
-        )
+    are_shared = spec.per_task or (step and step.crowded)
+    return replace(spec, holding=Holding(allocation.cpus_on_node, 0 if are_shared else gpus))

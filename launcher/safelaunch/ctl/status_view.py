@@ -14,7 +14,7 @@ COLUMNS: dict[str, tuple[Callable[[RankVitals], float | None], str]] = {
     "heartbeat": (lambda rank: rank.last_heartbeat, "{:.1f} s"),
     "collectives/s": (lambda rank: rank.collectives_per_second, "{:.1f}"),
     "step": (lambda rank: rank.step, "{}"),
-    "step time": (lambda rank: rank.step_seconds, "{:.3g} s"),
+    "step time": (lambda rank: rank.step_seconds, "{:.2f} s"),
     "CPU": (lambda rank: rank.cpu_percent, "{:.0f}%"),
     "memory": (lambda rank: rank.memory_bytes and rank.memory_bytes / 2**20, "{:.0f} MiB"),
     "waiting": (lambda rank: rank.waiting_share, "{:.0%}"),
@@ -51,7 +51,7 @@ def show(job: JobAnswer, console: Console) -> None:
 def _table(rows: list[list[str]]) -> Table:
     """Without the waits, so that it fits into 80 columns."""
     columns = (Column(SHORT_HEADINGS.get(name, name), overflow="fold") for name in HEADINGS[:-1])
-    table = Table(*columns, box=None, pad_edge=False)
+    table = Table(*columns, box=None, pad_edge=False, padding=(0, 1, 0, 0))
     for row in rows:
         table.add_row(*map(Text, row[:-1]))
     return table

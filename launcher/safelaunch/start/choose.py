@@ -50,7 +50,8 @@ def _start_agent(request: Request) -> int:
     if options.dry_run:
         return request.show(spec, dry_run.describe_meeting(spec), starts_agents=False)
     if request.allocation:
-        slurm_settings.warn_of_waste(options, request.allocation, step, size.most, spec.ranks)
+        slurm_settings.warn_of_step(options, step, size.most)
+        spec = slurm_settings.with_holding(spec, request.allocation, step)
     if request.allocation and not (step or request.handover):
         spec = slurm_settings.without_step(spec, request.allocation)
     return run_agent(_link_to_launcher(spec, request.handover) if request.handover else spec)

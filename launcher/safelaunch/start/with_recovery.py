@@ -80,8 +80,8 @@ def run_node(request: Request, handed: Handover) -> int:
     assert handed.recovery and allocation and step
     heads = _rendezvous(options, request.size, step.tasks, handed.token)
     own = replace(heads, host=launch_node_address(), ports=(handed.port,), is_head=False)
-    spec = request.spec(own)
-    slurm_settings.warn_of_waste(options, allocation, step, step.tasks, spec.ranks)
+    spec = slurm_settings.with_holding(request.spec(own), allocation, step)
+    slurm_settings.warn_of_step(options, step, step.tasks)
     recovery = replace(handed.recovery, nodes=step.hosts, own_node=allocation.own_node)
     return run_agent(replace(spec, recovery=recovery, shares_console=True))
 

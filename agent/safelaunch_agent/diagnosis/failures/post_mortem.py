@@ -1,6 +1,5 @@
 """Completes the root cause once all ranks have ended: the true culprit, its victims, the cure."""
 
-import re
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -15,13 +14,12 @@ from safelaunch_agent.diagnosis.hangs.shared_waits import SharedWait
 from safelaunch_agent.diagnosis.hangs.stall_wording import incident_of
 from safelaunch_agent.diagnosis.hangs.stalls import find_stalls, judge_alone
 from safelaunch_agent.diagnosis.hangs.wrong_init import find_wrong_init
+from safelaunch_agent.model.error_kinds import BACKENDS_ERRORS
 from safelaunch_agent.model.incidents import Cause, Incident
 from safelaunch_agent.model.node_snapshot import NodeSnapshot
 from safelaunch_agent.model.stacks import Frame
 from safelaunch_agent.model.waits import Wait, from_spans
 from safelaunch_agent.model.wording import numbered, size, some_of
-
-BACKENDS_ERRORS = re.compile(r"gloo|nccl|DistBackendError", re.IGNORECASE)
 
 
 class Stop(NamedTuple):

@@ -164,7 +164,8 @@ class Groups:
             simulated = self._c10d.get_backend(group) == "fake"
             self._has_jobs_size = group.size() == self._config.world_size > 1 and not simulated
             self.spans_job()  # now, while the store is sure to be there
-            if reply := self._link.call(Initialised(self.job_wide)):
+            uses_nccl = "nccl" in str(self._c10d.get_backend_config(group))
+            if reply := self._link.call(Initialised(self.job_wide, uses_nccl)):
                 self.generation = max(self.generation, reply.earlier_groups + 1)
         return result
 

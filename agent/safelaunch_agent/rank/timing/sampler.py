@@ -36,10 +36,17 @@ def moment_of(slot: int, length: float) -> float:
     return (slot + hash((slot,)) % 1024 / 1024) * length
 
 
+def _full_collections() -> int:
+    return int(gc.get_stats()[-1]["collections"])
+
+
 class Series:
     """The samples of one pace."""
 
-    def __init__(self, seconds: float, meter: Meter, now: float) -> None:
+    def __init__(self, seconds: float, meter: Meter, now: float, keeps_paths: bool) -> None:
+        self.paths: list[tuple[Path, float]] | None = [] if keeps_paths else None
+        self._collections = _full_collections()
+        self._unsettled: tuple[Look, int] | None = None
         self._length = max(seconds / SAMPLES, SHORTEST_SLOT)
         self._meter = meter
         self._slot = int(now / self._length) + 1
@@ -52,7 +59,7 @@ class Series:
         self._first_slot, self._waited = self._slot, bytearray()
         self.seconds = 0.0  # of the closed steps
 
-    def add(self, look: Look | None, now: float, has_collected: bool) -> tuple[Use, float]:
+    def add(self, look: Look | None, now: float) -> None:
         """A look is late if the main thread has held the GIL, and counts for each slot it missed.
 
         That thread gives the GIL up on the same line, so the line is right. A collection is known
@@ -63,15 +70,30 @@ class Series:
         slot += moment_of(slot, self._length) <= now
         slots, self._slot = max(slot - self._slot, 1), max(slot, self._slot + 1)
         self.due = moment_of(self._slot, self._length)
-        site = look.site if look else Site(Use.OTHER)
-        if is_late and has_collected:
-            site = Site(Use.COLLECTOR, site.line, site.within)
-        self._open[site] += slots
-        self._in_pipeline |= bool(look and look.in_pipeline)
-        self._waited += bytes([site.use is Use.PEERS]) * min(slots, LONGEST_STEP)
+        look = look or Look(Site(Use.OTHER), False, ())
+        self._in_pipeline |= look.in_pipeline
+        self._waited += bytes([look.site.use is Use.PEERS]) * min(slots, LONGEST_STEP)
         if len(self._waited) >= LONGEST_STEP:
             self._first_slot, self._waited = self._slot, bytearray()
-        return site.use, slots * self._length
+
+        before, self._collections = self._collections, _full_collections()
+        has_collected = before != self._collections
+        self.settle(has_collected)
+        if is_late and not has_collected:  # a finalizer lets us in before the collection counts
+            self._unsettled = look, slots
+        else:
+            self._count(look, slots, by_collector=is_late)
+
+    def settle(self, has_collected: bool = False) -> None:
+        if self._unsettled:
+            self._count(*self._unsettled, by_collector=has_collected)
+            self._unsettled = None
+
+    def _count(self, look: Look, slots: int, by_collector: bool) -> None:
+        site = Site(Use.COLLECTOR, look.site.line, look.site.within) if by_collector else look.site
+        self._open[site] += slots
+        if self.paths is not None:
+            self.paths.append(((site.use, look.frames), slots * self._length))
 
     def close_step(self) -> None:
         """Until then its samples do not count: what follows the last step is no training."""
@@ -101,10 +123,9 @@ class Series:
 
 class _Request:
     def __init__(self, milliseconds: int, meter: Meter, now: float) -> None:
-        self.series = Series(milliseconds / 1000, meter, now)
+        self.series = Series(milliseconds / 1000, meter, now, keeps_paths=True)
         self.ends = [now + milliseconds / 2000, now + milliseconds / 1000]  # of its halves
         self.halves: list[TimeSlice] = []
-        self.paths: list[tuple[Path, float]] = []
 
 
 class Sampler:
@@ -117,7 +138,7 @@ class Sampler:
         self._main = MainThread()
         self._steady: Series | None = None
         self._requests: dict[int, _Request] = {}
-        self._steps = self._collections = 0
+        self._steps = 0
         self.due = math.inf
 
     def request(self, milliseconds: int, now: float) -> None:
@@ -128,25 +149,22 @@ class Sampler:
         """Slices go with a beat, when the agent wakes anyway."""
         if self._steady is None:
             if self._evidence and progress.steps >= WARM_UP:
-                self._steady = Series(self._evidence, self._meter, now)
+                self._steady = Series(self._evidence, self._meter, now, keeps_paths=False)
                 self._plan()
         elif self._steady.seconds >= self._evidence / SLICES:
             self._post(self._steady.take_slice())
 
     def sample(self, now: float) -> None:
         look = self._main.look(with_frames=bool(self._requests))
-        before, self._collections = self._collections, gc.get_stats()[-1]["collections"]
-        has_collected = before != self._collections
         if self._steady and now >= self._steady.due:
             if progress.steps != self._steps:
                 self._steps = progress.steps
                 self._steady.close_step()
-            self._steady.add(look, now, has_collected)
+            self._steady.add(look, now)
         for milliseconds, request in list(self._requests.items()):
             if now >= request.series.due:
-                use, seconds = request.series.add(look, now, has_collected)
+                request.series.add(look, now)
                 request.series.close_step()
-                request.paths.append(((use, look.frames if look else ()), seconds))
                 self._answer_if_due(milliseconds, request, now)
         self._plan()
 
@@ -154,11 +172,13 @@ class Sampler:
         if now < request.ends[len(request.halves)]:
             return
         self._meter.measure()
+        request.series.settle()
+        request.series.close_step()
         request.halves.append(request.series.take_slice())
         if request.halves[1:]:
             del self._requests[milliseconds]
             first, second = request.halves
-            flames = Flames.of(request.paths, MOST_STACKS)
+            flames = Flames.of(request.series.paths or (), MOST_STACKS)
             self._post(Burst(milliseconds, (first, second), flames, steps.recent_seconds()))
 
     def _plan(self) -> None:
