@@ -43,3 +43,12 @@ class Machine:
         for gpu in range(count):
             self.write(f"sys/bus/pci/drivers/nvidia/0000:{gpu:02x}:00.0/vendor", "0x10de")
             self.write(f"sys/bus/pci/drivers/nvidia/0000:{gpu:02x}:00.0/device", device)
+
+
+def on_own_nodes(lab, count):
+    """A machine for each of SLURM's nodes, and the option that has each agent run on its own."""
+    machines = [Machine(lab, f"node0{n + 1}") for n in range(count)]
+    command = f'exec {CASES}/on_machine {machines[0].folder.parent}/$(hostname) "$@"'
+    wrapper = lab.script(f"#!/bin/sh\n{command}", "wrapper")
+    wrapper.chmod(0o755)
+    return machines, f"--agent-prefix={wrapper}"

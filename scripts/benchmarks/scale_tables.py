@@ -7,6 +7,7 @@ from pathlib import Path
 
 from benchmarks import store
 from benchmarks.scale import Cost, large_job
+from benchmarks.simulated_nodes import ROUND
 
 SIZES = (256, 1024, 4096, 16384)
 
@@ -17,7 +18,7 @@ def print_growth() -> None:
     for nodes in SIZES:
         with large_job(nodes) as job:
             job.train(5)
-            steady = job.train(20)
+            steady = job.train(ROUND)
             looks = job.ctl("status"), job.ctl("stacks")
             ended = job.finish()
         silence = max(each.longest_silence for each in (steady, *looks, ended))

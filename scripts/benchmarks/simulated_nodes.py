@@ -26,6 +26,7 @@ from safelaunch_agent.model.ctl_messages import CtlQuery
 from safelaunch_agent.model.greeting import Greeting
 from safelaunch_agent.model.incidents import Verdict
 from safelaunch_agent.model.messages import Directive, NodeInfo, NodeStatus
+from safelaunch_agent.model.set_up import DRIVER, NodeFacts, Port
 from safelaunch_agent.model.stacks import Stacks
 from safelaunch_agent.model.timeouts import Timeouts
 from safelaunch_agent.net import named_port
@@ -36,6 +37,13 @@ from safelaunch_agent.system.tasks import spawn
 
 SECRET, HOST = "benchmark", "127.0.0.1"
 TIMEOUTS = Timeouts(hang=40)
+ROUND = 60  # half of the default --slow-warning
+FACTS = NodeFacts(
+    "",
+    RANKS,
+    versions={DRIVER: "570.86.15"},
+    ports=tuple(Port(f"mlx5_{n}", 1, rate=400) for n in range(8)),
+)
 
 
 class Cohort:
@@ -46,6 +54,7 @@ class Cohort:
         self._events: list[events.NodeEvent] = []
         self._unheard: dict[int, Directive] = {}  # by the node's index
         self._queries = 0
+        self._has_heard = False
         self._statuses: list[NodeStatus] = []
         self.ranks: SimulatedRanks | None = None
         self.connected, self.started = asyncio.Event(), asyncio.Event()
@@ -72,7 +81,7 @@ class Cohort:
         if not isinstance(event, Directive) or (event.verdict and not event.placement):
             self.post(event)  # one node's trouble is the cohort's
             return
-        self._unheard[index] = event
+        self._unheard[index], self._has_heard = event, True
         all_have_one = len(self._unheard) == len(self._infos)
         if all_have_one and len({each.serial for each in self._unheard.values()}) == 1:
             self.post(self._unheard[0])
@@ -90,6 +99,14 @@ class Cohort:
             ranks, stacks = _moved(answer.ranks, by), _moved_stacks(answer.stacks, by)
             to_head.send(replace(answer, node_id=info.id, ranks=ranks, stacks=stacks))
 
+    async def _keep_sending_times(self) -> None:
+        while True:
+            await asyncio.sleep(ROUND)
+            times = self.ranks.times(ROUND)
+            for index, (info, to_head) in enumerate(zip(self._infos, self._sockets, strict=True)):
+                ranks = _moved(times.ranks, RANKS * index)
+                to_head.send(replace(times, node_id=info.id, host=info.host, ranks=ranks))
+
     def _flush(self) -> None:
         news, self._events = self._events, []
         for instruction in () if self.verdict.done() else self._node.handle(news, time.monotonic()):
@@ -99,6 +116,7 @@ class Cohort:
                 case do.StartRanks(placement):
                     self.ranks = SimulatedRanks(placement, self.post)
                     self.started.set()
+                    spawn(self._keep_sending_times())
                 case do.Sweep():
                     self.post(events.Swept())
                 case do.Exit(verdict):
@@ -110,7 +128,8 @@ class Cohort:
         if not self._statuses or self._statuses[0].serial != status.serial:
             self._statuses = [_as_from(status, *each) for each in enumerate(self._infos)]
         for own, to_head in zip(self._statuses, self._sockets, strict=True):
-            to_head.send(replace(own, clock=status.clock))
+            facts = None if self._has_heard else replace(FACTS, host=own.node.host)
+            to_head.send(replace(own, clock=status.clock, facts=facts))
 
 
 def _find_head(port: int) -> tuple[str, int]:

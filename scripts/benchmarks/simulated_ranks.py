@@ -9,7 +9,9 @@ from safelaunch_agent.model import instructions as do
 from safelaunch_agent.model import rank_messages as says
 from safelaunch_agent.model.ctl_messages import CtlQuery, NodeAnswer, RankVitals, Verb
 from safelaunch_agent.model.messages import Placement
+from safelaunch_agent.model.slowness import Contention, GpuTimes, NodeTimes, RankTimes
 from safelaunch_agent.model.stacks import Frame, Stacks, ThreadStack
+from safelaunch_agent.model.time_use import STATUS_SECONDS, Site, Use
 from safelaunch_agent.model.waits import Wait, WaitKind
 
 RANKS, STEP, SAVING = 8, 3.0, 25.0
@@ -22,6 +24,7 @@ def _threads(line: int, function: str) -> tuple[ThreadStack, ...]:
 
 
 IN_STEP, IN_LOADER = _threads(40, "step"), _threads(17, "next_batch")
+SITES = tuple(Site(Use.COMPUTE, Frame("/home/user/model.py", n, "forward")) for n in range(10))
 
 
 class SimulatedRanks:
@@ -38,6 +41,17 @@ class SimulatedRanks:
         for rank in range(RANKS) if self._training else ():
             waiting = bool(self._stalled_at) and rank != self._culprit
             self._post(events.RankSaid(rank, says.Beat(step, waiting, initialised=True)))
+
+    def times(self, seconds: float) -> NodeTimes:
+        """Of a healthy round."""
+        steps, shares = round(seconds / STEP), {Use.COMPUTE: 0.5, Use.GPU: 0.48, Use.DATA: 0.02}
+        sites = dict.fromkeys(range(len(SITES)), (0.05, steps))
+        outside = {"gpu": GpuTimes(0.01, 1980), "contention": Contention(0.001, 12)}
+        ranks = (
+            RankTimes(rank, 600, 7, steps, STEP, shares, sites, communicates=True, **outside)
+            for rank in range(self._first, self._first + RANKS)
+        )
+        return NodeTimes("", "", tuple(ranks), SITES)
 
     def stall(self, step: int, culprit: int) -> None:
         self._stalled_at, self._culprit = step, culprit - self._first
@@ -67,7 +81,7 @@ class SimulatedRanks:
         ranks = range(self._first, self._first + RANKS)
         if query.verb is Verb.STACKS:
             return NodeAnswer(query.id, "", stacks=(Stacks(tuple(ranks), IN_STEP),))
-        await asyncio.sleep(says.SAMPLE_SECONDS)
+        await asyncio.sleep(STATUS_SECONDS)
         vitals = (RankVitals(each, "running", 9, 0.4, 0.3, 7, 99.0, 2**33, 0.2) for each in ranks)
         return NodeAnswer(query.id, "", tuple(vitals))
 

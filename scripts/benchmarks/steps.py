@@ -1,8 +1,9 @@
 """What our watching adds to a DDP step, measured inside one job.
 
 Two jobs differ by far more than is at stake. But all our beats and ticks come on strokes of the
-clock, so one job's steps just after a stroke can be compared with those between two. Our CPU time
-is counted as well, which would also show work that is off the stroke.
+clock, so one job's steps just after a stroke can be compared with those between two. The moments of
+the samples are known too, and the steps after each are compared with those before it. Our CPU time
+is counted as well, which would also show work at any other time.
 """
 
 import array
@@ -17,11 +18,14 @@ from itertools import pairwise
 from pathlib import Path
 
 from benchmarks.jobs import cpu_seconds, launchers_own, one_node, running, words_after
+from safelaunch_agent.model.time_use import SAMPLES
+from safelaunch_agent.rank.timing.sampler import moment_of
 
 WORKER = str(Path(__file__).with_name("step_worker.py"))
 SECONDS = 100
 STROKE, WINDOW = 0.25, 0.03
 QUIET_WINDOWS = (-0.07, -0.04, 0.07, 0.1)  # their starts, from the stroke
+SLOT, AFTER_SAMPLE = 120 / SAMPLES, 0.01  # with the default --slow-warning
 
 
 @dataclass
@@ -75,6 +79,10 @@ def _slowdown(ends: array.array, strokes: list[float]) -> tuple[float, float]:
     per_stroke = statistics.mean(quiet) * STROKE / WINDOW
     lost = [(q - steps_in_window(at)) / per_stroke for q, at in zip(quiet, strokes, strict=True)]
     by_second = [statistics.mean(lost[n : n + 4]) for n in range(0, len(lost), 4)]
+    for slot in range(math.ceil(strokes[0] / SLOT), math.floor(strokes[-1] / SLOT)):
+        at = moment_of(slot, SLOT)
+        before, now, after = (steps_until(at + by) for by in (-AFTER_SAMPLE, 0, AFTER_SAMPLE))
+        by_second[int(at - strokes[0])] += (2 * now - before - after) * STROKE / per_stroke
     error = statistics.stdev(by_second) / math.sqrt(len(by_second))
     return 1 / (1 - statistics.mean(by_second)), 1.96 * error
 

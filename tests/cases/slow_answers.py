@@ -29,8 +29,8 @@ ONLY_ON_GPUS = [("fine_hidden", "ddp")]
 
 def true_cost(kind, rank, slowdown, ranks, output):
     """The time that was planted, as a share of the step that the job has measured itself."""
-    (found,) = re.findall(rf"rank {rank} measured (\S+) (\S+) ([\d.e-]+)", output)
-    _, step, between_steps = map(float, found)
+    (found,) = re.findall(rf"rank {rank} measured (\S+) ([\d.e-]+)", output)
+    step, between_steps = map(float, found)
     if kind == "stage":  # GPipe has four batches, and only the first is not held up by it
         return 3 * slowdown * STEP / 2 * (1 - 1 / ranks) / step
     return (between_steps if kind == "collector" else slowdown * STEP) / step

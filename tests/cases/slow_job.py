@@ -187,7 +187,7 @@ WORKERS = int(kind in ("one_loader", "fine_prefetch"))
 dist.init_process_group("nccl" if on_nccl else "gloo")
 stop_group = dist.new_group(backend="gloo") if kind == "fine_hidden" else None
 {"trainer": train_with_trainer, "pipeline": train_pipeline}.get(style, train_in_loop)()
-if step > CHANGE_AT + 1:
-    before = (ends[CHANGE_AT - 1] - ends[1]) / (CHANGE_AT - 2)
-    after = (ends[-1] - ends[CHANGE_AT]) / (step - 1 - CHANGE_AT)
-    print(f"rank {rank} measured {before} {after} {planted / step}", flush=True)
+first = CHANGE_AT if kind == "slower" else 2
+if step > first + 1:
+    pace = (ends[-1] - ends[first]) / (step - 1 - first)
+    print(f"rank {rank} measured {pace} {planted / step}", flush=True)

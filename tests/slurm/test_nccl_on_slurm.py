@@ -7,6 +7,7 @@ import pytest
 from recovering import HEADING, bad_nodes
 
 from harness import REMINDER, ROOT
+from machines import on_own_nodes
 
 TRAIN = """
     import os, torch, torch.distributed as dist
@@ -67,3 +68,30 @@ def test_it_outlives_a_lost_node(slurm, lab_with_gpus):
     assert run.finish() == 0
     assert "swapping node03 in for node02" in run.output and "saved checkpoint.pt" in run.lines
     assert bad_nodes(slurm, run) == ["node02"]
+
+
+@pytest.mark.parametrize("slurm", ["root"], indirect=True)
+def test_traffic_that_passes_infiniband_over(slurm, lab_with_gpus):
+    """The simulated NCCL uses no network, so a gloo group stands in for its sockets."""
+    script = lab_with_gpus.script("""
+        import os, time, torch, torch.distributed as dist
+        dist.init_process_group("nccl")
+        sockets, data = dist.new_group(backend="gloo"), torch.zeros(2**18)
+        while not data[0]:
+            time.sleep(0.05)
+            data[0] = os.path.exists("stop")
+            dist.all_reduce(data, group=sockets)
+    """)
+    _, prefix = on_own_nodes(lab_with_gpus, 2)
+    line = f"NCCL_IB_DISABLE=1 safelaunch --nnodes 2 --hang-timeout 600 {prefix} {script}"
+    run = slurm.sbatch(line, "--nodes=2")
+    run.expect(r"sends \S+ MiB/s of its ranks' traffic over Ethernet.*; unset NCCL_IB_DISABLE")
+    (lab_with_gpus.folder / "stop").touch()
+    assert run.finish() == 0 and len(run.notices) == 1
+
+
+@pytest.mark.parametrize("slurm", ["gpus"], indirect=True)
+def test_the_check_measures_with_nccl(slurm, lab_with_gpus):
+    run = slurm.sbatch("safelaunch --nnodes 2 --nproc-per-node gpu --check", "-N2", "--gres=gpu:2")
+    assert run.finish() == 0
+    assert run.lines[1:] == run.notices and ", nccl; the median node reaches" in run.notices[0]

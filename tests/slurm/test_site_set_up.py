@@ -4,21 +4,10 @@ import re
 
 import pytest
 
-from harness import CASES, Nodes, fresh_torch, without_torch
-from machines import Machine
+from harness import Nodes, fresh_torch, without_torch
+from machines import on_own_nodes
 
 pytestmark = without_torch
-
-
-def on_own_machines(slurm, count):
-    """And the option that has each agent run on its node's."""
-    machines = [Machine(slurm.lab, f"node0{n + 1}") for n in range(count)]
-    wrapper = slurm.lab.script(
-        f'#!/bin/sh\nexec {CASES}/on_machine {machines[0].folder.parent}/$(hostname) "$@"',
-        "wrapper",
-    )
-    wrapper.chmod(0o755)
-    return machines, f"--agent-prefix={wrapper}"
 
 
 @fresh_torch
@@ -51,7 +40,7 @@ def test_ranks_that_share_one_cpu_and_the_cure(slurm):
 
 @pytest.mark.parametrize("slurm", ["fragile, root"], indirect=True)
 def test_a_dead_port_gives_way_only_to_a_spare(slurm):
-    machines, prefix = on_own_machines(slurm, 4)
+    machines, prefix = on_own_nodes(slurm.lab, 4)
     machines[1].unplug(0)
     line = f"safelaunch --recover --nnodes 2 {prefix} --no-python hostname"
     run = slurm.sbatch(line, "-N3")
@@ -66,7 +55,7 @@ def test_a_dead_port_gives_way_only_to_a_spare(slurm):
 
 @pytest.mark.parametrize("slurm", ["fragile, root"], indirect=True)
 def test_a_link_that_goes_down_convicts_its_node_at_once(slurm):
-    machines, prefix = on_own_machines(slurm, 4)
+    machines, prefix = on_own_nodes(slurm.lab, 4)
     script = slurm.lab.script("""
         import os, socket, time, safelaunch
         if os.environ["TORCHELASTIC_RESTART_COUNT"] != "0":

@@ -10,15 +10,16 @@ import re
 from collections.abc import Iterable
 
 from safelaunch_agent.model.incidents import Cause
+from safelaunch_agent.model.patterns import lazy
 
-LOST_PEER_ERRORS = re.compile(
+LOST_PEER_ERRORS = lazy(
     r"gloo/transport.*(Connection closed by|Connection reset by|Read error|Broken pipe|writev)"
     r"|Application timeout caused pair closure"
     r"|DistNetworkError(?!.*failed to listen)|ncclRemoteError|remote process exited",
     re.DOTALL,
 )
 
-TIMEOUT_ERRORS = re.compile(
+TIMEOUT_ERRORS = lazy(
     r"gloo/transport.*Timed out waiting|collective operation timeout|monitoredBarrier"
     r"|DistStoreError.*(wait timeout|Timed out|Socket Timeout)"
     r"|store->get\(.*got error: (wait timeout|Socket Timeout)|NCCL communicator was aborted"
@@ -28,15 +29,15 @@ TIMEOUT_ERRORS = re.compile(
 )
 
 # The network or the storage has failed. torch raises these as a bare RuntimeError.
-BACKENDS_ERRORS = re.compile(r"gloo|nccl|DistBackendError", re.IGNORECASE)
-GLOOS_TRANSPORT_ERRORS = re.compile(
+BACKENDS_ERRORS = lazy(r"gloo|nccl|DistBackendError", re.IGNORECASE)
+GLOOS_TRANSPORT_ERRORS = lazy(
     r"gloo/transport.*(refused|unreachable|No route|timed out|[Cc]onnect timeout)|connectFullMesh"
 )
-STORAGE_ERRORS = re.compile(
+STORAGE_ERRORS = lazy(
     r"PytorchStreamWriter failed writing|DataLoader timed out after"
     r"|open file failed with strerror: (Stale file|Input/output|Transport endpoint)"
 )
-TYPES = re.compile(
+TYPES = lazy(
     r"(Connect|Connection(Refused|Reset|Aborted)?|Disconnected|BrokenPipe|IncompleteRead|Transport"
     r"|Timeout|ServiceUnavailable|gaierror|SSLEOF|ContentTooShort)(Error|Exception|Expired)?$"
 )
@@ -46,11 +47,11 @@ ERRNOS = {
     *(errno.EIO, errno.EREMOTEIO, errno.ESTALE, errno.ENOTCONN, errno.ESHUTDOWN, errno.ECOMM),
     *(errno.ENOLINK, errno.ENOLCK, errno.EAGAIN, errno.ENOSPC, errno.EDQUOT),
 }
-ERRNO = re.compile(r"\[Errno (\d{1,3})\]|\(os error (\d{1,3})\)")  # Python's form, and Rust's
+ERRNO = lazy(r"\[Errno (\d{1,3})\]|\(os error (\d{1,3})\)")  # Python's form, and Rust's
 
-HTTP_TYPES = re.compile(r"(HTTP|HTTPStatus|Response|Client|Server)Error$")
+HTTP_TYPES = lazy(r"(HTTP|HTTPStatus|Response|Client|Server)Error$")
 # A message's first status. botocore gives S3's name for it.
-HTTP_STATUS = re.compile(r"(?<![^ '(])[45]\d\d\b(?!-)|\((SlowDown|InternalError|ServiceUnav\w+)\)")
+HTTP_STATUS = lazy(r"(?<![^ '(])[45]\d\d\b(?!-)|\((SlowDown|InternalError|ServiceUnav\w+)\)")
 ASKS_FOR_PATIENCE = ("408", "429")
 
 TORCHS_TYPES = ("RuntimeError", "torch.")
@@ -63,15 +64,15 @@ RUN_OUT = {
     "Too many open files": errno.EMFILE,
     "received 0 items of ancdata": errno.EMFILE,
 }
-RANK_NAMED = re.compile(r"\b(?:rank|process) (\d{1,7})\b|\bthis (?:rank|process)\b", re.IGNORECASE)
+RANK_NAMED = lazy(r"\b(?:rank|process) (\d{1,7})\b|\bthis (?:rank|process)\b", re.IGNORECASE)
 
 # A distributed checkpoint raises the errors of these ranks on all.
-RELAYED = re.compile(r"CheckpointException ranks:dict_keys\(\[([\d, ]+)")
+RELAYED = lazy(r"CheckpointException ranks:dict_keys\(\[([\d, ]+)")
 MOST_RELAYED = 256
 
 # A traceback's innermost frame, and the exception's line below it.
-RAISED = re.compile(r'^  File "(.*)", line .*\n(?:   .*\n)*([\w.]+)(.*)', re.MULTILINE)
-GROUPS_MARGIN = re.compile(r"^ *\| ", re.MULTILINE)
+RAISED = lazy(r'^  File "(.*)", line .*\n(?:   .*\n)*([\w.]+)(.*)', re.MULTILINE)
+GROUPS_MARGIN = lazy(r"^ *\| ", re.MULTILINE)
 
 
 def kind_of_error(text: str) -> Cause:

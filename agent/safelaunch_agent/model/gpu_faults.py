@@ -9,12 +9,13 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from safelaunch_agent.model.patterns import lazy
 from safelaunch_agent.model.stacks import Frame
 
 PROGRAMS, NODES = "this is the program's fault", "this is the node's fault"
 EXCLUDE = "exclude the node (--exclude), and tell its administrator"
-ROCMS_WORDS = re.compile(r"\bHIP\b|hipError|HSA_STATUS|by GPU node-|Device-side assertion `")
-GPUS_TYPES = re.compile(
+ROCMS_WORDS = lazy(r"\bHIP\b|hipError|HSA_STATUS|by GPU node-|Device-side assertion `")
+GPUS_TYPES = lazy(
     r"torch\.[\w.]*(Accelerator|OutOfMemory|Cuda|DistBackend)Error|[\w.]*(NVML|CUDARuntime)Error"
 )
 LABEL = (

@@ -9,10 +9,11 @@ from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
 
+from safelaunch_agent.model.patterns import lazy
 from safelaunch_agent.model.stacks import Frame, is_pythons, users_frames
 
 # As in torch, safetensors, numpy, every trainer and most scripts. Not `train_and_save`.
-SAVES = re.compile(r"_*(async_)?save(z|_(?!for_)\w+)?")
+SAVES = lazy(r"_*(async_)?save(z|_(?!for_)\w+)?")
 
 
 class Occupation(enum.Enum):

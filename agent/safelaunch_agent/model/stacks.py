@@ -1,23 +1,23 @@
 """Python stacks: their form on the wire, how equal ones fold, and how they read."""
 
 import enum
-import re
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
 from msgspec import Struct
 
 from safelaunch_agent.model.ddp_state import DdpState
+from safelaunch_agent.model.patterns import lazy
 from safelaunch_agent.model.wording import numbered
 
 DEEPEST_STACK, OUTERMOST_KEPT = 50, 15
 LOADERS_WORKER = "loader's worker"
 
-_INSTALLED = re.compile(
+_INSTALLED = lazy(
     r"/(site|dist)-packages/|/lib(64)?/python3\.\d+t?/|^<frozen |/launcher/safelaunch/"
 )
-_PYTHON = re.compile(r"/python3\.\d+t?/(?!site-|dist-)|^<frozen ")
-_TORCH_OR_PYTHON = re.compile(f"-packages/torch/|{_PYTHON.pattern}")
+_PYTHON = lazy(r"/python3\.\d+t?/(?!site-|dist-)|^<frozen ")
+_TORCH_OR_PYTHON = lazy(f"-packages/torch/|{_PYTHON.pattern}")
 
 AnyFrame = TypeVar("AnyFrame")
 

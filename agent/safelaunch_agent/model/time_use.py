@@ -2,12 +2,12 @@
 
 import enum
 import functools
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec import Struct
 
+from safelaunch_agent.model.patterns import lazy
 from safelaunch_agent.model.places import Occupation, occupation_of
 from safelaunch_agent.model.stacks import Frame, is_installed, is_pythons
 
@@ -16,13 +16,13 @@ SAMPLES, SLICES = 1200, 30
 MOST_STACKS = 400  # of one rank, in a profile
 STATUS_SECONDS = 2.0  # for which `safelaunch-ctl status` samples
 
-# Each matches "file:function". They are compiled on first use, which not every rank comes to.
-_LOADS = r".*/accelerate/data_loader\.py:.*|.*:_*(get|next|load|fetch|read)_batch\w*"
-_COMPUTES = (
+# Each matches "file:function".
+_LOADS = lazy(r".*/accelerate/data_loader\.py:.*|.*:_*(get|next|load|fetch|read)_batch\w*")
+_COMPUTES = lazy(
     r".*/torch/(nn|autograd|optim|amp|_inductor|distributed/(fsdp|pipelining|tensor))/.*"
     r"|.*:_*(forward\w*|train(ing)?_step|compute_loss)"
 )
-_PIPES = r".*/pipe(lining|line_parallel)?/.*|.*/distributed_c10d\.py:recv"
+_PIPES = lazy(r".*/pipe(lining|line_parallel)?/.*|.*/distributed_c10d\.py:recv")
 
 
 class Use(enum.Enum):
@@ -164,6 +164,6 @@ def _role(call: tuple[str, str]) -> tuple[_Owner, Use | None, bool]:
         owner = _Owner.PLUMBING
     occupation = occupation_of(*call)
     use = occupation and _USES.get(occupation)
-    use = use or (Use.DATA if re.fullmatch(_LOADS, name) else None)
-    use = use or (Use.COMPUTE if re.fullmatch(_COMPUTES, name) else None)
-    return owner, use, bool(re.fullmatch(_PIPES, name))
+    use = use or (Use.DATA if _LOADS.fullmatch(name) else None)
+    use = use or (Use.COMPUTE if _COMPUTES.fullmatch(name) else None)
+    return owner, use, bool(_PIPES.fullmatch(name))

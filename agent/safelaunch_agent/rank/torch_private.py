@@ -6,16 +6,17 @@ a hook on the process group records for all backends, each in a recorder that ha
 
 import contextlib
 import functools
-import json
 import os
 import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from itertools import pairwise
 from types import FrameType
 from typing import Any, NamedTuple
+
+import msgspec
+from msgspec import Struct
 
 from safelaunch_agent.model.origins import Origin
 from safelaunch_agent.model.stacks import Frame
@@ -38,8 +39,7 @@ NO_HANDLING, CLEAN_UP_ONLY = "0", "2"
 Status = tuple[tuple[int, int], ...]  # for each group, the last number enqueued and completed
 
 
-@dataclass(frozen=True)
-class Group:
+class Group(Struct, frozen=True):
     """One backend of one process group."""
 
     name: str
@@ -403,7 +403,7 @@ def _entries(groups: Iterable[Group], since_ns: int) -> list[dict[str, Any]]:
 
 def _dump(recorder: str, entries: bool) -> dict[str, Any]:
     dump = _dumper(recorder)
-    return dict(json.loads(dump(entries, False))) if dump else {}
+    return dict(msgspec.json.decode(dump(entries, False))) if dump else {}
 
 
 def _dumper(recorder: str, suffix: str = "_json") -> Callable[..., bytes] | None:

@@ -14,14 +14,15 @@ from itertools import islice
 from typing import Any
 
 from safelaunch_agent.model.checkpoints import ErrorsPaths
+from safelaunch_agent.model.patterns import lazy
 from safelaunch_agent.model.wording import printable
 from safelaunch_agent.rank.evidence.stacks import exception_text
 
 MOST_PATHS, LONGEST_TEXT = 32, 2000
-LOADS = re.compile(r"_*((pl|safe)_)?(load|resume|restore|read)(_\w+)?")
-WRITES = re.compile(r"_*(async_)?(savez?|write|dump|serialize)(_\w+)?")
+LOADS = lazy(r"_*((pl|safe)_)?(load|resume|restore|read)(_\w+)?")
+WRITES = lazy(r"_*(async_)?(savez?|write|dump|serialize)(_\w+)?")
 FILES = (io.BufferedReader, io.BufferedWriter, io.TextIOWrapper, io.FileIO)
-WORDS = re.compile(r"""(?<!\w)'([^']+)'|"([^"]+)"|(\S*[^\s.,:;)])""")
+WORDS = lazy(r"""(?<!\w)'([^']+)'|"([^"]+)"|(\S*[^\s.,:;)])""")
 
 
 def find(errors: Sequence[BaseException]) -> ErrorsPaths:

@@ -9,11 +9,12 @@ from itertools import groupby
 
 from msgspec.structs import replace
 
+from safelaunch_agent.model.patterns import lazy
 from safelaunch_agent.model.waits import Wait, WaitKind, to_spans
 from safelaunch_agent.model.wording import numbered, printable
 from safelaunch_agent.rank.torch_private import Group, Record
 
-EQUAL_INPUTS = re.compile(r"_?(all_?reduce|broadcast|reduce|all_?gather|reduce_scatter)(_base)?")
+EQUAL_INPUTS = lazy(r"_?(all_?reduce|broadcast|reduce|all_?gather|reduce_scatter)(_base)?")
 ITEM_SIZES = {
     **dict.fromkeys(("Bool", "Byte", "Char"), 1),
     **dict.fromkeys(("Half", "BFloat16", "Short"), 2),

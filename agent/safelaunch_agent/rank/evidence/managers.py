@@ -1,11 +1,12 @@
 """Tells which children serve a `multiprocessing.Manager()`, which does not show from outside."""
 
 import contextlib
-import re
 import sys
 
+from safelaunch_agent.model.patterns import lazy
+
 # Made up by multiprocessing, so that no client outside the rank's family knows it.
-PRIVATE_ADDRESS = re.compile(r"/pymp-|\0listener-")
+PRIVATE_ADDRESS = lazy(r"/pymp-|\0listener-")
 
 
 def private_managers() -> tuple[int, ...]:

@@ -4,7 +4,8 @@ import ctypes
 import threading
 import time
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from safelaunch_agent.model.timeouts import TIME_FOR_GPU
 from safelaunch_agent.rank import background, torch_private
@@ -23,8 +24,7 @@ PROMPT = 0.05
 QUERIES = 3  # one slow answer may be the scheduler's doing
 
 
-@dataclass(frozen=True)
-class Reading:
+class Reading(Struct, frozen=True):
     records: tuple[Record, ...] = ()
     problem: str = ""  # it completes "the flight recorder ..."
     counts: Hashable = None  # the rank's, at the time

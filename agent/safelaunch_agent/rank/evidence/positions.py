@@ -3,12 +3,13 @@
 import dis
 import functools
 import os
-import re
 import threading
 import traceback
-from dataclasses import dataclass
 from types import CodeType, FrameType, TracebackType
 
+from msgspec import Struct
+
+from safelaunch_agent.model.patterns import lazy
 from safelaunch_agent.model.stacks import is_installed
 from safelaunch_agent.rank import background
 from safelaunch_agent.rank.evidence import live_frames
@@ -22,9 +23,7 @@ TORCH_THAT_WAITS_FOR_PEERS = (
     "torch.distributed._functional_collectives",
     C10D,
 )
-RECORDED_CALLS = re.compile(
-    r"reduce|broadcast|gather|scatter|all_to_all|^barrier|coalescing|isend|irecv"
-)
+RECORDED_CALLS = lazy(r"reduce|broadcast|gather|scatter|all_to_all|^barrier|coalescing|isend|irecv")
 GPU_WAITS = ("item", "cpu", "tolist", "synchronize", "_cuda_synchronize")
 TORCH_THAT_WAITS_FOR_GPU = ("torch.cuda.streams", "torch._tensor_str", "torch.amp.grad_scaler")
 ONLY_ASKS = ("get_", "is_", "_get_")
@@ -48,8 +47,7 @@ HOUSEKEEPING = (
 )
 
 
-@dataclass(frozen=True)
-class Position:
+class Position(Struct, frozen=True):
     frames: list[FrameType]  # the innermost first
     offset: int  # of the innermost frame's instruction
 

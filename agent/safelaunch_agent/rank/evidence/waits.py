@@ -10,9 +10,9 @@ import datetime
 import math
 import time
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
 from types import TracebackType
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from safelaunch_agent.model.rank_messages import Evidence, GroupProgress, RankConfig
@@ -33,12 +33,11 @@ NEWEST_SUBGROUPS = 4
 RETIRED_WITHIN, RETIREMENT_POLL = 1.5, 0.05  # the new class's watchdog looks once a second
 
 
-@dataclass
-class _Findings:
+class _Findings(Struct):
     groups: Sequence[Group] = ()
-    progress: dict[str, GroupProgress] = field(default_factory=dict)
-    waits: list[Wait] = field(default_factory=list)
-    unrecorded: list[GroupWaits] = field(default_factory=list)  # as to their latest collective
+    progress: dict[str, GroupProgress] = {}
+    waits: list[Wait] = []
+    unrecorded: list[GroupWaits] = []  # as to their latest collective
     last_call: Wait | None = None
     has_records: bool = False
     recorder_problem: str = ""
