@@ -14,23 +14,24 @@ def measure(
 ) -> float:
     """The bus bandwidth of the fastest call, in bytes a second, as nccl-tests defines it.
 
-    `new_group` was rejected: every rank of the job would have to call it for every pair.
+    The pair is the default group meanwhile. `new_group` was rejected: every rank of the job would
+    have to call it for every pair.
     """
     import torch
     import torch.distributed as dist
 
-    on_gpu, backends = device.type == "cuda", vars(dist)
-    backend = backends["ProcessGroupNCCL" if on_gpu else "ProcessGroupGloo"]
-    group = backend(dist.PrefixStore(f"{key}/group", store), rank, size, timeout=timeout)
+    on_gpu, own_keys = device.type == "cuda", dist.PrefixStore(f"{key}/group", store)
+    backend = "nccl" if on_gpu else "gloo"
+    dist.init_process_group(backend, store=own_keys, rank=rank, world_size=size, timeout=timeout)
 
     def timed(data: Any) -> float:
         """The mean over the ranks, so that all decide alike."""
         began = time.perf_counter()
-        group.allreduce([data]).wait()
+        dist.all_reduce(data)
         if on_gpu:
             torch.cuda.synchronize()
         seconds = torch.tensor([time.perf_counter() - began]).to(device)
-        group.allreduce([seconds]).wait()
+        dist.all_reduce(seconds)
         return float(seconds.item()) / size
 
     def zeros(count: int) -> Any:
@@ -45,6 +46,5 @@ def measure(
         else:  # the longer ones so far were held up
             count = min(count * min(int(1.3 * LONG_ENOUGH / seconds) + 1, 8), most)
             data, figures = zeros(count), []
-    if on_gpu:
-        (getattr(group, "shutdown", None) or group._shutdown)()
+    dist.destroy_process_group()
     return max(figures)

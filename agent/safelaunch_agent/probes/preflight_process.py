@@ -152,16 +152,17 @@ def main() -> None:
     device = torch.device(f"cuda:{env['LOCAL_RANK']}" if gpus else "cpu")
     if gpus:
         torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if gpus else "gloo", timeout=TIMEOUT)
-    total = torch.ones(1, device=device)
+    dist.init_process_group(backend := "nccl" if gpus else "gloo", timeout=TIMEOUT)
+    total = torch.zeros(1, device=device).copy_(torch.ones(1))  # a kernel, and a copy
     dist.all_reduce(total)
     if (got := total.item()) != check.size:
         sys.exit(f"preflight: all_reduce gave {got} and not {check.size}; check the devices")
+    dist.destroy_process_group()
     median = check.measure_links(device)
     if check.rank == 0:
         shape = f"{check.size} rank(s) on {check.nodes} node(s)"
         rate = f"; the median node reaches {median} in an all_reduce" if median else ""
-        _say(f"preflight passed: {shape}, torch {torch.__version__}, {dist.get_backend()}{rate}")
+        _say(f"preflight passed: {shape}, torch {torch.__version__}, {backend}{rate}")
 
 
 def _facts(script: str, torch_version: str) -> NodeFacts:
