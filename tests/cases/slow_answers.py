@@ -31,6 +31,9 @@ def true_cost(kind, rank, slowdown, ranks, output):
     """The time that was planted, as a share of the step that the job has measured itself."""
     (found,) = re.findall(rf"rank {rank} measured (\S+) ([\d.e-]+)", output)
     step, between_steps = map(float, found)
+    if kind == "one_loader":  # beyond what a peer takes to get its batch
+        peers = re.findall(r"rank \d+ measured \S+ ([\d.e-]+)", output)
+        return (between_steps - min(map(float, peers))) / step
     if kind == "stage":  # GPipe has four batches, and only the first is not held up by it
         return 3 * slowdown * STEP / 2 * (1 - 1 / ranks) / step
     return (between_steps if kind == "collector" else slowdown * STEP) / step

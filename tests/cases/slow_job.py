@@ -54,6 +54,9 @@ class Model(nn.Module):
         self.layers = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
 
     def forward(self, x, labels=None):
+        global planted
+        if kind == "one_loader" and step > 2:
+            planted += time.monotonic() - ends[-1]
         compute(length_of_step() / (2 if style == "pipeline" else 1))
         return self.layers(x) if style == "pipeline" else {"loss": self.layers(x).sum()}
 
@@ -66,7 +69,7 @@ class Samples(IterableDataset):
     def __iter__(self):
         while True:
             if kind == "one_loader" and is_culprit:
-                read_from_cold_storage(STEP + EXTRA)
+                read_from_cold_storage(1.05 * STEP + EXTRA)  # a step has some overhead
             elif kind == "all_loaders":
                 read_from_cold_storage(EXTRA)
             elif kind in ("fine_prefetch", "fine_hidden"):

@@ -25,6 +25,7 @@ TORCH_THAT_WAITS_FOR_PEERS = (
 )
 RECORDED_CALLS = lazy(r"reduce|broadcast|gather|scatter|all_to_all|^barrier|coalescing|isend|irecv")
 GPU_WAITS = ("item", "cpu", "tolist", "synchronize", "_cuda_synchronize")
+COPIES = {"to", "cuda"}
 TORCH_THAT_WAITS_FOR_GPU = ("torch.cuda.streams", "torch._tensor_str", "torch.amp.grad_scaler")
 ONLY_ASKS = ("get_", "is_", "_get_")
 
@@ -145,6 +146,11 @@ class Position(Struct, frozen=True):
         )
 
     @property
+    def may_copy_to_gpu(self) -> bool:
+        """That waits for the GPU's queue, unless it is `non_blocking` and over at once."""
+        return not COPIES.isdisjoint(_methods_called(self.frames[0].f_code, self.offset)[0])
+
+    @property
     def waits_for_whole_gpu(self) -> bool:
         frame = self.frames[0]
         whole = _module(frame) in ("torch.cuda", "torch.accelerator")
@@ -192,10 +198,10 @@ def _module(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__"))
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=4096)
 def _methods_called(code: CodeType, offset: int) -> tuple[list[str], str | None]:
     """The attributes on the line so far, and the last of them if it is called without arguments."""
-    if not {"wait", *GPU_WAITS} & set(code.co_names):
+    if not {"wait", *GPU_WAITS, *COPIES} & set(code.co_names):
         return [], None
     names: list[str] = []
     bare, line_starts = None, dict(dis.findlinestarts(code))

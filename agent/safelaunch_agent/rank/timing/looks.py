@@ -46,7 +46,7 @@ class MainThread:
         if position.communicates or position.calls_wait:
             return Use.PEERS
         if torch_private.cuda_is_in_use():
-            return Use.GPU if position.waits_for_gpu else None
+            return Use.GPU if position.waits_for_gpu or position.may_copy_to_gpu else None
         may_wait = module.startswith(MAY_WAIT) and not module.startswith(WRITES_FILES)
         return Use.PEERS if may_wait and self._sleeps() else None
 
