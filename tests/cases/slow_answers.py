@@ -34,8 +34,8 @@ def true_cost(kind, rank, slowdown, ranks, output):
     if kind == "one_loader":  # beyond what a peer takes to get its batch
         peers = re.findall(r"rank \d+ measured \S+ ([\d.e-]+)", output)
         return (between_steps - min(map(float, peers))) / step
-    if kind == "stage":  # GPipe has four batches, and only the first is not held up by it
-        return 3 * slowdown * STEP / 2 * (1 - 1 / ranks) / step
+    if kind == "stage":  # GPipe has eight batches, and only the first is not held up by it
+        return 7 * slowdown * STEP / 4 * (1 - 1 / ranks) / step
     return (between_steps if kind == "collector" else slowdown * STEP) / step
 
 

@@ -57,7 +57,7 @@ class Model(nn.Module):
         global planted
         if kind == "one_loader" and step > 2:
             planted += time.monotonic() - ends[-1]
-        compute(length_of_step() / (2 if style == "pipeline" else 1))
+        compute(length_of_step() / (4 if style == "pipeline" else 1))
         return self.layers(x) if style == "pipeline" else {"loss": self.layers(x).sum()}
 
 
@@ -152,8 +152,8 @@ def train_pipeline():
     if on_nccl:  # the stages vote on static shapes with a kernel, which computes nothing here
         one = torch.ones(1).to(device)
         stage._warmup_forward_vote = stage._warmup_backward_result = lambda *_, **__: one
-    schedule = ScheduleGPipe(stage, 4, loss_fn=nn.functional.mse_loss)
-    optimizer, batch = torch.optim.SGD(model.parameters(), lr=0.0), torch.ones(8, 8).to(device)
+    schedule = ScheduleGPipe(stage, 8, loss_fn=nn.functional.mse_loss)
+    optimizer, batch = torch.optim.SGD(model.parameters(), lr=0.0), torch.ones(16, 8).to(device)
     while True:
         schedule.step(*[batch][: rank == 0], target=batch)
         optimizer.step()

@@ -186,10 +186,10 @@ class Head:
             return
         if request.verb is Verb.RESTART:
             self.restarted_by_ctl = self.machine.state.attempt_number
-        elif request.verb is Verb.STOP or request.signal in self.world.stop_signals:
+        elif request.verb is Verb.STOP or request.number in self.world.stop_signals:
             self.host.note_stop()
         else:
-            self.world.note_signal(request.signal)
+            self.world.note_signal(request.number)
         if event := ctl_requests.event_for(request, self.host.name):
             self.handle(event)
 

@@ -336,7 +336,7 @@ def recorded_stacks(backend: str, times: Collection[int]) -> dict[int, tuple[lis
     stacks = {}
     if "_inductor" in vars(sys.modules["torch"]) and not _is_on(_CPP_STACKS):
         for recorder in _recorders(each for each in list_groups() if each.backend == backend):
-            dump = _dumper(recorder, suffix="")
+            dump = _dumper(recorder, as_json=False)
             whole = sys.modules["pickle"].loads(dump(True, True, False)) if dump else {}
             for entry in whole.get("entries", ()):
                 if (time := entry["time_created_ns"]) in times:
@@ -406,9 +406,10 @@ def _dump(recorder: str, entries: bool) -> dict[str, Any]:
     return dict(msgspec.json.decode(dump(entries, False))) if dump else {}
 
 
-def _dumper(recorder: str, suffix: str = "_json") -> Callable[..., bytes] | None:
+def _dumper(recorder: str, as_json: bool = True) -> Callable[..., bytes] | None:
     torch = sys.modules["torch"]
-    name = ("_dump_nccl_trace" if recorder == _OLD_NCCL else "_dump_fr_trace") + suffix
+    name = "_dump_nccl_trace" if recorder == _OLD_NCCL else "_dump_fr_trace"
+    name = f"{name}_json" if as_json else name
     dump: Callable[..., bytes] | None = getattr(torch._C._distributed_c10d, name, None)
     if dump is None and torch.__version__ >= "2.8.0a0":  # before that it is known to be absent
         gaps.note(f"has no {name}", "read the flight recorder")

@@ -84,7 +84,8 @@ def _lags_on_gpu(ranks: Sequence[Timed], least: float) -> Iterator[Lag | None]:
     timed = [each.collectives for each in ranks if each.collectives]
     if len(timed) == len(ranks):
         if any(each.times.in_pipeline for each in ranks):
-            yield _find_lag(ranks, _below_median([each.stalled for each in timed]), least)
+            lags = _below_median([each.stalled for each in timed])  # a send may stall too
+            yield _find_lag(ranks, lags, least, Bound.AT_LEAST)
         else:  # a rank on a faster link has a shorter longest too, but waits for that elsewhere
             longest = _below_median([each.longest for each in timed])
             total = _below_median([each.total for each in timed])
