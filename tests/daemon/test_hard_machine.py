@@ -40,7 +40,8 @@ def test_a_tmpdir_too_long_for_a_socket(lab):
     long = lab.folder / ("x" * 150)
     long.mkdir()
     run = lab.launch(*TWO_NODES, lab.script(GREET), env={"TMPDIR": str(long)})
-    assert (run.finish(), sorted(run.lines), list(long.iterdir())) == (0, BOTH, [])
+    assert (run.finish(), sorted(run.lines)[:-1], list(long.iterdir())) == (0, BOTH, [])
+    assert "has a TMPDIR of" in run.notices[0]
 
 
 @pytest.mark.parametrize("closed", ["<&-", ">&-", "<&- >&- 2>&-"])

@@ -61,8 +61,14 @@ def with_port(**changes):
         ({"versions": VERSIONS | {"GPU driver": "535"}}, "has GPU driver 535, and others 570.86"),
         ({"gpus": 7}, "has 7 GPU(s), and others 8"),
         ({"gpu_kinds": ("10de:20b2",)}, "has GPUs of the kind 10de:20b2"),
-        ({"variables": {"NCCL_ALGO": "Ring"}}, "has NCCL_ALGO=Ring, and others no NCCL_ALGO"),
-        ({"variables": {"NCCL_TOKEN": "#1a2b"}}, "has NCCL_TOKEN set, and others no NCCL_TOKEN"),
+        (
+            {"variables": {"NCCL_ALGO": "Ring"}},
+            "has NCCL_ALGO=Ring, but the others have no NCCL_ALGO",
+        ),
+        (
+            {"variables": {"NCCL_TOKEN": "#1a2b"}},
+            "has NCCL_TOKEN set, but the others have no NCCL_TOKEN",
+        ),
         ({"variables": {GLOO: "ib0"}}, f"has no interface for {GLOO}=ib0; export {GLOO}=eth0"),
         ({"tmpdir_length": 76}, "has a TMPDIR of 76 bytes"),
         ({"cpus": 2, "holding": Holding(2, 8)}, "has 2 CPU(s) for 8 ranks; add `#SBATCH --cpus"),

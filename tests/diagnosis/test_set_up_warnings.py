@@ -84,11 +84,11 @@ def test_variables_are_compared_and_secrets_are_not_shown(lab):
     second = "env", "NCCL_DEBUG=INFO", "NCCL_AUTH=swordfish", f"NCCL_CONF_FILE={conf}"
     job = start(lab, [first, second], "--report=report.json", lab.script(""))
     assert sorted(each.partition(";")[0] for each in warnings_of(job)) == [
-        "has NCCL_ALGO=Tree, and others no NCCL_ALGO",
-        "has NCCL_DEBUG=INFO, and others NCCL_DEBUG=WARN",
+        "has NCCL_ALGO=Tree, but the others have no NCCL_ALGO",
+        "has NCCL_DEBUG=INFO, but the others have NCCL_DEBUG=WARN",
         "has another NCCL_AUTH than the others",
-        "has no NCCL_KEY, and others NCCL_KEY set",
-        "has no NCCL_RAW, and others NCCL_RAW set",
+        "has no NCCL_KEY, but the others have NCCL_KEY set",
+        "has no NCCL_RAW, but the others have NCCL_RAW set",
     ]
     assert "hunter2" not in (lab.folder / "report.json").read_text()
 

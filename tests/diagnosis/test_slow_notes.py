@@ -130,7 +130,7 @@ def test_with_notes_off_a_profile_still_works(lab):
     job[0].expect("training")
     name = name_of(lab, script)
     assert re.search(r"%  data +get_batch", ctl(lab, "profile", name, "--seconds=5"))
-    assert "no folder of yours" in ctl(lab, "profile", name, "--output=no/file", code=1)
+    assert "the folder no does not exist" in ctl(lab, "profile", name, "--output=no/file", code=1)
     for seconds in ("0", "nan", "301"):
         assert "--seconds" in ctl(lab, "profile", name, f"--seconds={seconds}", code=2)
     (lab.folder / "stop").touch()

@@ -92,6 +92,18 @@ SLOW = {
         "all ranks wait for data, which costs the job 60% of its time\n"
         "  each spends 60% of its time in read (train.py:7)",
     ),
+    "one waits for data far longer than the other": (
+        [rank(read=11, wait=37), rank(read=48)],
+        "rank 1 on node0 costs the job 37% of its time; it waits for data",
+    ),
+    "one waits for data a little longer than the other": (
+        [rank(read=54, wait=20), rank(read=74)],
+        "all ranks wait for data",
+    ),
+    "one evaluates alone": (
+        [rank(evaluate=40), rank(wait=40)],
+        "in evaluate (train.py:7)\n  a step takes 0.20 s, and would take 0.12 s\n  try: evaluate on",
+    ),
     "the same lines": (
         one_of_four(rank(wait=5), rank(wait=28)),
         "rank 2 on node1 costs the job 23% of its time; it takes longer for the same lines\n"
@@ -188,7 +200,7 @@ SLOW = {
     ),
     "a heavy stage on GPUs": (
         [rank(more=on_gpu(timed=(0.1, 0.9, 0, each), **PIPE)) for each in (0.5, 0.2)],
-        "rank 1 on node0 costs the job 15% of its time; its pipeline stage",
+        "rank 1 on node0 costs the job at least 15% of its time; its pipeline stage",
     ),
     "no samples": (
         one_of_four((None, {"contention": CROWDED}), (None, {})),
@@ -254,6 +266,14 @@ def test_a_cause_is_told_once_and_only_after_two_rounds_in_a_row():
     assert rounds(watch, slow, fine, slow, slow, slow) == [0, 0, 0, 1, 0]
     assert rounds(watch, slow, slow, attempt=1) == [0, 0]
     assert rounds(watch, slow[::-1], slow[::-1], attempt=1) == [0, 1]
+
+
+def test_a_line_that_keeps_growing_is_told_of_once():
+    watch, news = SlowWatch(), []
+    for seconds in (0.3, 0.3, 0.6, 0.6, 1.2, 1.2):
+        more = {"change": Change(100, 0.2, seconds, SITES["log"], seconds - 0.2)}
+        news += watch.hear(*job([rank(log=40, more=more)] * 2), 1)
+    assert len(news) == 1
 
 
 def test_a_node_that_sends_nothing_holds_no_round_up():

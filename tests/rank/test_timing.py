@@ -21,6 +21,7 @@ TRAINER = "t.py:main @transformers/trainer.py:train"
     [
         (f"t.py:main {MODULE} m.py:forward {MODULE}", Use.COMPUTE, "forward", None),
         (f"t.py:train_step {LOADER} d.py:decode @PIL/Image.py:load", Use.DATA, "decode", "load"),
+        (f"t.py:validate {MODULE} m.py:forward", Use.EVALUATING, "validate", None),
         ("t.py:main t.py:get_batch", Use.DATA, "get_batch", None),
         (f"t.py:main t.py:evaluate {LOADER}", Use.EVALUATING, "evaluate", None),
         (f"{TRAINER} @transformers/trainer.py:_save", Use.SAVING, "main", "_save"),

@@ -146,6 +146,8 @@ def locate(calls: Sequence[tuple[str, str]]) -> tuple[Use, int | None, int | Non
             line, within = index, None
         elif owner is _Owner.LIBRARY:
             within = index
+        if use is Use.EVALUATING:  # the lines beneath it are those of training
+            break
     return (use, within, None, in_pipeline) if line is None else (use, line, within, in_pipeline)
 
 

@@ -123,6 +123,8 @@ def _cure(found: Slowness) -> str:
             return f"{workers}, or faster storage{f' on {hosts}' if hosts else ''}"
         case SlowCause.OWN_WORK if found.site and found.site.use is Use.SAVING:
             return "save less often, or in the background (async_save)"
+        case SlowCause.OWN_WORK if found.site and found.site.use is Use.EVALUATING:
+            return "evaluate on all ranks, each with its share of the data; or less often"
         case SlowCause.OWN_WORK:
             return "do that less often, or in a thread or process of its own"
         case SlowCause.SAME_LINES:
@@ -131,7 +133,7 @@ def _cure(found: Slowness) -> str:
 
 
 def describe_site(site: Site) -> str:
-    own = _describe_frame(site.line) if site.line else "native code"
+    own = _describe_frame(site.line) if site.line else "torch's own code"
     return f"{_describe_frame(site.within)}, from {own}" if site.within else own
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import io
 import os
 import platform
 import resource
@@ -124,6 +125,7 @@ class Preflight:
         self._hear("said", bool)
         first = flaws[0]
         if self._speaks and first.nodes[0] == self._node:
+            sys.stderr = io.StringIO()  # rank 0 has printed it, and the verdict will
             sys.exit(f"preflight: {wording.predicate_of(first)}; {wording.cure_for(first)}")
         sys.exit(0)
 

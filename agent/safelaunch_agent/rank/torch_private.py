@@ -21,6 +21,7 @@ from msgspec import Struct
 from safelaunch_agent.model.origins import Origin
 from safelaunch_agent.model.stacks import Frame
 from safelaunch_agent.rank import gaps
+from safelaunch_agent.rank.evidence import live_frames
 from safelaunch_agent.rank.hooks import C10D
 
 SEE_COLLECTIVES = "see its collectives"
@@ -187,7 +188,9 @@ def group_in_making(frames: Iterable[FrameType]) -> dict[str, Sequence[int]]:
     """Its name and its ranks, if these frames are inside `new_group()`."""
     for frame in frames:
         if frame.f_code.co_name == "_new_process_group_helper":
-            name, ranks = map(frame.f_locals.get, ("group_name", "global_ranks_in_group"))
+            name, ranks = map(
+                live_frames.variables_of(frame).get, ("group_name", "global_ranks_in_group")
+            )
             return {str(name): ranks} if name and ranks else {}
     return {}
 

@@ -88,7 +88,8 @@ def profile(
     if math.isnan(seconds):
         raise typer.BadParameter("nan is not a number of seconds", param_hint="'--seconds'")
     if output and not os.access(output.parent, os.W_OK):
-        raise ControlError(f"cannot write {output}: {output.parent} is no folder of yours")
+        why = "is not writable" if output.parent.is_dir() else "does not exist"
+        raise ControlError(f"cannot write {output}: the folder {output.parent} {why}")
     answer = client.ask(job, Verb.PROFILE, round(1000 * seconds))
     if not answer.profiles:
         why = answer.unanswered or "its ranks have ended, have not started, or are not instrumented"

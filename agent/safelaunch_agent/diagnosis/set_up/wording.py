@@ -19,7 +19,7 @@ WORDS = {
         "has GPUs of the kind {own} (a PCI id), and others {usual}",
         "ask for one kind (--constraint), since the slowest sets the pace",
     ),
-    FlawKind.VARIABLE: ("has {own}, and others {usual}", "export {subject} alike on all nodes"),
+    FlawKind.VARIABLE: ("has {own}, but the others have {usual}", "set it alike on all nodes"),
     FlawKind.NO_INTERFACE: ("has no interface for {subject}={own}", NO_WAY),
     FlawKind.INTERFACE_DOWN: ("has {own} down, which {subject} chooses", NO_WAY),
     FlawKind.INTERFACE_LEADS_NOWHERE: (
@@ -32,7 +32,7 @@ WORDS = {
     ),
     FlawKind.LONG_TMPDIR: (
         "has a TMPDIR of {own} bytes, in which a loader's workers cannot make their sockets",
-        "set TMPDIR to a path of under 70 characters",
+        "set it to a path of {usual} bytes or fewer",
     ),
     FlawKind.FEW_CPUS: (
         "has {own} CPU(s) for {usual} ranks",

@@ -28,7 +28,10 @@ def judge(nodes: Sequence[NodeTimes]) -> list[Slowness]:
         starved = find_starved(everyone, IN_ONE_ROUND) if everyone else None
         return [starved] if starved else []
     straggler = find_straggler(ranks, IN_ONE_ROUND)
-    found = list(filter(None, [straggler, *(_find_shared(ranks, use) for use in CAUSES)]))
+    shared = list(filter(None, (_find_shared(ranks, use) for use in CAUSES)))
+    found = [straggler, *shared] if straggler else shared
+    if straggler and (alike := [each for each in shared if _same_use(each, straggler)]):
+        found.remove(min(*alike, straggler, key=lambda each: each.cost))  # one cause, one note
     if not (straggler or _collects_in_turn(found)) and (uneven := _find_uneven(ranks)):
         found.append(uneven)
     return _add_change(found, ranks)
@@ -82,6 +85,10 @@ def _find_shared(ranks: Sequence[Timed], use: Use) -> Slowness | None:
         site_share=sites[site],
         worker=workers.most_common(1)[0][0] if workers and use is Use.DATA else None,
     )
+
+
+def _same_use(one: Slowness, other: Slowness) -> bool:
+    return bool(one.site and other.site and one.site.use is other.site.use)
 
 
 def _collects_in_turn(found: Sequence[Slowness]) -> bool:

@@ -60,7 +60,8 @@ class SlowWatch:
     def _has_told(self, finding: Slowness) -> bool:
         def is_same(earlier: Slowness) -> bool:
             if finding.cause is SlowCause.SLOWER and finding.change and earlier.change:
-                return finding.change.after < SLOWER_AGAIN * earlier.change.after
+                has_grown = finding.change.after >= SLOWER_AGAIN * earlier.change.after
+                return not has_grown or _function(earlier) == _function(finding)
             by_line = finding.cause is SlowCause.OWN_WORK
             return is_alike(earlier, finding) and not (
                 by_line and _function(earlier) != _function(finding)

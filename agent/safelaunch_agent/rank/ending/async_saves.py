@@ -7,7 +7,6 @@ The job would then exit with 0 and an incomplete checkpoint.
 import _thread
 import sys
 import time
-import traceback
 
 from safelaunch_agent.model.notices import Reminder
 from safelaunch_agent.model.timeouts import POLL
@@ -35,4 +34,6 @@ def _some_thread_is_in(file: str) -> bool:
     except Exception:  # an audit hook has refused
         return False
     others = (top for ident, top in frames.items() if ident != _thread.get_ident())
-    return any(file in f.f_code.co_filename for top in others for f, _ in traceback.walk_stack(top))
+    return any(
+        file in f.f_code.co_filename for top in others for f in live_frames.outwards_from(top)
+    )

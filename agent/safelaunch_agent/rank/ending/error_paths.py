@@ -16,6 +16,7 @@ from typing import Any
 from safelaunch_agent.model.checkpoints import ErrorsPaths
 from safelaunch_agent.model.patterns import lazy
 from safelaunch_agent.model.wording import printable
+from safelaunch_agent.rank.evidence import live_frames
 from safelaunch_agent.rank.evidence.stacks import exception_text
 
 MOST_PATHS, LONGEST_TEXT = 32, 2000
@@ -54,7 +55,7 @@ def _arguments_of(functions: re.Pattern[str], error: BaseException) -> Iterator[
         names = arguments if functions.fullmatch(code.co_name) else ()
         is_call = any(map(functions.fullmatch, re.findall(r"(\w+)\(", line)))
         for name in (*names, *re.findall(r"\w+", line)):
-            value = frame.f_locals.get(name)
+            value = live_frames.variables_of(frame).get(name)
             is_open = type(value) in FILES and _is_for_writing(value) == (functions is WRITES)
             if (name in names or is_call or is_open) and (path := _as_path(value)):
                 yield path

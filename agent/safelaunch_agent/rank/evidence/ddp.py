@@ -11,6 +11,7 @@ from safelaunch_agent.model.ddp_state import Backward, DdpState, outline_of
 from safelaunch_agent.model.waits import to_spans
 from safelaunch_agent.model.wording import printable
 from safelaunch_agent.rank import torch_private
+from safelaunch_agent.rank.evidence import live_frames
 from safelaunch_agent.rank.evidence.positions import Position
 from safelaunch_agent.rank.hooks import C10D
 
@@ -22,7 +23,7 @@ def of_wrapping(position: Position) -> DdpState | None:
     with contextlib.suppress(Exception):  # the constructor may not have come far
         for frame in position.frames:
             if frame.f_code.co_name == "__init__" and frame.f_globals.get("__name__") == MODULE:
-                ddp = frame.f_locals["self"]
+                ddp = live_frames.variables_of(frame)["self"]
                 members = sys.modules[C10D].get_process_group_ranks(ddp.process_group)
                 return DdpState((_outline(ddp),), wrapping=to_spans(members))
     return None
@@ -53,7 +54,10 @@ def _outline(ddp: Any) -> bytes:
 def _find_models(position: Position) -> list[Any]:
     """By `type()`, so that no code of the script's runs."""
     kind = sys.modules[MODULE].DistributedDataParallel
-    scopes = [vars(sys.modules["__main__"]), *(each.f_locals for each in position.frames)]
+    scopes = [
+        vars(sys.modules["__main__"]),
+        *(live_frames.variables_of(each) for each in position.frames),
+    ]
     values = (each for scope in scopes for each in list(scope.values()))
     return list({id(each): each for each in values if issubclass(type(each), kind)}.values())
 

@@ -54,7 +54,7 @@ class Position(Struct, frozen=True):
 
     @classmethod
     def of_frame(cls, frame: FrameType) -> "Position":
-        return cls([each for each, _ in traceback.walk_stack(frame)], frame.f_lasti)
+        return cls(live_frames.outwards_from(frame), frame.f_lasti)
 
     @classmethod
     def of_traceback(cls, trace: TracebackType) -> "Position":
@@ -87,7 +87,11 @@ class Position(Struct, frozen=True):
     def peer(self) -> int | None:
         frame = self.frames[0]
         argument = {"recv": "src", "send": "dst"}.get(frame.f_code.co_name.removeprefix("i"))
-        peer = frame.f_locals.get(argument) if argument and _module(frame) == C10D else None
+        peer = (
+            live_frames.variables_of(frame).get(argument)
+            if argument and _module(frame) == C10D
+            else None
+        )
         return peer if isinstance(peer, int) else None
 
     @property

@@ -24,7 +24,7 @@ def view_threads(joining_threads: bool) -> tuple[ThreadView, ...]:
     """While the interpreter joins threads, those hold the exit; before and after, the main one."""
     frames = live_frames.frames()
     stacks = {
-        thread: [frame for frame, _ in traceback.walk_stack(frames[thread.ident])]
+        thread: live_frames.outwards_from(frames[thread.ident])
         for thread in threading.enumerate()[:MOST_THREADS]
         if thread.ident in frames
     }
@@ -72,7 +72,7 @@ def _in_python_lock(stack: list[FrameType]) -> bool:
 
 def _joined_by(stack: list[FrameType]) -> list[threading.Thread]:
     joins = (frame for frame in stack[:2] if frame.f_code is threading.Thread.join.__code__)
-    return [frame.f_locals["self"] for frame in joins]
+    return [live_frames.variables_of(frame)["self"] for frame in joins]
 
 
 def to_frames(

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from safelaunch_agent.model.rank_messages import Evidence, GroupProgress, RankConfig
 from safelaunch_agent.model.waits import Spans, Wait, WaitKind, to_spans
 from safelaunch_agent.rank import background, torch_private
-from safelaunch_agent.rank.evidence import positions, ways_out
+from safelaunch_agent.rank.evidence import live_frames, positions, ways_out
 from safelaunch_agent.rank.evidence.group_waits import GroupWaits, pending_on_device
 from safelaunch_agent.rank.evidence.meter import Meter
 from safelaunch_agent.rank.evidence.nccl_recorder import TOO_SLOW, NcclRecorder, Reading
@@ -153,7 +153,7 @@ class WaitFinder:
 
     def _wait_in_init(self, main: Position) -> Wait:
         assert main.init_frame
-        timeout = main.init_frame.f_locals.get("timeout")
+        timeout = live_frames.variables_of(main.init_frame).get("timeout")
         return Wait(
             WaitKind.INIT,
             "init_process_group",
@@ -275,7 +275,7 @@ class WaitFinder:
         """A wait that the recorder does not show, such as gloo's `recv`, by where it stands."""
         if position.peer is not None and self._groups.job_wide:
             frame = position.frames[0]
-            name = torch_private.name_of(frame.f_locals.get("group"))
+            name = torch_private.name_of(live_frames.variables_of(frame).get("group"))
             groups = [group for group in found.groups if group.name == name]
             wait = Wait(WaitKind.PEER, frame.f_code.co_name.lstrip("i"), peer=position.peer)
             # The call in which it waits is `irecv` only while NCCL connects the two ranks.
