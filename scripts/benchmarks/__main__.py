@@ -108,7 +108,7 @@ def print_steps(_: int) -> None:
         + "|---" * 5
         + "|"
     )
-    print(steps.describe("gloo"), flush=True)
+    print(steps.describe("gloo", ranks=1), steps.describe("gloo"), sep="\n", flush=True)
     minigpu = Path(__file__).parent.parent / "minigpu"
     subprocess.run([minigpu, "run", "python", "-m", "benchmarks.steps", "nccl"], check=True)
 
@@ -117,7 +117,7 @@ def print_rank(_: int) -> None:
     cpu, memory = start_up.added_to_rank()
     print("\n| Added to a rank | Result | Target |\n|---|---|---|")
     print(f"| CPU time | {cpu:.0f} ms | 50 ms: {'met' if cpu <= 50 else 'MISSED'} |")
-    print(f"| Memory | {memory:.1f} MB | 12 MB: {'met' if memory <= 12 else 'MISSED'} |")
+    print(f"| Memory | {memory:.1f} MB | 9 MB: {'met' if memory <= 9 else 'MISSED'} |")
     print(f"| Files opened | {start_up.files_added('')} | |")
     print(
         f"| Of them, not by `import torch` | {start_up.files_added('import torch')} | |", flush=True

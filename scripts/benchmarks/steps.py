@@ -38,14 +38,14 @@ class StepCost:
     longest_pause: float  # the most CPU time that our thread in a rank took for one beat
 
 
-def measure(backend: str) -> StepCost:
+def measure(backend: str, count: int) -> StepCost:
     with tempfile.TemporaryDirectory() as folder:
         watching = ["--hang-timeout=600", f"--report={folder}/report.json"]
         if backend == "gloo":  # the simulated GPUs' Python lacks the optional package
             watching.append(f"--metrics-file={folder}/metrics.prom")
         script = WORKER, backend, SECONDS + 3, f"{folder}/ends"
-        with running(*one_node("safelaunch", 2), *watching, *script) as job:
-            ranks = [words_after(job, "thread") for _ in range(2)]
+        with running(*one_node("safelaunch", count), *watching, *script) as job:
+            ranks = [words_after(job, "thread") for _ in range(count)]
             own = launchers_own(job, [int(pid) for pid, _ in ranks])
             threads = [Path(f"/proc/{pid}/task/{tid}/schedstat") for pid, tid in ranks]
             first = math.ceil(time.monotonic()) + 1
@@ -62,8 +62,13 @@ def measure(backend: str) -> StepCost:
         ratio,
         margin,
         (sum(readings[-1]) - sum(readings[0])) / (strokes[-1] - strokes[0]),
-        max(readings[-1][n] - readings[0][n] for n in (1, 2)) / (strokes[-1] - strokes[0]),
-        max(after[n] - before[n] for before, after in pairwise(readings) for n in (1, 2)),
+        max(readings[-1][n] - readings[0][n] for n in range(1, count + 1))
+        / (strokes[-1] - strokes[0]),
+        max(
+            after[n] - before[n]
+            for before, after in pairwise(readings)
+            for n in range(1, count + 1)
+        ),
     )
 
 
@@ -87,16 +92,18 @@ def _slowdown(ends: array.array, strokes: list[float]) -> tuple[float, float]:
     return 1 / (1 - statistics.mean(by_second)), 1.96 * error
 
 
-def describe(backend: str) -> str:
-    cost = measure(backend)
+def describe(backend: str, ranks: int = 2) -> str:
+    """One rank leaves a core free, as a GPU node's ranks do."""
+    cost = measure(backend, ranks)
     verdict = "met" if cost.ratio + cost.margin <= 1.005 else "MISSED"
     interval = f"{cost.ratio - cost.margin:.4f} to {cost.ratio + cost.margin:.4f}"
     return (
-        f"| {backend} | {1000 * cost.step:.2f} ms | {cost.ratio:.4f} ({interval}) | "
+        f"| {backend}, {ranks} rank(s) | {1000 * cost.step:.2f} ms | "
+        f"{cost.ratio:.4f} ({interval}) | "
         f"{cost.cpu_share:.2%}, {cost.share_in_rank:.2%} in a rank | "
         f"{1000 * cost.longest_pause:.2f} ms | 1.005 x: {verdict} |"
     )
 
 
 if __name__ == "__main__":  # as on simulated GPUs, which have a Python of their own
-    print(describe(sys.argv[1]))
+    print(describe(sys.argv[1], *map(int, sys.argv[2:])))

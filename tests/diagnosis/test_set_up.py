@@ -257,3 +257,9 @@ def test_a_busy_moment_blames_nobody():
         return chance.uniform(0.3, 0.8) if chance.random() < 0.15 else chance.uniform(0.95, 1)
 
     assert [measure([1] * 8, noise)[0] for _ in range(300)] == [[]] * 300
+
+
+def test_a_busy_moment_of_the_others_clears_no_slow_node():
+    first = {(0, 1): 16.5, (2, 3): 18.0, (4, 5): 17.0, (6, 7): 23.0}
+    later = [{(0, n): 16.6, (1, 9 - n): 23.6, (2, 3): 23.7} for n in (4, 5)]
+    assert bandwidth.find_slow(8, [first, *later]) == [0]

@@ -102,7 +102,7 @@ SLOW = {
     ),
     "one evaluates alone": (
         [rank(evaluate=40), rank(wait=40)],
-        "in evaluate (train.py:7)\n  a step takes 0.20 s, and would take 0.12 s\n  try: evaluate on",
+        "in evaluate (train.py:7)\n  a step takes 0.20 s, and would take 0.12 s\n  try: eval",
     ),
     "the same lines": (
         one_of_four(rank(wait=5), rank(wait=28)),

@@ -5,6 +5,7 @@ clear the partner of a slow node. More follow only while some node is still in d
 """
 
 import statistics
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 Pair = tuple[int, int]
@@ -39,15 +40,18 @@ def best_figures(nodes: int, rounds: Sequence[Round]) -> list[float]:
 
 
 def find_slow(nodes: int, rounds: Sequence[Round]) -> list[int]:
-    """Below the others' best, and in each round below the pairs that were measured beside it."""
+    """Below the others' best, and in most rounds below the pairs that were measured beside it."""
     best = best_figures(nodes, rounds)
     limit = SLOW * statistics.median_high(best)
-    slow = {node for node, figure in enumerate(best) if 0 < figure < limit}
-    for measured in (each for each in rounds if len(each) > 1):
-        others = [figure for pair, figure in measured.items() if slow.isdisjoint(pair)]
-        limit = SLOW * statistics.median(others) if others else float("inf")
-        slow -= {node for pair, figure in measured.items() if figure >= limit for node in pair}
-    return sorted(slow)
+    suspects = {node for node, figure in enumerate(best) if 0 < figure < limit}
+    votes: Counter[int] = Counter()
+    for measured in rounds:
+        others = [figure for pair, figure in measured.items() if suspects.isdisjoint(pair)]
+        if others:
+            limit = SLOW * statistics.median_high(others)
+            for pair, figure in measured.items():
+                votes.update(dict.fromkeys(pair, 1 if figure < limit else -1))
+    return sorted(node for node in suspects if votes[node] >= 0)
 
 
 def _is_steady(figures: Sequence[float]) -> bool:
