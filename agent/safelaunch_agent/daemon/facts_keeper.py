@@ -37,12 +37,18 @@ class FactsKeeper:
     async def watch_links(self, ranks: Sequence[RankProcess]) -> None:
         """For one attempt."""
         self._links = None
-        self._links = links = await in_thread(LinkWatch, clock.now())
         interval = BEATS_BETWEEN_LOOKS * self._spec.timeouts.beat_interval
         while True:
+            with contextlib.suppress(OSError):  # as when the descriptors have run out
+                await self._look_at_links(ranks)
             await asyncio.sleep(interval - time.monotonic() % interval)  # we wake for beats then
+
+    async def _look_at_links(self, ranks: Sequence[RankProcess]) -> None:
+        if self._links:
             pids = [pid for rank in ranks if rank.uses_nccl and (pid := rank.script_pid)]
-            await in_thread(links.look, clock.now(), pids)
+            await in_thread(self._links.look, clock.now(), pids)
+        else:
+            self._links = await in_thread(LinkWatch, clock.now())
 
     async def conclude_attempt(self) -> None:
         if self._links:
