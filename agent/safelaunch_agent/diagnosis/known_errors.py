@@ -12,7 +12,7 @@ CURES = {
     r"^(ModuleNotFound|Import)Error": "install it for this Python, on every node",
     r"Expected to have finished reduction in the prior": FIND_UNUSED,
     r"Detected mismatch between collectives": f"{SAME_CALLS}, with tensors of the same shape",
-    r"AF_UNIX path too long": "set TMPDIR to a path of under 70 characters",
+    r"AF_UNIX path too long": "set TMPDIR to a path of 75 bytes or fewer",
 }
 
 

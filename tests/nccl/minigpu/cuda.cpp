@@ -70,8 +70,21 @@ API int cudaMalloc(void** out, size_t size) {
   if (size > 80ul << 30) return cudaErrorMemoryAllocation;
   return *out = memset(aligned_alloc(512, size), 0, size), 0;
 }
-API int cudaHostAlloc(void** out, size_t size) { return cudaMalloc(out, size); }
-API int cudaPointerGetAttributes(cudaPointerAttributes* out) { return *out = {}, 0; }
+// Each pinned block's end, with its start. DDP checks its own under find_unused_parameters.
+static std::map<const char*, const char*> pinned;
+static std::mutex pinned_lock;
+API int cudaHostAlloc(void** out, size_t size) {
+  if (int error = cudaMalloc(out, size)) return error;
+  std::lock_guard held(pinned_lock);
+  return pinned[(char*)*out + size] = (char*)*out, 0;
+}
+API int cudaPointerGetAttributes(cudaPointerAttributes* out, const char* address) {
+  std::lock_guard held(pinned_lock);
+  auto block = pinned.upper_bound(address);
+  *out = {};
+  if (block != pinned.end() && block->second <= address) out->type = cudaMemoryTypeHost;
+  return 0;
+}
 API int cudaMemcpyAsync(void* to, const void* from, size_t size, int kind, void* stream) {
   if (kind != cudaMemcpyHostToDevice) return enqueue(stream, [=] { return memmove(to, from, size), true; });
   return enqueue(stream, [=, staged = string((char*)from, size)] { return memcpy(to, staged.data(), size), true; });
