@@ -242,7 +242,8 @@ def test_slow_nodes_are_told_from_their_partners(size):
     for _ in range(3 if size > 100 else 100):
         slow = sorted(chance.sample(range(size), chance.randint(1, max(size // 4, 1))))
         speeds = [0.7 if n in slow else 1 for n in range(size)]
-        assert measure(speeds, lambda: chance.uniform(0.97, 1))[0] == slow
+        found, rounds = measure(speeds, lambda: chance.uniform(0.97, 1))
+        assert found == slow and rounds <= 25
 
 
 @pytest.mark.parametrize("size", [2, 4, 8, 64, 4096])
@@ -259,7 +260,16 @@ def test_a_busy_moment_blames_nobody():
     assert [measure([1] * 8, noise)[0] for _ in range(300)] == [[]] * 300
 
 
-def test_a_busy_moment_of_the_others_clears_no_slow_node():
-    first = {(0, 1): 16.5, (2, 3): 18.0, (4, 5): 17.0, (6, 7): 23.0}
-    later = [{(0, n): 16.6, (1, 9 - n): 23.6, (2, 3): 23.7} for n in (4, 5)]
-    assert bandwidth.find_slow(8, [first, *later]) == [0]
+def test_nodes_that_hold_each_other_up_are_cleared_alone():
+    rounds = []
+    while pairs := bandwidth.next_pairs(8, rounds):
+        rounds.append({pair: 0.6 if min(pair) < 2 and pairs[1:] else 1.0 for pair in pairs})
+    assert min(bandwidth.best_figures(8, rounds[:2])) == 0.6
+    assert bandwidth.find_slow(8, rounds) == []
+
+
+def test_a_network_that_has_become_slow_for_all_blames_nobody():
+    rounds = [{(0, 1): 0.6, (2, 3): 1.0}, {(0, 3): 0.6, (1, 2): 1.0}]
+    while pairs := bandwidth.next_pairs(4, rounds):
+        rounds.append(dict.fromkeys(pairs, 0.6))
+    assert bandwidth.find_slow(4, rounds) == []

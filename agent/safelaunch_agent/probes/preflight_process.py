@@ -3,13 +3,13 @@
 import contextlib
 import datetime
 import io
+import itertools
 import os
 import platform
 import resource
 import secrets
 import shutil
 import socket
-import statistics
 import sys
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -69,7 +69,7 @@ class Preflight:
         """The result in words, on rank 0. Nodes on one machine have no link to measure."""
         rounds: list[dict[bandwidth.Pair, float]] = []
         is_spread = len({each.network for each in self._facts}) > 1
-        for number in range(bandwidth.MOST_ROUNDS + 1):
+        for number in itertools.count():
             if self.rank == 0:
                 pairs = bandwidth.next_pairs(self.nodes, rounds) if is_spread else []
                 self._tell(f"pairs/{number}", (pairs, [each.ranks for each in self._facts]))
@@ -83,7 +83,7 @@ class Preflight:
         median = ""
         if self.rank == 0:
             best = bandwidth.best_figures(self.nodes, rounds)
-            median = _rate(statistics.median_high(best)) if rounds else ""
+            median = _rate(bandwidth.median_of(self.nodes, rounds)) if rounds else ""
             # A node with fewer ranks has fewer adapters at work, so its figure is no fault.
             are_alike = len({each.ranks for each in self._facts}) == 1
             slow = bandwidth.find_slow(self.nodes, rounds) if rounds and are_alike else []
