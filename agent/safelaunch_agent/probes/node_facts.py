@@ -32,6 +32,7 @@ def gather(spec: JobSpec) -> NodeFacts:
     variables = _variables(environment)
     script, kinds = script_of(spec.command), _gpu_kinds()
     choices = gpu_runtime.visibility(environment).choices()
+    gpus = len(kinds if choices is None else choices)
     memlock, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
     return NodeFacts(
         HOST,
@@ -40,9 +41,7 @@ def gather(spec: JobSpec) -> NodeFacts:
         script=script,
         script_digest=digest_of(script),
         versions=_versions(spec.command),
-        gpus=spec.ranks
-        if spec.per_task and choices
-        else len(kinds if choices is None else choices),
+        gpus=min(gpus, 1) if spec.per_task else gpus,  # there, the number follows the tasks
         gpu_kinds=tuple(sorted(set(kinds))),
         cpus=len(frozenset().union(*spec.cpus) if spec.cpus else os.sched_getaffinity(0)),
         machines_cpus=os.cpu_count() or 0,

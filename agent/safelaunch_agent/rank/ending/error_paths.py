@@ -23,11 +23,13 @@ MOST_PATHS, LONGEST_TEXT = 32, 2000
 LOADS = lazy(r"_*((pl|safe)_)?(load|resume|restore|read)(_\w+)?")
 WRITES = lazy(r"_*(async_)?(savez?|write|dump|serialize)(_\w+)?")
 FILES = (io.BufferedReader, io.BufferedWriter, io.TextIOWrapper, io.FileIO)
+# Of a traceback that a message quotes. The error is not about that source file.
+FRAME = lazy(r'(?m)^  File ".*", line \d+.*\n(    .*\n)*')
 WORDS = lazy(r"""(?<!\w)'([^']+)'|"([^"]+)"|(\S*[^\s.,:;)])""")
 
 
 def find(errors: Sequence[BaseException]) -> ErrorsPaths:
-    text = "\n".join(exception_text(each)[:LONGEST_TEXT] for each in errors)
+    text = "\n".join(FRAME.sub("", exception_text(each))[:LONGEST_TEXT] for each in errors)
     given = [each for error in errors for each in _arguments_of(LOADS, error)]
     written = [each for error in errors for each in _arguments_of(WRITES, error)]
     words = (
