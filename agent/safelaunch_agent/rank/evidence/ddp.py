@@ -30,13 +30,17 @@ def of_wrapping(position: Position) -> DdpState | None:
 
 
 def of_training(position: Position, is_held: bool) -> DdpState | None:
-    """The reducer is locked during a backward pass, and a rank that is not held may begin one."""
+    """The reducer is locked during a backward pass, which a rank that is not held may begin, and
+    in DDP's own calls to it, as when it rebuilds its buckets."""
+    top = position.frames[0]
+    in_ddp = top.f_globals.get("__name__") == "torch.nn.parallel.distributed"
+    in_reducer = in_ddp and "broadcast" not in top.f_code.co_name  # that of the buffers is not
     in_backward = any(f.f_globals.get("__name__") == "torch.autograd" for f in position.frames)
     with contextlib.suppress(Exception):
         if not (models := _find_models(position)):
             return None
         outlines = tuple(map(_outline, models))
-        if in_backward or not is_held:
+        if in_backward or in_reducer or not is_held:
             return DdpState(outlines)
         for ddp in models:
             if (indices := torch_private.left_out_of_backward(ddp)) is not None:
