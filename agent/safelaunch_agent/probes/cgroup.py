@@ -4,6 +4,8 @@ import contextlib
 import re
 from pathlib import Path
 
+from safelaunch_agent.probes.procfs import read_file
+
 UNLIMITED = 2**60
 
 # By version: the counter of kills, the limit, and the peak.
@@ -37,7 +39,9 @@ class MemoryWatch:
     def _count_kills(self) -> int:
         """In the nearest cgroup that counts them: one further up may hold other jobs."""
         for folder in self._folders:
-            if found := re.search(r"^oom_kill (\d+)", _read(folder / self._files[0]), re.MULTILINE):
+            if found := re.search(
+                r"^oom_kill (\d+)", read_file(folder / self._files[0]), re.MULTILINE
+            ):
                 return int(found[1])
         return 0
 
@@ -54,25 +58,27 @@ class ProcessWatch:
 
     def _count_refusals(self) -> int:
         """Some kernels count them where the process is, and others where the limit is."""
-        counts = (re.search(r"max (\d+)", _read(each / "pids.events")) for each in self._folders)
+        counts = (
+            re.search(r"max (\d+)", read_file(each / "pids.events")) for each in self._folders
+        )
         return sum(int(each[1]) for each in counts if each)
 
 
 def time_throttled(pid: int) -> float:
     """The seconds for which a quota has held that process's cgroups back."""
     folders, _ = _locate(Path(f"/proc/{pid}"), "cpu")
-    stats = "".join(_read(each / "cpu.stat") for each in folders)
+    stats = "".join(read_file(each / "cpu.stat") for each in folders)
     found = re.findall(r"^throttled_(usec|time) (\d+)", stats, re.MULTILINE)
     return sum(int(count) / (1e6 if unit == "usec" else 1e9) for unit, count in found)
 
 
 def _locate(proc: Path, controller: str) -> tuple[list[Path], str]:
     """The cgroup's folder and those above it, and their file system's type."""
-    entries = [line.split(":", 2) for line in _read(proc / "cgroup").splitlines()]
+    entries = [line.split(":", 2) for line in read_file(proc / "cgroup").splitlines()]
     on_v1 = [path for _, controllers, path in entries if controller in controllers.split(",")]
     kind = "cgroup" if on_v1 else "cgroup2"
     paths = on_v1 or [path for _, controllers, path in entries if not controllers]
-    for line in _read(proc / "mountinfo").splitlines() if paths else ():
+    for line in read_file(proc / "mountinfo").splitlines() if paths else ():
         mount, _, source = line.partition(" - ")
         (root, point), (type_, *_, options) = mount.split()[3:5], source.split()
         if type_ == kind and (kind == "cgroup2" or controller in options.split(",")):
@@ -82,15 +88,8 @@ def _locate(proc: Path, controller: str) -> tuple[list[Path], str]:
     return [], kind
 
 
-def _read(path: Path) -> str:
-    try:
-        return path.read_text(errors="replace")
-    except OSError:
-        return ""
-
-
 def _number(path: Path) -> int | None:
-    text = _read(path).strip()
+    text = read_file(path).strip()
     return int(text) if text.isdecimal() else None
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import psutil
 
 from safelaunch_agent.model.set_up import Interface, Port
+from safelaunch_agent.probes import procfs
 
 ADAPTERS, INTERFACES = Path("/sys/class/infiniband"), Path("/sys/class/net")
 VERBS = Path("/dev/infiniband")
@@ -82,18 +83,13 @@ def _ports() -> Iterator[tuple[Port, Path]]:
         if layer in ("InfiniBand", "Ethernet"):
             with contextlib.suppress(ValueError):
                 state = read_text(folder / "state").rpartition(" ")[2]  # "4: ACTIVE"
-                rate = float(
-                    read_text(folder / "rate").partition(" ")[0] or 0
-                )  # "400 Gb/sec (4X NDR)"
+                rate = read_text(folder / "rate").partition(" ")[0]  # "400 Gb/sec (4X NDR)"
                 adapter, number = folder.parts[-3], int(folder.name)
-                yield Port(adapter, number, state, rate, layer == "InfiniBand"), folder
+                yield Port(adapter, number, state, float(rate or 0), layer == "InfiniBand"), folder
 
 
 def read_text(path: Path) -> str:
-    try:
-        return path.read_text(errors="replace").strip()
-    except OSError:  # as for the rate of a port that is down
-        return ""
+    return procfs.read_file(path).strip()
 
 
 def _number(path: Path) -> int:

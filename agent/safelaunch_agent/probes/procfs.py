@@ -6,8 +6,13 @@ import signal
 
 
 def read(*path: object) -> str:
+    return read_file("/".join(map(str, ("/proc", *path))))
+
+
+def read_file(path: str | os.PathLike[str]) -> str:
+    """Also for those of `/sys`."""
     try:
-        with open("/".join(map(str, ("/proc", *path))), errors="replace") as file:
+        with open(path, errors="replace") as file:
             return file.read()
     except OSError:
         return ""

@@ -33,7 +33,7 @@ def of_training(position: Position, is_held: bool) -> DdpState | None:
     """The reducer is locked during a backward pass, which a rank that is not held may begin, and
     in DDP's own calls to it, as when it rebuilds its buckets."""
     top = position.frames[0]
-    in_ddp = top.f_globals.get("__name__") == "torch.nn.parallel.distributed"
+    in_ddp = top.f_globals.get("__name__") == MODULE
     in_reducer = in_ddp and "broadcast" not in top.f_code.co_name  # that of the buffers is not
     in_backward = any(f.f_globals.get("__name__") == "torch.autograd" for f in position.frames)
     with contextlib.suppress(Exception):
