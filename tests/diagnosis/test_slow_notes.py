@@ -99,6 +99,31 @@ def test_each_kind_in_a_real_job(lab, kind):
 
 
 @without_torch
+def test_a_cause_that_sets_in_at_the_low_rate_gets_its_note(lab):
+    script = lab.script("""
+        import os, time, safelaunch
+        from safelaunch_agent.rank.timing.sampler import Sampler
+
+        spreads, spread_over = [0], Sampler.spread_over
+        Sampler.spread_over = lambda *args: (spreads.append(args[1]), spread_over(*args))
+
+        def get_batch():
+            time.sleep(0.2 * (max(spreads) > 4))
+
+        for step in range(10**6):
+            get_batch()
+            time.sleep(0.2 - time.monotonic() % 0.2)  # the pace holds on a busy machine too
+            safelaunch.heartbeat(step)
+            if os.path.exists("stop"):
+                break
+    """)
+    run = lab.launch("--slow-warning=4", script)
+    run.expect(r"slow: .*wait.* for data.*\n(  .*\n)*.*get_batch")
+    (lab.folder / "stop").touch()
+    assert run.finish() == 0
+
+
+@without_torch
 def test_without_instruments_a_neighbour_shows_from_outside(lab):
     cpu = min(os.sched_getaffinity(0))
     spin = f"import os\nos.sched_setaffinity(0, [{cpu}])\nwhile not os.path.exists('stop'): pass"

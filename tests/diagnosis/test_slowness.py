@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from safelaunch_agent.diagnosis.slowness import tally
 from safelaunch_agent.diagnosis.slowness.judgement import confirm, judge
+from safelaunch_agent.diagnosis.slowness.sampling_rate import SamplingRate
 from safelaunch_agent.diagnosis.slowness.trend import MOST_BLOCKS, Trend
 from safelaunch_agent.diagnosis.slowness.watch import SlowWatch
 from safelaunch_agent.model.slowness import Change, Contention, GpuTimes, NodeTimes, RankTimes
@@ -266,6 +267,39 @@ def test_a_cause_is_told_once_and_only_after_two_rounds_in_a_row():
     assert rounds(watch, slow, fine, slow, slow, slow) == [0, 0, 0, 1, 0]
     assert rounds(watch, slow, slow, attempt=1) == [0, 0]
     assert rounds(watch, slow[::-1], slow[::-1], attempt=1) == [0, 1]
+
+
+def test_rough_rounds_bring_no_note_and_take_no_finding_back():
+    watch, fine, slow = SlowWatch(), HEALTHY["even"], SLOW["a log"][0]
+
+    def rough_round(ranks):
+        first, second = job(ranks)
+        return watch.hear(first, 2) + watch.hear(replace(second, is_rough=True), 2)
+
+    assert rounds(watch, slow) == [0] and rough_round(slow) == rough_round(slow) == []
+    assert rounds(watch, slow, slow) == [0, 1]
+    rough_round([rank()] * 4), rough_round([rank()] * 4)
+    assert len(watch.standing(0)) == 1 and watch.times(0).shares[Use.COMPUTE] == 1
+    assert rounds(watch, fine, fine) == [0, 0] and watch.standing(0) == []
+
+
+@pytest.mark.parametrize(
+    ("paces", "rates"),
+    [
+        ([100, 102, 98, 101, 100], "FF..."),
+        ([100, 100, 100, 100, 110, 110, 110, 110], "FF..FFF."),
+        ([300, 200, 100, 100, 100, 100], "FFFFF."),
+        ([100, 100, 100, 102, 104, 106, 108], "FF...FF"),
+        ([0, 0, 0, 100, 100, 100], "FFFFF."),
+    ],
+    ids=["steady", "slower", "warm-up", "creeping", "no steps"],
+)
+def test_the_rate_is_full_after_a_round_while_the_pace_is_new(paces, rates):
+    rate, seen = SamplingRate(), ""
+    for pace in paces:
+        rate.close_round([StepTimes(count=10, seconds=pace)] * bool(pace))
+        seen += "." if rate.is_low else "F"
+    assert seen == rates
 
 
 def test_a_line_that_keeps_growing_is_told_of_once():

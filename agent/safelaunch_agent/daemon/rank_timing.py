@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from safelaunch_agent.daemon.health_checks import GpuChecks
 from safelaunch_agent.diagnosis.slowness import tally
+from safelaunch_agent.diagnosis.slowness.sampling_rate import LOW_RATE, SamplingRate
 from safelaunch_agent.diagnosis.slowness.tally import Tally
 from safelaunch_agent.diagnosis.slowness.trend import Trend
 from safelaunch_agent.model.gpus import Gpu
@@ -49,6 +50,7 @@ class RankTiming:
         self._evidence = evidence
         self._has_slices = asyncio.Event()
         self._slices: dict[int, list[TimeSlice]] = {rank.rank: [] for rank in ranks}
+        self._rate = SamplingRate()
         self._trends = {rank.rank: Trend() for rank in ranks}
         self._tallies = {span: self._new_tallies() for span in SPANS}
 
@@ -73,21 +75,22 @@ class RankTiming:
                 await asyncio.sleep(left)
             if any(rank.exited for rank in self._ranks):
                 return
-            on_gpu = self._close_round()
+            is_rough, on_gpu = self._rate.is_low, self._close_round()
             end, timed = await asyncio.gather(
-                self.look_from_outside(), self.time_collectives(on_gpu, length)
+                self.look_from_outside(), self.time_collectives([] if is_rough else on_gpu, length)
             )
             for span in (each for each in SPANS if rounds % each == 0):
                 tallies, self._tallies[span] = self._tallies[span], self._new_tallies()
                 # The recorder holds only the last steps, which do not stand for a long span.
-                own = timed if span == 1 else dict.fromkeys(timed)
+                own = {each.rank: timed.get(each.rank) if span == 1 else None for each in on_gpu}
                 ranks = await self.compare(starts[span], end, own if is_sampled else None)
                 starts[span] = end
                 if is_sampled:
                     ranks = [each for each in ranks if tallies[each.rank].samples]
                 if span == 1:
                     ranks = [self._with_change(each, length) for each in ranks]
-                send(tally.sum_up(replace(node, span=span), tallies, ranks))
+                heading = replace(node, span=span, is_rough=is_rough and span == 1)
+                send(tally.sum_up(heading, tallies, ranks))
 
     def collect_workers(self, rank: RankProcess) -> list[tuple[Frame, ...]]:
         stacks = loader_samples.collect(rank.workers_files[1])
@@ -136,8 +139,11 @@ class RankTiming:
         for rank, needless in tally.count_needless(slices).items():
             for tallies in self._tallies.values():
                 tallies[rank].add(slices[rank], needless)
+        self._rate.close_round([each.steps for own in slices.values() for each in own])
+        seconds = self._evidence * (LOW_RATE if self._rate.is_low else 1)
         for process in self._ranks:
             self.collect_workers(process)
+            self._order(process, Order.SPREAD_SAMPLES, round(1000 * seconds))
         return [rank for rank in self._ranks if any(each.on_gpu for each in slices[rank.rank])]
 
     def _with_change(self, times: RankTimes, seconds: float) -> RankTimes:

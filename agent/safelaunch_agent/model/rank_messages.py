@@ -249,6 +249,7 @@ class Order(enum.Enum):
     LAST_STACKS = "last stacks"  # and with DDP's state, for which the rank must not run on
     THREADS = "threads"  # the stacks alone, which take no time
     SAMPLE = "sample"  # for `call` milliseconds
+    SPREAD_SAMPLES = "spread samples"  # from now on, take those of a note over `call` milliseconds
     TIME_COLLECTIVES = "time collectives"  # of the last `call` milliseconds
     STOP_WAITING = "stop waiting"  # give up on what holds the exit or the destroy
     EXIT_NOW = "exit now"  # flush, and leave without finalising

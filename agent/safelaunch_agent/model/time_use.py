@@ -59,6 +59,7 @@ class StepTimes(Struct, frozen=True, array_like=True, gc=False):
     usual_count: int = 0  # without those that hold an evaluation, a save or the like
     usual_seconds: float = 0.0
     counter: int = 0  # it changes when the script goes on to train something else
+    seconds: float = 0.0  # of all `count`
 
 
 class TimeSlice(Struct, frozen=True, tag=True):

@@ -48,7 +48,8 @@ class Timeouts:
 
     @property
     def beat_interval(self) -> float:
-        return min(LONGEST_BEAT / (2 if self.ends_hangs else 1), self.heartbeat / 4)
+        """Each beat holds a step up, so only a limit that a second would blur gets more."""
+        return min(LONGEST_BEAT / (2 if self.hang < 60 * LONGEST_BEAT else 1), self.heartbeat / 4)
 
     @property
     def missed_beat(self) -> float:

@@ -45,10 +45,13 @@ class SlowWatch:
     def _close(self, span: int) -> list[Slowness]:
         nodes = list(self._rounds.pop(span).values())
         steps = [each.steps for node in nodes for each in node.ranks if each.samples]
-        found = judge(nodes) if not steps or median(steps) >= FEWEST_STEPS else []
-        if span in self._last:
-            self._standing[span] = confirm(self._last[span], found)
-        self._last[span] = found
+        if any(node.is_rough for node in nodes):  # the pace is as it was, and so are the findings
+            self._last.pop(span, None)
+        else:
+            found = judge(nodes) if not steps or median(steps) >= FEWEST_STEPS else []
+            if span in self._last:
+                self._standing[span] = confirm(self._last[span], found)
+            self._last[span] = found
         if span == 1 and steps:
             self._times = _sum_up(nodes, straggler_of(self._standing.get(span, ())))
         known = len(self._told)

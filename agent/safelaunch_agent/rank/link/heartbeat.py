@@ -120,6 +120,8 @@ class Heartbeat:
                 self._link.post(Threads(threads, futures.unread()))
             case Order.SAMPLE:
                 self._sampler.request(message.call, time.monotonic())
+            case Order.SPREAD_SAMPLES:
+                self._sampler.spread_over(message.call / 1000)
             case Order.TIME_COLLECTIVES:
                 seconds, post = message.call / 1000, self._link.post
                 self._waits.nccl.read_times(lambda each: post(collectives.of_last(seconds, each)))

@@ -145,6 +145,12 @@ class Sampler:
         self._requests.setdefault(milliseconds, _Request(milliseconds, self._meter, now))
         self._plan()
 
+    def spread_over(self, seconds: float) -> None:
+        """The next beat begins the new series."""
+        if not math.isclose(seconds, self._evidence, abs_tol=0.001):
+            self._evidence, self._steady = seconds, None
+            self._plan()
+
     def on_beat(self, now: float) -> None:
         """Slices go with a beat, when the agent wakes anyway."""
         if self._steady is None:

@@ -55,8 +55,13 @@ class StepReader:
         limit = longest_usual(around) if own else 0.0
         usual = [each for each in own if each <= limit]
         new, self._count = count - self._count, count
-        self._last_end = ends[-1] if ends else 0.0
+        began, self._last_end = self._last_end, ends[-1] if ends else 0.0
         number = progress.own_step()
         return StepTimes(
-            count if number is None else number, new, len(usual), sum(usual), progress.step_counter
+            count if number is None else number,
+            new,
+            len(usual),
+            sum(usual),
+            progress.step_counter,
+            self._last_end - began,
         )
