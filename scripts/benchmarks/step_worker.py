@@ -1,4 +1,4 @@
-"""Takes small DDP steps for some seconds, and rank 0 saves when each ended."""
+"""Takes small DDP steps for some seconds, and rank 0 saves when each ended, and its samples."""
 
 import array
 import os
@@ -10,8 +10,9 @@ import torch
 import torch.distributed as dist
 
 from safelaunch_agent.rank import background
+from safelaunch_agent.rank.timing.sampler import Sampler
 
-backend, seconds, path = sys.argv[1:]
+backend, seconds, folder = sys.argv[1:]
 dist.init_process_group(backend)
 device = torch.device("cuda", dist.get_rank()) if backend == "nccl" else torch.device("cpu")
 if backend == "nccl":
@@ -19,6 +20,15 @@ if backend == "nccl":
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(32, 32).to(device))
 optimizer, batch = torch.optim.SGD(model.parameters(), lr=0.0), torch.ones(8, 32).to(device)
 clock, ends = dist.new_group(backend="gloo"), array.array("d")
+samples, sample = array.array("d"), Sampler.sample
+
+
+def note_sample(sampler: Sampler, now: float) -> None:
+    samples.append(sampler.due)
+    sample(sampler, now)
+
+
+Sampler.sample = note_sample
 
 
 def step() -> None:
@@ -42,5 +52,6 @@ while not all_are_past(deadline):
     for _ in range(500):
         step()
 if dist.get_rank() == 0:
-    Path(path).write_bytes(ends)
+    Path(folder, "ends").write_bytes(ends)
+    Path(folder, "samples").write_bytes(samples)
 dist.destroy_process_group()

@@ -62,7 +62,9 @@ VARIANTS = {
     "fragile, private": Variant(4, variables=FRAGILE, is_damaged=True),
     "fragile, plain": Variant(4, frozenset(), FRAGILE, is_damaged=True),
     "fragile, preemption": Variant(
-        4, variables={"MINISLURM_CONF": FRAGILE["MINISLURM_CONF"] + PREEMPTION}, is_damaged=True
+        4,
+        variables={"MINISLURM_CONF": FRAGILE["MINISLURM_CONF"] + PREEMPTION.replace("600", "60")},
+        is_damaged=True,
     ),
     "fragile, gpus": Variant(3, variables=FRAGILE | GPUS, is_damaged=True),
     "gpus": Variant(switches=SITE - {"cgroups"}, variables=GPUS),

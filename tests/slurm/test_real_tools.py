@@ -1,5 +1,6 @@
 """Lightning, accelerate, submitit and apptainer on SLURM. scripts/test-frameworks runs these."""
 
+import re
 import shutil
 import sys
 
@@ -19,16 +20,18 @@ def assert_names_the_stall(output, script):
     assert "rank 1 on node02" in verdict and line_of(script, "# stalls") in verdict
 
 
-def test_lightning_saves_on_usr1_requeues_and_resumes(slurm):
-    run = slurm.sbatch(
-        f"exec safelaunch --per-task {LIGHTNING}", "-N2", "--ntasks-per-node=1", "--requeue"
-    )
+@pytest.mark.parametrize("option", ["", "--recover"])
+def test_lightning_saves_on_usr1_requeues_and_resumes(slurm, option):
+    line = f"exec safelaunch --per-task {option} --on-event 'cat >>events' {LIGHTNING}"
+    run = slurm.sbatch(line, "-N2", "--ntasks-per-node=1", "--requeue", "--no-kill")
     run.expect("under way", 2)
     slurm.ask("scancel", "--signal=USR1", run.job)
     starts = run.expect(r"rank \d of 2 in SLURMEnvironment at (\d+)", 4)
     assert starts[:2] == ["0", "0"] and starts[2] == starts[3] and int(starts[2]) >= 5
     (slurm.lab.folder / "finish").touch()
     assert run.finish() == 0 and run.output.count("trained on 2") == 2
+    events = re.findall(r'"event":"(\w+)"', (slurm.lab.folder / "events").read_text())
+    assert events == ["requeue", "end"]
 
 
 def test_a_stall_under_lightning(slurm):

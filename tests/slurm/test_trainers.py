@@ -1,14 +1,17 @@
-"""Hugging Face's Trainer, Lightning and accelerate, through all that a long job meets.
+"""Real trainers, through all that a long job meets.
 
 `FAULT_JOBS=20 scripts/test-frameworks -k undisturbed` runs 20 seeds of each.
 """
 
+import math
 import os
 import random
 import re
 import subprocess
 import sys
 import time
+from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 from recovering import HEADING, bad_nodes, history, submit
@@ -17,36 +20,54 @@ from harness import ROOT, SAFELAUNCH
 
 pytestmark = pytest.mark.frameworks
 FIRST_SEED, JOBS = int(os.environ.get("FIRST_SEED", 0)), int(os.environ.get("FAULT_JOBS", 1))
-OBSERVED, STEPS = ROOT / "tests/frameworks/scripts/observed.py", 1200
-FINAL = {
-    "huggingface.py": "final/model.safetensors",
-    "with_lightning.py": "final.pt",
-    "with_accelerate.py": "final.pt",
+EXAMPLES, SCRIPTS = ROOT / "examples", ROOT / "tests/frameworks/scripts"
+OBSERVED, STEPS = SCRIPTS / "observed.py", 1200
+# Lightning's handler of SIGTERM may deadlock, so a test must be able to wait the timeout out.
+OPTIONS = "--checkpoint-dir=out", "--warn-before=600", "--shutdown-timeout=90"
+
+
+class Trainer(NamedTuple):
+    script: Path
+    final: str  # the pattern of its last weights' files
+    loads_torn: bool = True  # or else it goes back to the last whole checkpoint by itself
+    safelaunch: str = SAFELAUNCH
+
+    def command(self, steps=STEPS):
+        return OBSERVED, self.script, "out", str(steps)
+
+    def weights(self, folder):
+        paths = sorted(folder.glob(self.final))
+        show = "import sys, torch; print([e.tolist() for e in torch.load(sys.argv[1]).values()])"
+        if paths[0].suffix == ".pt":
+            return subprocess.check_output([sys.executable, "-c", show, *paths])
+        return [each.read_bytes() for each in paths]
+
+
+TRAINERS = {
+    "huggingface": Trainer(EXAMPLES / "huggingface.py", "final/model.safetensors"),
+    "lightning": Trainer(EXAMPLES / "with_lightning.py", "final.pt"),
+    "accelerate": Trainer(EXAMPLES / "with_accelerate.py", "final.pt"),
+    "deepspeed": Trainer(EXAMPLES / "with_deepspeed.py", "final.pt", loads_torn=False),
+    "torchtitan": Trainer(
+        SCRIPTS / "torchtitan_on_cpus.py",
+        f"checkpoint/step-{STEPS}/*.distcp",
+        loads_torn=False,
+        safelaunch=str(ROOT / "build/torchtitan/bin/safelaunch"),
+    ),
 }
 
 
-@pytest.fixture(scope="module", params=FINAL)
-def example(request):
-    return ROOT / "examples" / request.param
+@pytest.fixture(scope="module", params=TRAINERS)
+def trainer(request):
+    return TRAINERS[request.param]
 
 
 @pytest.fixture(scope="module")
-def undisturbed_weights(example, tmp_path_factory):
+def undisturbed_weights(trainer, tmp_path_factory):
     folder = tmp_path_factory.mktemp("undisturbed")
-    command = SAFELAUNCH, "--nproc-per-node=2", example, "out", str(STEPS)
-    subprocess.run(command, cwd=folder, check=True, capture_output=True)
-    return weights(folder, example)
-
-
-def weights(folder, example):
-    path = folder / "out" / FINAL[example.name]
-    show = "import sys, torch; print([each.tolist() for each in torch.load(sys.argv[1]).values()])"
-    is_torchs = path.suffix == ".pt"
-    return (
-        subprocess.check_output([sys.executable, "-c", show, path])
-        if is_torchs
-        else path.read_bytes()
-    )
+    command = trainer.safelaunch, "--nproc-per-node=2", *trainer.command()
+    subprocess.run(command, cwd=folder, check=True)
+    return trainer.weights(folder / "out")
 
 
 @pytest.fixture(autouse=True)
@@ -64,9 +85,12 @@ def train_on(run, count):
 
 
 def bring_limit_near(slurm, run):
-    """The head sees that within 30 s, and stops the ranks 3 s later."""
-    requeues = run.output.count("requeueing job")
-    slurm.ask("scontrol", "update", f"JobId={run.job}", "TimeLimit=8")
+    """To 75 to 135 s from now. The head sees that within 30 s, and stops the ranks 105 s before."""
+    warnings, requeues = map(run.output.count, ("the allocation ends in", "requeueing job"))
+    minutes, seconds = slurm.ask("squeue", "-hj", run.job, "-o%M").split(":")
+    limit = int(minutes) + math.ceil((int(seconds) + 75) / 60)
+    slurm.ask("scontrol", "update", f"JobId={run.job}", f"TimeLimit={limit}")
+    run.expect("the allocation ends in", warnings + 1)
     run.expect("requeueing job", requeues + 1)
     slurm.ask("scontrol", "update", f"JobId={run.job}", "TimeLimit=60")
     run.expect("--recover keeps", run.output.count("--recover keeps") + 1)
@@ -85,42 +109,57 @@ def lose_a_node(slurm, run):
 
 def kill_in_a_save(slurm, run):
     (slurm.lab.folder / "kill").touch()
-    run.expect("moved the incomplete checkpoint")
+    run.expect("a save was cut off")
+    train_on(run, 1)
 
 
 @pytest.mark.parametrize("seed", range(FIRST_SEED, FIRST_SEED + JOBS))
 @pytest.mark.parametrize("slurm", ["fragile, preemption"], indirect=True)
 def test_an_unchanged_job_ends_with_the_weights_of_an_undisturbed_one(
-    slurm, example, undisturbed_weights, seed
+    slurm, trainer, undisturbed_weights, seed
 ):
     chance = random.Random(seed)
     faults = chance.sample(
         [bring_limit_near, bring_limit_near, preempt, lose_a_node, kill_in_a_save], 5
     )
     print(*(each.__name__ for each in faults))
-    options = "--checkpoint-dir=out", "--warn-before=600", "--shutdown-timeout=600"
+    slurm.lab.safelaunch = trainer.safelaunch
     heading = f"{HEADING} --time=60 --partition=again --exclusive"
-    run = submit(slurm, *options, heading=heading, command=(OBSERVED, example, "out", STEPS))
+    run = submit(slurm, *OPTIONS, heading=heading, command=trainer.command())
     for fault in faults:
         train_on(run, 25)  # past a save
         time.sleep(2 * chance.random())
         fault(slurm, run)
     assert run.finish() == 0
-    assert weights(slurm.lab.folder, example) == undisturbed_weights
-    assert "after 7 attempts in 4 allocations" in history(slurm, run)
+    assert trainer.weights(slurm.lab.folder / "out") == undisturbed_weights
+    assert f"after {6 + trainer.loads_torn} attempts in 4 allocations" in history(slurm, run)
+    assert ("moved the incomplete checkpoint" in run.output) == trainer.loads_torn
     assert set(bad_nodes(slurm, run)) <= {"node02"}
 
 
-@pytest.mark.parametrize("example", ["huggingface.py", "with_lightning.py"], indirect=True)
-def test_with_the_callback_no_step_is_made_twice(slurm, example, undisturbed_weights):
+def test_a_short_trainer_job_outlasts_a_kill_in_a_save_and_a_time_limit(slurm):
+    """The one that CI runs."""
+    trainer, lab = TRAINERS["huggingface"], slurm.lab
+    (alone := lab.folder / "alone").mkdir()
+    undisturbed = lab.launch("--nproc-per-node=2", *trainer.command(600), cwd=alone)
+    heading = f"{HEADING} --time=60"
+    run = submit(slurm, *OPTIONS, heading=heading, nodes=2, command=trainer.command(600))
+    for fault in (kill_in_a_save, bring_limit_near):
+        train_on(run, 25)
+        fault(slurm, run)
+    assert run.finish() == undisturbed.finish() == 0
+    assert trainer.weights(lab.folder / "out") == trainer.weights(alone / "out")
+    assert "after 4 attempts in 2 allocations" in history(slurm, run)
+
+
+@pytest.mark.parametrize("trainer", ["huggingface", "lightning"], indirect=True)
+def test_with_the_callback_no_step_is_made_twice(slurm, trainer, undisturbed_weights):
     slurm.lab.env["CALLBACK"] = "1"
-    command = OBSERVED, example, "out", STEPS
-    run = submit(
-        slurm, "--warn-before=600", heading=f"{HEADING} --time=60", nodes=2, command=command
-    )
+    heading, folder = f"{HEADING} --time=60", slurm.lab.folder / "out"
+    run = submit(slurm, "--warn-before=600", heading=heading, nodes=2, command=trainer.command())
     train_on(run, 5)
     bring_limit_near(slurm, run)
-    assert not (slurm.lab.folder / "out" / FINAL[example.name]).exists()
+    assert not (folder / trainer.final).exists()
     assert run.finish() == 0
     assert steps(run) == list(range(1, STEPS + 1))
-    assert weights(slurm.lab.folder, example) == undisturbed_weights
+    assert trainer.weights(folder) == undisturbed_weights

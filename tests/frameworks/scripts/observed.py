@@ -8,25 +8,35 @@ import runpy
 import sys
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 is_first = os.environ["RANK"] == "0"
 
 
+def die_if_asked(file=None):
+    if is_first and os.path.exists("kill"):
+        os.remove("kill")
+        if file:
+            os.truncate(file, os.path.getsize(file) // 2)
+        os.kill(os.getpid(), 9)
+
+
 def save(state, file, *args, original=torch.save, **kwargs):
     original(state, file, *args, **kwargs)
-    if is_first and os.path.exists("kill") and isinstance(file, str | os.PathLike):
-        os.remove("kill")
-        os.truncate(file, os.path.getsize(file) // 2)
-        os.kill(os.getpid(), 9)
+    if isinstance(file, str | os.PathLike):
+        die_if_asked(file)
 
 
 def die_in_copy(source, target, *args, **kwargs):
     """Lightning writes to the temporary folder, and a move to another file system is a copy."""
     copy(source, target, *args, **kwargs)
-    if is_first and os.path.exists("kill") and str(target).endswith(".ckpt"):
-        os.remove("kill")
-        os.truncate(target, os.path.getsize(target) // 2)
-        os.kill(os.getpid(), 9)
+    if str(target).endswith(".ckpt"):
+        die_if_asked(target)
+
+
+def say_adams_step(optimizer, *_):
+    if isinstance(optimizer, torch.optim.Adam):
+        say(int(next(iter(optimizer.state.values()))["step"]))
 
 
 def say(step):
@@ -52,12 +62,21 @@ if "huggingface" in sys.argv[1]:
     torch.save = save
     add_callbacks(transformers.Trainer, Steps(), "trainer_callback")
 elif "accelerate" in sys.argv[1]:
-    from torch.optim.optimizer import register_optimizer_step_post_hook
-
     torch.save = save
-    register_optimizer_step_post_hook(
-        lambda adam, *_: say(int(next(iter(adam.state.values()))["step"]))
-    )
+    register_optimizer_step_post_hook(say_adams_step)
+elif "deepspeed" in sys.argv[1]:
+    import deepspeed.comm.torch
+
+    # Only CPUs need it, and it takes a minute to compile. Without it they use gloo.
+    deepspeed.comm.torch.build_shm_op = lambda: None
+    torch.save = save
+    register_optimizer_step_post_hook(say_adams_step)
+elif "torchtitan" in sys.argv[1]:
+    from torch.distributed.checkpoint import FileSystemWriter
+
+    finish = FileSystemWriter.finish
+    FileSystemWriter.finish = lambda *args, **kwargs: die_if_asked() or finish(*args, **kwargs)
+    register_optimizer_step_post_hook(say_adams_step)
 else:
     import shutil
 
