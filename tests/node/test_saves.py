@@ -39,7 +39,7 @@ def test_a_save_that_cannot_be_finished_is_named_and_so_is_the_failure_on_it(lab
     again = lab.launch(SAVING, "torch", "load")
     assert again.finish() == 1
     assert f"it has failed on the incomplete checkpoint {last}" in again.output
-    mend = again.expect(r"try: to go on without it: (.*)")[0]
+    mend = again.expect(r"try: to go on without it, perhaps from step 0: (.*)")[0]
     assert last.exists() and lab.command("sh", "-c", mend).finish() == 0 and not last.exists()
 
 

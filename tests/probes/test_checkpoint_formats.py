@@ -4,6 +4,7 @@ import io
 import json
 import os
 import zipfile
+from pathlib import Path
 
 import numpy
 import pytest
@@ -45,8 +46,8 @@ def save(folder, files):
 save.moment = 0
 
 
-def look(folder, are_named=False):
-    return checkpoints.Checkpoints([str(folder)], are_named, since=0).look(600)
+def look(folder, are_named=False, is_elastic=False):
+    return checkpoints.Checkpoints([str(folder)], are_named, 0, is_elastic).look(600)
 
 
 @pytest.mark.parametrize("name", STEP)
@@ -95,7 +96,53 @@ def test_a_distributed_checkpoint_needs_its_metadata(tmp_path):
 def test_a_whole_one_is_not(tmp_path, layout):
     for name, files in layout.items():
         save(tmp_path / name, files)
+    assert look(tmp_path, are_named=True, is_elastic=True).torn == ()
+
+
+def test_a_job_of_one_size_needs_every_ranks_file(tmp_path):
+    for step, ranks in [(1, "01"), (2, "01"), (3, "0")]:
+        files = {f"rank_{rank}.pt": zipped() for rank in ranks}
+        save(tmp_path / f"iter_{step}", files | {f"loss_at_{step}.json": b"{}"})
+    (torn,) = look(tmp_path).torn
+    assert (torn.path, torn.missing) == (f"{tmp_path}/iter_3", ("rank_1.pt",))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "points"),
+    [
+        ("run/latest", "step_30", True),
+        ("run/latest_checkpointed_iteration.txt", "30\r\n", True),
+        ("last_checkpoint", "/anywhere/run/step_30/model.pt", True),
+        ("run/current", Path("step_30"), True),
+        ("last.ckpt", Path("run/step_30/model.pt"), True),
+        ("run/latest", "step_20", False),
+        ("run/latest", "step_300", False),
+        ("run/best", Path("step_20"), False),
+    ],
+)
+def test_one_that_a_pointer_names_stays_where_it_is(tmp_path, name, content, points):
+    save(tmp_path / "run/step_20", {"model.pt": zipped()})
+    save(tmp_path / "run/step_30", {"model.pt": b""})
+    pointer = tmp_path / name
+    (pointer.symlink_to if isinstance(content, Path) else pointer.write_text)(content)
+    seen = look(tmp_path, are_named=True)
+    (torn,) = seen.torn
+    assert (torn.pointer, torn.can_be_set_aside) == (str(pointer) * points, not points)
+    assert torn.last_whole == "step_20" and seen.newest_whole < torn.written
+
+
+def test_a_link_into_a_skipped_folder_is_followed(tmp_path):
+    save(tmp_path / ".store/run", {"model.pt": zipped()})
+    (tmp_path / "out").symlink_to(".store/run")
+    assert look(tmp_path).newest_whole
+
+
+def test_an_empty_pointer_is_torn_beside_checkpoints(tmp_path):
+    save(tmp_path, {"latest": b""})
     assert look(tmp_path, are_named=True).torn == ()
+    save(tmp_path / "global_step20", {"model.pt": zipped()})
+    (torn,) = look(tmp_path, are_named=True).torn
+    assert torn.path == torn.pointer == f"{tmp_path}/latest" and torn.last_whole == "global_step20"
 
 
 @pytest.mark.parametrize(

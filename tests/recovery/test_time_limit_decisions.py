@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from safelaunch_agent.model.checkpoints import CheckpointsSeen
+from safelaunch_agent.model.checkpoints import CheckpointsSeen, Torn
 from safelaunch_agent.model.events import LimitNear, RankWarned
 from safelaunch_agent.model.incidents import STOP_AT_LIMIT, Cause, Incident, Verdict, stop_request
 from safelaunch_agent.model.instructions import SignalRank, WarnRank
@@ -126,6 +126,21 @@ def test_our_own_handler_does_not_pass_for_the_scripts():
     job.nodes[1].say(Warned())
     job.wait(75)
     assert job.nodes[1].was_told(SignalRank)
+
+
+def test_a_checkpoint_dir_with_nothing_in_it_is_named():
+    job = warned_job(policy={"checkpoint_dir": "/otu"})
+    job.checkpoints = CheckpointsSeen()
+    job.wait(75)
+    assert "--checkpoint-dir /otu holds no checkpoint" in wanted_by(job).describe()
+
+
+def test_a_save_that_the_limit_has_cut_off_is_in_the_log():
+    job = warned_job()
+    job.checkpoints = CheckpointsSeen(2, 1, 1.0, (Torn("/out/step-3", 2, 0.0, ("model.pt",)),))
+    job.wait(75)
+    assert wanted_by(job).wants_requeue
+    assert any("a save was cut off, and has left /out/step-3" in each for each in job.notices)
 
 
 def test_a_job_that_has_saved_nothing_is_not_requeued():

@@ -52,6 +52,27 @@ def test_without_the_option_no_file_is_touched(slurm):
     assert sorted(each.name[-1] for each in (slurm.lab.folder / "out").iterdir()) == list("123")
 
 
+@pytest.mark.parametrize("latest", ["checkpoint-3", ""])
+def test_with_a_pointer_to_it_or_a_torn_pointer_the_job_stops_and_says_how_to_resume(slurm, latest):
+    out = slurm.lab.folder / "out"
+    for step, state in [(2, "{}"), (3, "{")][: 2 if latest else 1]:
+        slurm.lab.script(state, f"out/checkpoint-{step}/state.json")
+    (out / "latest").write_text(latest)
+    script = slurm.lab.script("""
+        import json, pathlib
+        def load_checkpoint(folder):
+            name = pathlib.Path(folder, "latest").read_text()
+            assert name
+            with open(f"{folder}/{name}/state.json") as file:
+                return json.load(file)
+        load_checkpoint("out")
+    """)
+    run = submit(slurm, "--checkpoint-dir=out", nodes=2, command=(script,))
+    assert run.finish() == 1 and not (out / ".torn").exists()
+    assert f"to resume from the one before, point {out}/latest at checkpoint-2" in run.output
+    assert "the code" not in run.output
+
+
 @pytest.mark.long
 def test_a_save_that_always_kills_is_no_progress(slurm):
     run = train(slurm, "--checkpoint-dir=out", killed="always")

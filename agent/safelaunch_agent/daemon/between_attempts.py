@@ -35,7 +35,8 @@ class BetweenAttempts:
         self._say = say
         named, job = spec.checkpoint_dir, spec.slurm_job
         places = [named] if named else checkpoints.places(spec.command.arguments[1:])
-        self._checkpoints = checkpoints.Checkpoints(places, bool(named), time.time_ns())
+        is_elastic = spec.rendezvous.min_nodes < spec.rendezvous.max_nodes
+        self._checkpoints = checkpoints.Checkpoints(places, bool(named), time.time_ns(), is_elastic)
         is_at_stake = named or spec.recovery or (job and job.max_requeues is not None)
         self._search = LONG_SEARCH if is_at_stake else SHORT_SEARCH
         self._looking = asyncio.Lock()

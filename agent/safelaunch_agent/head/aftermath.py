@@ -25,7 +25,7 @@ from safelaunch_agent.model.incidents import (
 )
 from safelaunch_agent.model.instructions import PrepareRestart
 from safelaunch_agent.model.node_snapshot import NodeSnapshot
-from safelaunch_agent.model.notices import Say
+from safelaunch_agent.model.notices import Say, warning
 from safelaunch_agent.model.phases import Stage
 from safelaunch_agent.model.report import JobEvent, root_cause_of
 from safelaunch_agent.model.stacks import describe_stacks
@@ -176,6 +176,9 @@ class Aftermath:
         if step.cure.goes_on:
             self._prepare_restart(step, notice, attempt.checking)
             return step
+        if step.cure is Cure.REQUEUE and step.cause and step.cause.cause is Cause.PAUSED:
+            for line in torn:  # a pause has no verdict that would show them
+                state.say(warning(line))
         is_pause = step.cure is Cure.REQUEUE and step.cause == STOP_AT_LIMIT  # which says it all
         return _explained(step, "" if is_pause else notice.text, *self.log.doubts_about(step))
 

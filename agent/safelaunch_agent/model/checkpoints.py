@@ -16,6 +16,13 @@ class Torn(Struct, frozen=True):
     missing: tuple[str, ...] = ()
     has_earlier: bool = False  # a whole one of an earlier step lies beside it
     companions: tuple[str, ...] = ()  # other files of its step, as `model_2.pt` for `optim_2.pt`
+    pointer: str = ""  # a link or a file such as `latest` that names it; or itself, if it is one
+    last_whole: str = ""  # the name of the newest whole one beside it
+
+    @property
+    def can_be_set_aside(self) -> bool:
+        """A script that then finds nothing to resume from may silently train from step 0."""
+        return self.has_earlier and not self.pointer
 
     @property
     def is_certain(self) -> bool:

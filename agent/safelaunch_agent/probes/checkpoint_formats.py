@@ -11,7 +11,7 @@ import os
 import re
 import time
 import zipfile
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import BinaryIO
@@ -26,6 +26,8 @@ ZIP = b"PK\x03\x04"  # as `torch.save` and `numpy.savez` write
 NUMPY = b"\x93NUMPY\x01"
 LARGEST_JSON = 16 << 20
 SHARD = ".distcp"
+POINTER = re.compile(r"(last|latest|newest)\w*(\.txt)?", re.IGNORECASE)  # holds a name or a step
+LARGEST_POINTER = 4096
 
 
 def group(paths: Iterable[str], roots: Collection[str]) -> dict[str, list[str]]:
@@ -63,6 +65,27 @@ def of_same_step(path: str, others: Sequence[str]) -> list[str]:
     return [e for e in beside if numbers and re.findall(r"\d+", os.path.basename(e)) == numbers]
 
 
+def is_pointer(path: str) -> bool:
+    return bool(POINTER.fullmatch(os.path.basename(path))) and os.path.isfile(path)
+
+
+def pointer_to(path: str) -> str:
+    """In its folder or the one above: a link to it, or a small file with its name or its step."""
+    target = Path(os.path.realpath(path))
+    numbers = {int(each) for each in re.findall(r"\d+", target.name)}
+    for place in target.parents[:2]:
+        with contextlib.suppress(OSError), os.scandir(place) as entries:
+            for entry in entries:
+                with contextlib.suppress(OSError, ValueError):
+                    if entry.is_symlink() and Path(os.path.realpath(entry)).is_relative_to(target):
+                        return entry.path
+                    if is_pointer(entry.path) and entry.stat().st_size <= LARGEST_POINTER:
+                        text = Path(entry).read_text().strip()
+                        if target.name in Path(text).parts or int(text) in numbers:
+                            return entry.path
+    return ""
+
+
 def _are_steps(names: Sequence[str]) -> bool:
     """And not the parts of one save, which count from 0 if their names do not say so."""
     if len(names) < 2 or OF_A_PART.search(names[0]):
@@ -72,16 +95,23 @@ def _are_steps(names: Sequence[str]) -> bool:
 
 
 def flaws(
-    path: str, earlier: Sequence[str], deadline: float
+    path: str, earlier: Sequence[str], deadline: float, same_ranks: bool = False
 ) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """Its files that end early, and those that it lacks though all the `earlier` ones have them."""
+    """Its files that end early, and those that it lacks though all the `earlier` ones have them.
+
+    Unless `same_ranks` have written them all, one rank's file stands for any rank's.
+    """
     if not os.path.isdir(path):
         return (os.path.basename(path),) * _is_cut_off(Path(path), in_step=False), ()
     own = _files_in(path)
-    usual = [{_kind(name): name for name in _files_in(each)} for each in earlier]
-    kinds = set(map(_kind, own))
-    lacking = usual[0].keys() - kinds if usual else ()
-    missing = {usual[0][kind] for kind in lacking if all(kind in each for each in usual)}
+    usual, kinds = [_files_in(each) for each in earlier], Counter(map(_kind, own))
+    counts = [Counter(map(_kind, each)) for each in usual]
+    missing = {
+        name
+        for name in set(usual[0] if usual else ()).difference(own)
+        if kinds[kind := _kind(name)] < min(each[kind] for each in counts)
+        and (same_ranks or not kinds[kind])
+    }
     suffixes = {name[name.rfind(".") :] for name in own}
     if SHARD in suffixes and SHARDS_INDEX not in suffixes:
         missing.add(SHARDS_INDEX)
@@ -117,7 +147,7 @@ def _is_cut_off(path: Path, in_step: bool) -> bool:
                 return size < _size_of_safetensors(int.from_bytes(start, "little"), size, file)
             if path.suffix == ".json" and in_step and size <= LARGEST_JSON:
                 return _json_ends_early((start + file.read()).decode().strip())
-        return not size and path.suffix in TENSORS
+        return not size and (path.suffix in TENSORS or (not in_step and is_pointer(str(path))))
     return False
 
 

@@ -66,8 +66,11 @@ def set_aside(path: str) -> Path:
 
 
 class Checkpoints:
-    def __init__(self, paths: Sequence[str], are_named: bool, since: int) -> None:
+    def __init__(
+        self, paths: Sequence[str], are_named: bool, since: int, is_elastic: bool = False
+    ) -> None:
         """What is older than `since`, in ns by the wall clock, was not saved by this job."""
+        self._is_elastic = is_elastic
         self._paths = paths
         self._are_named = are_named
         self._since = self._looked_until = self._newest = since
@@ -84,7 +87,8 @@ class Checkpoints:
             for path, own in checkpoint_formats.group(files, self._paths).items()
         }
         torn = dict(self._find_torn(checkpoints, time.monotonic() + seconds / 2))
-        whole = max((each for path, each in checkpoints.items() if path not in torn), default=None)
+        others = (path for path in checkpoints if not checkpoint_formats.is_pointer(path))
+        whole = max((checkpoints[path] for path in others if path not in torn), default=None)
         return CheckpointsSeen(
             self._newest - self._since,
             max((whole or 0) - self._since, 0),
@@ -120,22 +124,41 @@ class Checkpoints:
             if time.monotonic() > deadline:
                 return
             earlier = checkpoint_formats.earlier_steps(path, in_order[index:])
-            cut_off, missing = checkpoint_formats.flaws(path, earlier[:2], deadline)
+            cut_off, missing = checkpoint_formats.flaws(
+                path, earlier[:2], deadline, same_ranks=not self._is_elastic
+            )
             if cut_off or missing:
-                whole = (not any(checkpoint_formats.flaws(e, (), deadline)) for e in earlier)
+                is_pointer = checkpoint_formats.is_pointer(path)
+                before = _first_whole(earlier, deadline)
+                beside = before or _first_whole(_others_beside(path, in_order), deadline)
                 companions = checkpoint_formats.of_same_step(path, in_order)
+                real = os.path.realpath(path)
+                if is_pointer and not beside:  # it may be any empty file, such as `last_run`
+                    continue
                 yield (
                     path,
                     Torn(
-                        os.path.realpath(path),
+                        real,
                         written[path] - self._since,
                         time.time() - written[path] / 1e9,
                         cut_off,
                         missing,
-                        any(whole),
+                        bool(before),
                         tuple(map(os.path.realpath, companions)),
+                        real if is_pointer else checkpoint_formats.pointer_to(path),
+                        os.path.basename(beside),
                     ),
                 )
+
+    def _is_second_name(self, link: os.DirEntry[str]) -> bool:
+        """Of what the search finds anyway, as `last.ckpt` often is."""
+        if not (link.is_dir() or is_checkpoint(link.path, self._are_named)):
+            return False
+        target = Path(os.path.realpath(link))
+        roots = filter(target.is_relative_to, map(os.path.realpath, self._paths))
+        ways = (target.relative_to(root).parts for root in roots)
+        is_searched = any(not any(map(SKIPPED_FOLDERS.fullmatch, way)) for way in ways)
+        return is_searched and (link.is_dir() or is_checkpoint(str(target), self._are_named))
 
     def _find(self, deadline: float) -> Iterator[tuple[str, os.stat_result]]:
         """Folders that have changed lately are searched first. A step's may still be empty."""
@@ -154,6 +177,8 @@ class Checkpoints:
                         break
                     with contextlib.suppress(OSError):
                         is_folder = entry.is_dir()
+                        if entry.is_symlink() and self._is_second_name(entry):
+                            continue
                         if is_folder and not SKIPPED_FOLDERS.fullmatch(entry.name):
                             heapq.heappush(folders, (-entry.stat().st_mtime_ns, entry.path))
                         if is_checkpoint(entry.path, self._are_named) and (
@@ -164,3 +189,15 @@ class Checkpoints:
 
 def _is_empty_step(folder: os.DirEntry[str]) -> bool:
     return bool(checkpoint_formats.STEP_FOLDER.fullmatch(folder.name)) and not os.listdir(folder)
+
+
+def _others_beside(path: str, checkpoints: Iterable[str]) -> Iterator[str]:
+    """Those that are numbered."""
+    for each in checkpoints:
+        folder, name = os.path.split(each)
+        if each != path and folder == os.path.dirname(path) and re.search(r"\d", name):
+            yield each
+
+
+def _first_whole(paths: Iterable[str], deadline: float) -> str:
+    return next((e for e in paths if not any(checkpoint_formats.flaws(e, (), deadline))), "")

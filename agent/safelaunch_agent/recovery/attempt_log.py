@@ -11,6 +11,7 @@ from safelaunch_agent.model.instructions import AddToHistory, LookForCheckpoints
 from safelaunch_agent.model.job_history import AttemptBegan, AttemptEnded, Failure, since_last_end
 from safelaunch_agent.model.node_snapshot import NodeSnapshot
 from safelaunch_agent.model.timeouts import TIME_TO_SHOW
+from safelaunch_agent.model.wording import printable
 from safelaunch_agent.recovery import blame, evidence
 from safelaunch_agent.recovery.next_step import Lack, NextStep
 from safelaunch_agent.recovery.policy import Policy
@@ -42,7 +43,7 @@ class AttemptLog:
         self._emit = emit
         past = [each for each in since_last_end(policy.past) if isinstance(each, AttemptEnded)]
         self._failures = [each.failure for each in past if each.failure]
-        self.progress = Progress(past, policy.knows_checkpoints)
+        self.progress = Progress(past, policy.checkpoint_dir is not None)
         self.number = sum(isinstance(each, AttemptBegan) for each in policy.past) - 1
         self._latest = _Latest(now)
         self._last_judged = now
@@ -171,6 +172,9 @@ class AttemptLog:
         lacks_progress = step.lack is Lack.PROGRESS or (
             step.finding and step.finding.lacks_progress
         )
+        if lacks_progress and (folder := self._policy.checkpoint_dir):
+            is_unused = not any(each.newest or each.age for each in self._latest.looks)
+            return [printable(f"--checkpoint-dir {folder} holds no checkpoint")] * is_unused
         is_unsure = lacks_progress and self.progress.is_blind
         return [NO_PROGRESS_SEEN] if is_unsure and self._latest.trained > MAY_HAVE_SAVED else []
 

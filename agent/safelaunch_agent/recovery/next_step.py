@@ -206,9 +206,8 @@ def _cure(policy: Policy, attempt: EndedAttempt, cause: Incident, record: TrackR
 def _after_torn_checkpoint(
     policy: Policy, attempt: EndedAttempt, cause: Incident, torn: Torn
 ) -> NextStep:
-    """With no earlier one, the script might silently train from its first step again."""
     step = NextStep(Cure.STOP, cause, finding=Finding(Blame.CHECKPOINT, Ground.TORN_CHECKPOINT))
-    if not (policy.knows_checkpoints and attempt.may_set_aside and torn.has_earlier):
+    if not (policy.checkpoint_dir and attempt.may_set_aside and torn.can_be_set_aside):
         return step
     if attempt.restarts >= policy.max_restarts:
         return replace(step, lack=Lack.RESTARTS)

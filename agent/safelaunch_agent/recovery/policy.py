@@ -19,7 +19,7 @@ class Policy:
     warn_before: float = 0.0
     warn_signal: int = signal.SIGUSR1
     keeps_history: bool = False
-    knows_checkpoints: bool = False  # --checkpoint-dir
+    checkpoint_dir: str | None = None
     prepares_restarts: bool = False  # --before-restart
     recovers: bool = False
     # Only --recover has the rest.
@@ -35,7 +35,7 @@ class Policy:
             rendezvous.max_nodes,
             spec.max_restarts,
             spec.check,
-            knows_checkpoints=spec.checkpoint_dir is not None,
+            checkpoint_dir=spec.checkpoint_dir,
             prepares_restarts=spec.before_restart is not None,
         )
         if job:

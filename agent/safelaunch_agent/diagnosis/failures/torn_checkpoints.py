@@ -22,16 +22,25 @@ def find_failed_on(cause: Incident, earlier: Sequence[Torn]) -> Torn | None:
         paths = cause.paths.named + (cause.paths.loading if torn.is_certain else ())
         if any(f"{each}/".startswith(printable(f"{torn.path}/")) for each in paths):
             return torn
+        if torn.pointer == torn.path and printable(posixpath.dirname(torn.path)) in paths:
+            return torn  # a loader is given the folder, and finds the pointer by itself
     return None
 
 
 def blame(cause: Incident, torn: Torn) -> Incident:
+    found = [f"it has failed on the incomplete checkpoint {_describe(torn)}"]
+    if torn.last_whole and not (torn.has_earlier or torn.pointer):
+        found.append(printable(f"the newest whole checkpoint beside it is {torn.last_whole}"))
+    return replace(cause.adding(*found), advice=printable(_advise(torn)))
+
+
+def _advise(torn: Torn) -> str:
+    if torn.pointer and torn.last_whole:
+        return f"to resume from the one before, point {torn.pointer} at {torn.last_whole}"
+    aim = "to resume from the one before"
+    aim = aim if torn.can_be_set_aside else "to go on without it, perhaps from step 0"
     folder = shlex.quote(posixpath.join(posixpath.dirname(torn.path), SET_ASIDE))
-    aim = "to resume from the one before" if torn.has_earlier else "to go on without it"
-    paths = shlex.join((torn.path, *torn.companions))
-    advice = printable(f"{aim}: mkdir -p {folder} && mv {paths} {folder}")
-    found = f"it has failed on the incomplete checkpoint {_describe(torn)}"
-    return replace(cause.adding(found), advice=advice)
+    return f"{aim}: mkdir -p {folder} && mv {shlex.join((torn.path, *torn.companions))} {folder}"
 
 
 def describe_losses(torn: Sequence[Torn], nodes: Sequence[NodeSnapshot]) -> list[str]:
