@@ -113,6 +113,13 @@ def kill_in_a_save(slurm, run):
     train_on(run, 1)
 
 
+def assert_attempts(slurm, run, trainer, count, allocations):
+    """And one more for each torn checkpoint: a signal may meet the start of a save by chance."""
+    torn = run.output.count("moved the incomplete checkpoint")
+    assert bool(torn) == trainer.loads_torn
+    assert f"after {count + torn} attempts in {allocations} allocations" in history(slurm, run)
+
+
 @pytest.mark.parametrize("seed", range(FIRST_SEED, FIRST_SEED + JOBS))
 @pytest.mark.parametrize("slurm", ["fragile, preemption"], indirect=True)
 def test_an_unchanged_job_ends_with_the_weights_of_an_undisturbed_one(
@@ -132,8 +139,7 @@ def test_an_unchanged_job_ends_with_the_weights_of_an_undisturbed_one(
         fault(slurm, run)
     assert run.finish() == 0
     assert trainer.weights(slurm.lab.folder / "out") == undisturbed_weights
-    assert f"after {6 + trainer.loads_torn} attempts in 4 allocations" in history(slurm, run)
-    assert ("moved the incomplete checkpoint" in run.output) == trainer.loads_torn
+    assert_attempts(slurm, run, trainer, 6, allocations=4)
     assert set(bad_nodes(slurm, run)) <= {"node02"}
 
 
@@ -149,7 +155,7 @@ def test_a_short_trainer_job_outlasts_a_kill_in_a_save_and_a_time_limit(slurm):
         fault(slurm, run)
     assert run.finish() == undisturbed.finish() == 0
     assert trainer.weights(lab.folder / "out") == trainer.weights(alone / "out")
-    assert "after 4 attempts in 2 allocations" in history(slurm, run)
+    assert_attempts(slurm, run, trainer, 3, allocations=2)
 
 
 @pytest.mark.parametrize("trainer", ["huggingface", "lightning"], indirect=True)
