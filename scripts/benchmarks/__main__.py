@@ -142,6 +142,7 @@ TABLES = {
     "reactions": print_reactions,
     "store": lambda _: scale_tables.run_in_own_network("store"),
     "scale": lambda _: scale_tables.run_in_own_network("growth"),
+    "scale-rounds": lambda _: scale_tables.run_in_own_network("rounds"),
     "scale-troubles": lambda _: scale_tables.run_in_own_network("troubles"),
     "recovery": print_recovery,  # it needs root, so it runs only if it is named
 }

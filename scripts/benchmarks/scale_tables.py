@@ -31,6 +31,17 @@ def print_growth() -> None:
         print(f"| {nodes:,} | {' | '.join(cells)} |", flush=True)
 
 
+def print_rounds(nodes: int = 4096) -> None:
+    """The summaries come at the end of each round."""
+    print(f"\n| The head's CPU at {nodes:,} nodes, with | Share of a core |\n|---|---|")
+    with large_job(nodes) as job:
+        job.train(5)
+        for title, seconds in [("no", ROUND - 15), ("full", ROUND), ("rough", ROUND)]:
+            cost = job.train(seconds)
+            print(f"| {title} summaries | {cost.heads_cpu / cost.seconds:.2%} |", flush=True)
+        job.finish()
+
+
 def print_troubles(nodes: int = SIZES[-1]) -> None:
     with large_job(nodes) as job:
         job.train(3)
@@ -68,4 +79,4 @@ if __name__ == "__main__":
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
     Path("/proc/sys/net/ipv4/ip_local_port_range").write_text("1024 65535")
     Path("/proc/sys/net/ipv4/tcp_max_tw_buckets").write_text("0")
-    {"growth": print_growth, "troubles": print_troubles, "store": print_store}[sys.argv[1]]()
+    globals()[f"print_{sys.argv[1]}"]()

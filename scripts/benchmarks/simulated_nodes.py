@@ -6,6 +6,7 @@ its own name and ranks. To the head they are separate nodes that happen to speak
 """
 
 import asyncio
+import itertools
 import os
 import random
 import resource
@@ -20,6 +21,7 @@ import zmq
 from msgspec.structs import replace
 
 from benchmarks.simulated_ranks import RANKS, SimulatedRanks
+from safelaunch_agent.diagnosis.slowness import tally
 from safelaunch_agent.model import events
 from safelaunch_agent.model import instructions as do
 from safelaunch_agent.model.ctl_messages import CtlQuery
@@ -100,9 +102,11 @@ class Cohort:
             to_head.send(replace(answer, node_id=info.id, ranks=ranks, stacks=stacks))
 
     async def _keep_sending_times(self) -> None:
-        while True:
+        """One round at the full rate of samples, and then rough ones."""
+        for number in itertools.count():
             await asyncio.sleep(ROUND)
             times = self.ranks.times(ROUND)
+            times = tally.in_brief(times) if number else times
             for index, (info, to_head) in enumerate(zip(self._infos, self._sockets, strict=True)):
                 ranks = _moved(times.ranks, RANKS * index)
                 to_head.send(replace(times, node_id=info.id, host=info.host, ranks=ranks))

@@ -274,7 +274,7 @@ def test_rough_rounds_bring_no_note_and_take_no_finding_back():
 
     def rough_round(ranks):
         first, second = job(ranks)
-        return watch.hear(first, 2) + watch.hear(replace(second, is_rough=True), 2)
+        return watch.hear(first, 2) + watch.hear(tally.in_brief(second), 2)
 
     assert rounds(watch, slow) == [0] and rough_round(slow) == rough_round(slow) == []
     assert rounds(watch, slow, slow) == [0, 1]
@@ -300,6 +300,12 @@ def test_the_rate_is_full_after_a_round_while_the_pace_is_new(paces, rates):
         rate.close_round([StepTimes(count=10, seconds=pace)] * bool(pace))
         seen += "." if rate.is_low else "F"
     assert seen == rates
+
+
+def test_a_brief_summary_has_the_mean_of_its_ranks():
+    (mean,) = tally.in_brief(*job([rank(read=40), rank(wait=20)])).ranks
+    assert mean.shares == pytest.approx({Use.COMPUTE: 0.7, Use.DATA: 0.2, Use.PEERS: 0.1})
+    assert mean.step_seconds == pytest.approx(0.2)
 
 
 def test_a_line_that_keeps_growing_is_told_of_once():

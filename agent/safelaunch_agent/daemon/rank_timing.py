@@ -89,8 +89,8 @@ class RankTiming:
                     ranks = [each for each in ranks if tallies[each.rank].samples]
                 if span == 1:
                     ranks = [self._with_change(each, length) for each in ranks]
-                heading = replace(node, span=span, is_rough=is_rough and span == 1)
-                send(tally.sum_up(heading, tallies, ranks))
+                summary = tally.sum_up(replace(node, span=span), tallies, ranks)
+                send(tally.in_brief(summary) if is_rough and span == 1 else summary)
 
     def collect_workers(self, rank: RankProcess) -> list[tuple[Frame, ...]]:
         stacks = loader_samples.collect(rank.workers_files[1])

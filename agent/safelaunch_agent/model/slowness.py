@@ -64,7 +64,7 @@ class NodeTimes(Struct, frozen=True, tag=True):
     sites: tuple[Site, ...] = ()
     attempt: int = 0
     span: int = 1
-    is_rough: bool = False  # it has too few samples for a note
+    is_rough: bool = False  # it has too few samples for a note, and one rank stands for all
 
 
 class SlowCause(enum.Enum):

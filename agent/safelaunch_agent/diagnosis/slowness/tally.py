@@ -108,3 +108,16 @@ def sum_up(
         for each in outside
     )
     return replace(node, ranks=ranks, sites=tuple(places))
+
+
+def in_brief(node: NodeTimes) -> NodeTimes:
+    """For a round with too few samples for a note: only the ranks' mean, for the metrics."""
+    ranks, shares = node.ranks, defaultdict[Use, float](float)
+    for rank in ranks:
+        for use, share in rank.shares.items():
+            shares[use] += share / len(ranks)
+    means = (
+        RankTimes(each.rank, each.samples, each.step, each.steps, each.step_seconds, dict(shares))
+        for each in ranks[:1]
+    )
+    return replace(node, ranks=tuple(means), sites=(), is_rough=True)
