@@ -137,6 +137,12 @@ def test_a_link_into_a_skipped_folder_is_followed(tmp_path):
     assert look(tmp_path).newest_whole
 
 
+def test_files_that_count_only_by_a_links_name_are_found(tmp_path):
+    save(tmp_path / "data/run", {"state": b"x"})
+    (tmp_path / "checkpoints").symlink_to("data/run")
+    assert look(tmp_path).newest_whole
+
+
 def test_an_empty_pointer_is_torn_beside_checkpoints(tmp_path):
     save(tmp_path, {"latest": b""})
     assert look(tmp_path, are_named=True).torn == ()

@@ -158,7 +158,12 @@ class Checkpoints:
         roots = filter(target.is_relative_to, map(os.path.realpath, self._paths))
         ways = (target.relative_to(root).parts for root in roots)
         is_searched = any(not any(map(SKIPPED_FOLDERS.fullmatch, way)) for way in ways)
-        return is_searched and (link.is_dir() or is_checkpoint(str(target), self._are_named))
+        # A file may count as a checkpoint only by the link's name.
+        inside = "/file" * link.is_dir()
+        by_link, by_target = (
+            is_checkpoint(f"{each}{inside}", self._are_named) for each in (link.path, target)
+        )
+        return is_searched and (by_target or not by_link)
 
     def _find(self, deadline: float) -> Iterator[tuple[str, os.stat_result]]:
         """Folders that have changed lately are searched first. A step's may still be empty."""
