@@ -173,7 +173,7 @@ class AttemptLog:
             step.finding and step.finding.lacks_progress
         )
         if lacks_progress and (folder := self._policy.checkpoint_dir):
-            is_unused = not any(each.newest or each.age for each in self._latest.looks)
+            is_unused = set(self._latest.looks) == {CheckpointsSeen()}  # searched, and to the end
             return [printable(f"--checkpoint-dir {folder} holds no checkpoint")] * is_unused
         is_unsure = lacks_progress and self.progress.is_blind
         return [NO_PROGRESS_SEEN] if is_unsure and self._latest.trained > MAY_HAVE_SAVED else []
