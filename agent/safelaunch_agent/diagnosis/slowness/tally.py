@@ -110,14 +110,19 @@ def sum_up(
     return replace(node, ranks=ranks, sites=tuple(places))
 
 
-def in_brief(node: NodeTimes) -> NodeTimes:
-    """For a round with too few samples for a note: only the ranks' mean, for the metrics."""
-    ranks, shares = node.ranks, defaultdict[Use, float](float)
+def mean_shares(ranks: Sequence[RankTimes]) -> dict[Use, float]:
+    shares: dict[Use, float] = {}
     for rank in ranks:
         for use, share in rank.shares.items():
-            shares[use] += share / len(ranks)
+            shares[use] = shares.get(use, 0.0) + share / len(ranks)
+    return shares
+
+
+def in_brief(node: NodeTimes) -> NodeTimes:
+    """For a round with too few samples for a note: only the ranks' mean, for the metrics."""
+    shares = mean_shares(node.ranks)
     means = (
-        RankTimes(each.rank, each.samples, each.step, each.steps, each.step_seconds, dict(shares))
-        for each in ranks[:1]
+        RankTimes(each.rank, each.samples, each.step, each.steps, each.step_seconds, shares)
+        for each in node.ranks[:1]
     )
     return replace(node, ranks=tuple(means), sites=(), is_rough=True)

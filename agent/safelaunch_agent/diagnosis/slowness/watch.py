@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from safelaunch_agent.diagnosis.slowness.judgement import confirm, is_alike, judge
 from safelaunch_agent.diagnosis.slowness.ranks import FEWEST_STEPS, median
+from safelaunch_agent.diagnosis.slowness.tally import mean_shares
 from safelaunch_agent.model.slowness import JobTimes, NodeTimes, SlowCause, Slowness
 from safelaunch_agent.model.time_use import Use
 
@@ -83,8 +84,5 @@ def _function(finding: Slowness) -> str:
 
 def _sum_up(nodes: Sequence[NodeTimes], slowest: int | None) -> JobTimes:
     ranks = [each for node in nodes for each in node.ranks if each.samples]
-    shares = dict.fromkeys(Use, 0.0)
-    for rank in ranks:
-        for use, share in rank.shares.items():
-            shares[use] += share / len(ranks)
+    shares = dict.fromkeys(Use, 0.0) | mean_shares(ranks)
     return JobTimes(median(each.step_seconds for each in ranks), shares, slowest)
