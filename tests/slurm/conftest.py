@@ -146,6 +146,11 @@ class Cluster:
         """As the administrator."""
         return self.control("run", *command)
 
+    def print_logs(self):
+        """pytest shows them if the test has failed, when the cluster is long gone."""
+        for path in sorted(Path(self.lab.env["MINISLURM_DIR"]).glob("*/slurm*d.log")):
+            print(f"--- {path}\n{path.read_text(errors='replace')[-6000:]}")
+
 
 @pytest.fixture
 def slurm(lab, cluster_folder, release, tmp_path_factory, request):
@@ -170,6 +175,7 @@ def slurm(lab, cluster_folder, release, tmp_path_factory, request):
     mask = os.umask(0)  # the test and its job write each other's files
     yield cluster
     os.umask(mask)
+    cluster.print_logs()
     if variant.is_damaged:
         cluster.control("down")
     else:
