@@ -64,3 +64,15 @@ def test_a_rank_that_is_killed_has_its_last_place(lab):
     assert run.finish() == 137
     run.expect(rf"last seen at \S+{line_of(script, 'sleep')}in fill_memory, [\d.]+ s before")
     assert "time.sleep(600)" in Nodes([run]).diagnosis
+
+
+def test_a_source_file_that_cannot_be_read_does_not_hold_the_verdict(lab):
+    """Opening a named pipe blocks, as a hung mount does."""
+    os.mkfifo(source := lab.folder / "model.py")
+    script = lab.script(f"""
+        import os
+        exec(compile("os.abort()", {str(source)!r}, "exec"))
+    """)
+    run = lab.launch(script)
+    assert run.finish() == 134
+    assert 'model.py", line 1' in Nodes([run]).diagnosis

@@ -240,10 +240,11 @@ class Agent:
             attempts = node.machine.history.attempts if node and node.machine else []
             await self._report.write(self._job_id, verdict, attempts, whole_job=False)
         if verdict.root_cause and spec.error_file:
-            self._logs.write_error_file(spec.error_file, verdict.root_cause, time.time())
+            error = spec.error_file, verdict.root_cause, time.time()
+            await in_thread(self._logs.write_error_file, *error)
         if spec.outcome_file:
             own = [OwnRank(e.rank, e.local_rank, e.pid) for e in (node.ranks if node else ())]
-            self._report.write_outcome(spec.outcome_file, verdict, attempts, own)
+            await in_thread(self._report.write_outcome, spec.outcome_file, verdict, attempts, own)
 
     async def _conclude_job(self, head: Head, verdict: Verdict) -> None:
         await head.announce_end(verdict)

@@ -90,7 +90,9 @@ class AllocationWatch:
         release = await in_thread(commands.release)
         if self._job.max_requeues is not None:
             self._limit.note_preemption(release)
-        if not drops_preempted_jobs(release) and config.requeues_preempted_jobs(job.partition):
+        if drops_preempted_jobs(release):
+            return
+        if await in_thread(config.requeues_preempted_jobs, job.partition):
             self._others_requeue = PREEMPTED
 
     async def others_requeue(self) -> str:

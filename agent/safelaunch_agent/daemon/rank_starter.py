@@ -24,7 +24,7 @@ from safelaunch_agent.process import environment
 from safelaunch_agent.process.guard import Guard, SpawnError
 from safelaunch_agent.process.guard_messages import Spawn
 from safelaunch_agent.process.rank_process import RankProcess
-from safelaunch_agent.system.tasks import first_of
+from safelaunch_agent.system.tasks import first_of, in_thread
 
 OnExit = Callable[[RankProcess, int | None], None]
 
@@ -62,8 +62,9 @@ class RankStarter:
             port = rendezvous.ports[0] or placement.master_port
             placement = replace(placement, master_addr=rendezvous.host, master_port=port)
         command = environment.check_command(spec) if placement.checking else spec.command
-        if command.script and not os.path.exists(command.script):
-            raise LaunchError(f"{command.script} does not exist here; check the path")
+        script = command.script
+        if script and not await first_of(in_thread(os.path.exists, script), stopped.wait()):
+            raise LaunchError(f"{script} does not exist here; check the path")
         shared = self.variables | await own_name.remedies(placement)
         variables = [
             environment.torchrun_variables(spec, placement, rank.local_rank) | shared

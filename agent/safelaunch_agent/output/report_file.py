@@ -46,7 +46,7 @@ class ReportFile:
         """The head writes before any other node has the verdict, and those leave its file alone."""
         folder = self._logs.kept_folder
         path = Path(self._path) if self._path else folder and folder / DEFAULT_NAME
-        if path is None or (not whole_job and _is_of_job(path, job_id)):
+        if path is None or (not whole_job and await in_thread(_is_of_job, path, job_id)):
             return
         started = self._started.isoformat(timespec="milliseconds")
         command = [os.fsencode(word).decode(errors="replace") for word in self._words]

@@ -7,19 +7,22 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from safelaunch_agent.model.stacks import Crash, Frame, ThreadStack
-from safelaunch_agent.model.timeouts import TIME_FOR_CHILDREN, TIME_FOR_NATIVE_STACK
+from safelaunch_agent.model.timeouts import LAST_MOMENT, TIME_FOR_CHILDREN, TIME_FOR_NATIVE_STACK
 from safelaunch_agent.model.wording import printable
 from safelaunch_agent.probes import dump_formats, process_tree, procfs, sleeps
 from safelaunch_agent.system import linux
 
 STACK_SIGNAL = signal.SIGRTMIN + 7
 POLLS, POLL = 25, 0.02
+
+_unanswered_files: set[str] = set()
 
 
 def by_signal(
@@ -99,7 +102,17 @@ def _with_sources(stack: ThreadStack) -> ThreadStack:
 
 
 def with_source(frames: tuple[Frame, ...]) -> tuple[Frame, ...]:
-    return tuple(
-        replace(frame, source=printable(linecache.getline(frame.file, frame.line).strip()))
-        for frame in frames
-    )
+    """A hung mount may be why a rank has failed, so each file gets one short try on a thread."""
+    lines: dict[Frame, str] = {}
+    wanted = [each for each in frames if each.file not in _unanswered_files]
+
+    def read() -> None:
+        for each in wanted:
+            lines[each] = printable(linecache.getline(each.file, each.line).strip())
+
+    reader = threading.Thread(target=read, daemon=True)
+    with contextlib.suppress(RuntimeError):  # the ranks may have used up the threads
+        reader.start()
+        reader.join(LAST_MOMENT)
+        _unanswered_files.update(each.file for each in wanted if each not in lines)
+    return tuple(replace(each, source=lines.get(each, "")) for each in frames)
