@@ -6,7 +6,7 @@ from safelaunch_agent.model.checkpoints import CheckpointsSeen, Torn
 from safelaunch_agent.model.incidents import Cause, Incident
 from safelaunch_agent.model.job_spec import Check
 from safelaunch_agent.recovery.cures import Cure
-from safelaunch_agent.recovery.next_step import EndedAttempt, decide
+from safelaunch_agent.recovery.next_step import EndedAttempt, TrackRecord, decide
 from safelaunch_agent.recovery.policy import Policy
 from simulated_job import SimulatedJob
 
@@ -48,6 +48,16 @@ def test_the_next_step(attempt, restarts_left, expected):
     step = decide(Policy(2, 2, 2 + restarts_left, check), attempt)
     found = (step.counts, step.cure is Cure.DROP_NODE) if step.cure.goes_on else step.cause
     assert found == expected
+
+
+@pytest.mark.parametrize(
+    ("is_taken", "no_requeue", "cure"),
+    [(True, "", Cure.REQUEUE), (True, "it is forbidden", Cure.SWAP), (False, "", Cure.SWAP)],
+)
+def test_no_attempt_starts_under_a_batch_script_that_slurm_will_kill(is_taken, no_requeue, cure):
+    policy = Policy(2, 2, recovers=True, no_requeue=no_requeue)
+    record = TrackRecord([], 2, {"node2", "node3"}, {"node1": LOST}, is_batch_host_taken=is_taken)
+    assert decide(policy, EndedAttempt(LOST, record=record)).cure is cure
 
 
 @pytest.mark.parametrize(("age", "is_named"), [(1, True), (60, False)])

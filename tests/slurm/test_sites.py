@@ -109,6 +109,7 @@ def test_with_hidden_nodes_a_lost_batch_host_is_still_replaced(slurm, fault):
     run.expect(r"rank 0 of 2 on node0[23]")
     assert finish(slurm, run) == 0
     assert bad_nodes(slurm, run) == ["node01"]
+    assert "after 2 attempts in 2 allocations" in history(slurm, run)
 
 
 @pytest.mark.each_release

@@ -77,9 +77,9 @@ class NodeWatch:
         unfit = [each for each in commands.nodes(self._nodes) if each.state is not NodeState.UP]
         reasons = {each.name: f"SLURM has it {each.state.value} ({each.reason})" for each in unfit}
         bad = frozenset({*self._known_bad(), *reasons})
-        could_stay = unfit and all(each.state is not NodeState.DOWN for each in unfit)
-        needs_others = len(set(self._nodes) - bad) < self._least
-        return NodesUnfit(reasons, not (could_stay and needs_others) or self._can_do_without(bad))
+        taken = [each.name for each in unfit if each.state is NodeState.DOWN]
+        is_choice = unfit and not taken and len(set(self._nodes) - bad) < self._least
+        return NodesUnfit(reasons, not is_choice or self._can_do_without(bad), taken)
 
     def _ask_for_others(self, bad: frozenset[str]) -> bool:
         """In doubt the job stays, since a draining node lets it finish."""
@@ -94,5 +94,5 @@ class NodeWatch:
         """For sites that hide their nodes. A job loses any that is set DOWN."""
         job = commands.job(self._job.id)
         kept = set(job.nodes if job.state is QueueState.RUNNING else self._nodes)
-        taken = (name for name in self._nodes if name not in kept)
-        return NodesUnfit(dict.fromkeys(taken, "SLURM has taken it from the job"))
+        taken = [name for name in self._nodes if name not in kept]
+        return NodesUnfit(dict.fromkeys(taken, "SLURM has taken it from the job"), taken=taken)

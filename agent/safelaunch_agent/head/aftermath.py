@@ -226,6 +226,7 @@ class Aftermath:
             losses=exclusions.losses_among(attempt.nodes),
             common_loss=exclusions.find_common_loss(),
             has_run=attempt.number > 0 or any(end.returncode is not None for end in ends),
+            is_batch_host_taken=exclusions.is_batch_host_taken,
         )
 
     def _move(self, step: NextStep, nodes: Sequence[Member]) -> Moves:

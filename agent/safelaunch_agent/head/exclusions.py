@@ -108,6 +108,10 @@ class Exclusions:
             for each in nodes
         }
 
+    @property
+    def is_batch_host_taken(self) -> bool:
+        return self._bad.is_batch_host_taken
+
     def find_common_loss(self) -> Incident | None:
         common = self._bad.find_common_loss(self._contacts())
         return common.incident if common else None

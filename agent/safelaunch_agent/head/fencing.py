@@ -103,7 +103,7 @@ class Fencing:
         """A live agent on another host does that, if SLURM too has lost ours."""
         state, policy = self._state, self._state.terms.policy
         is_over = state.signals.stop or state.phase in (Phase.SWEEPING, Phase.FINISHED)
-        if not policy.recovers or policy.no_requeue or is_over:
+        if not (policy.recovers and policy.may_requeue) or is_over:
             return False
         is_silent = state.now - member.heard >= state.terms.timeouts.heartbeat / 2
         may_live = not (member.refused or member.killed)

@@ -1,7 +1,7 @@
 """What the daemon tells the state machines."""
 
 import enum
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from msgspec import Struct
 
@@ -67,6 +67,7 @@ class NodesUnfit(Struct, frozen=True):
 
     reasons: Mapping[str, str]  # by the node's name
     may_requeue: bool = True  # False if they still run the job, and no others could
+    taken: Collection[str] = ()  # those that are down, and so no longer the job's
 
 
 class LimitNear(Struct, frozen=True):

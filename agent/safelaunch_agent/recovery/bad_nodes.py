@@ -57,6 +57,7 @@ class BadNodes:
         self._came: set[str] = set()
         self._lost: list[Contact] = []
         self._put_up_with: set[str] = set()
+        self.is_batch_host_taken = False
 
     @property
     def missing(self) -> set[str]:
@@ -78,9 +79,10 @@ class BadNodes:
         Returns those that the job stays on, unless they have been returned before.
         """
         policy, unfit = self._policy, found.reasons
+        self.is_batch_host_taken |= policy.batch_host in found.taken
         is_maintenance = len(unfit) > 1 and 2 * len(unfit) > len(policy.nodes)
         fit_nodes = len(set(policy.nodes) - self.reasons.keys() - unfit.keys())
-        may_requeue = found.may_requeue and not policy.no_requeue
+        may_requeue = found.may_requeue and policy.may_requeue
         if (fit_nodes >= policy.min_nodes or may_requeue) and not is_maintenance:
             self.reasons |= unfit
         news = unfit.keys() - self._put_up_with - self.reasons.keys()

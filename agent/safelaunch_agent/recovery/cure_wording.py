@@ -82,6 +82,8 @@ def describe_end(step: NextStep, policy: Policy) -> str:
             return NONE_CAN_COME
         case Lack.TIME:
             return "requeueing, since the time limit is near"
+        case Lack.BATCH_HOST:
+            return f"requeueing, since SLURM has taken the batch host, {policy.batch_host}"
         case Lack.PROGRESS:
             return "not requeued, since it has made no progress in this whole allocation"
         case Lack.RESTARTS:

@@ -33,6 +33,7 @@ class TrackRecord:
     losses: Mapping[str, Incident] = field(default_factory=dict)  # of the attempt's nodes, by name
     common_loss: Incident | None = None  # they have all gone at once
     has_run: bool = True  # ranks have started, on some node or in an earlier attempt
+    is_batch_host_taken: bool = False  # SLURM has set it DOWN, and yet the head still runs
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,7 @@ class Lack(enum.Enum):
     NODES = enum.auto()  # and none can join
     SPARE = enum.auto()
     STEP = enum.auto()
+    BATCH_HOST = enum.auto()
     RESTARTS = enum.auto()
     TIME = enum.auto()
     PROGRESS = enum.auto()  # in a whole allocation
@@ -82,6 +84,10 @@ def decide(policy: Policy, attempt: EndedAttempt) -> NextStep:
     cause, record = attempt.cause, attempt.record
     if cause and record and _is_to_be_judged(policy, attempt, cause, record):
         step = _cure(policy, attempt, cause, record)
+        # SLURM kills the batch script when its host next registers, and tells no other node. The
+        # ranks would get no time to save, and a job that was just ending would keep its nodes.
+        if record.is_batch_host_taken and step.cure.goes_on and policy.may_requeue:
+            step = replace(step, cure=Cure.REQUEUE, lack=Lack.BATCH_HOST)
     else:
         step = (_after_check if attempt.checking else _after_script)(policy, attempt)
         if cause and step.cure.goes_on and attempt.short_for_good:
@@ -112,7 +118,7 @@ def _at_time_limit(
 
 def without_attempt(policy: Policy, cause: Incident, lack: Lack | None) -> NextStep:
     """For a job that cannot start its next one. Another allocation may have what it lacks."""
-    return NextStep(Cure.REQUEUE if lack and not policy.no_requeue else Cure.STOP, cause, lack=lack)
+    return NextStep(Cure.REQUEUE if lack and policy.may_requeue else Cure.STOP, cause, lack=lack)
 
 
 def seeks_cure(policy: Policy, incidents: Sequence[Incident], has_run: bool) -> bool:
@@ -192,7 +198,7 @@ def _cure(policy: Policy, attempt: EndedAttempt, cause: Incident, record: TrackR
         policy.min_nodes,
         len(set(fit_nodes) - set(finding.nodes)),
         restarts_left=attempt.restarts < policy.max_restarts,
-        can_requeue=not policy.no_requeue,
+        can_requeue=policy.may_requeue,
     )
     step = NextStep(cures.choose(finding, means), cause, finding=finding, failure=failure)
     if step.cure.goes_on:
