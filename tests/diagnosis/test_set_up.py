@@ -184,9 +184,9 @@ def test_a_cluster_without_gpus_passes_the_check():
 
 
 HANG = Incident(Cause.HANG, "n0", "they called different collectives")
-GLOOS = Incident(
-    Cause.RANK_FAILED, "n1", "[gloo/device.cc] Unable to find address for: ib0", rank=9
-)
+NO_ADDRESS = "[gloo/device.cc] Unable to find address for: ib0"
+GLOOS = Incident(Cause.RANK_FAILED, "n1", NO_ADDRESS, rank=9, message=NO_ADDRESS)
+KILLED = Incident(Cause.RANK_FAILED, "n0", "was killed", details=("last seen at on_nccl.py:3",))
 OWN = Incident(Cause.RANK_FAILED, "n0", "KeyError: 'loss'", rank=0)
 
 
@@ -216,6 +216,8 @@ def test_a_verdict_repeats_what_may_explain_it(change, cause, words):
         ({"errors": 900, "errors_at": 110}, HANG, "has counted 900 errors", False),
         ({"errors": 2, "errors_at": 110}, HANG, None, False),
         ({"is_down": True, "went_down": 1, "went_down_at": 101}, OWN, None, False),
+        ({"is_down": True, "went_down": 1, "went_down_at": 101}, KILLED, None, False),
+        ({"is_down": True, "went_down": 1, "went_down_at": 101}, GLOOS, "is down", True),
     ],
 )
 def test_a_link_counts_only_if_the_ranks_have_not_trained_on(trouble, cause, words, is_blamed):

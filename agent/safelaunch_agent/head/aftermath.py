@@ -18,7 +18,6 @@ from safelaunch_agent.model.checkpoints import Torn
 from safelaunch_agent.model.incidents import (
     EXIT_BAD_NODE,
     PLANNED,
-    STOP_AT_LIMIT,
     Cause,
     Incident,
     Verdict,
@@ -179,8 +178,8 @@ class Aftermath:
         if step.cure is Cure.REQUEUE and step.cause and step.cause.cause is Cause.PAUSED:
             for line in torn:  # a pause has no verdict that would show them
                 state.say(warning(line))
-        is_pause = step.cure is Cure.REQUEUE and step.cause == STOP_AT_LIMIT  # which says it all
-        return _explained(step, "" if is_pause else notice.text, *self.log.doubts_about(step))
+            return _explained(step, *self.log.doubts_about(step))
+        return _explained(step, notice.text, *self.log.doubts_about(step))
 
     def _settle_root_cause(
         self, attempt: JobAttempt, nodes: Sequence[NodeSnapshot], torn: Sequence[str]

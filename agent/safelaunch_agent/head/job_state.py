@@ -64,7 +64,7 @@ class KnownIncidents:
         return self._known.setdefault((node.id, None, cause), Incident(cause, node.host, what))
 
     def sources_of(self, incident: Incident) -> set[str]:
-        return {source for (source, _, _), each in self._known.items() if each == incident}
+        return {source for (source, _, _), each in self._known.items() if each is incident}
 
 
 class Errand(enum.Enum):

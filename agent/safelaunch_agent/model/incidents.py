@@ -47,6 +47,7 @@ class Cause(enum.Enum):
 
 
 DEPARTURES = (Cause.LEFT_EARLY, Cause.MAY_HAVE_LEFT_EARLY)  # by themselves, they are no failure
+FAILED_WAITS = (Cause.HANG, Cause.LOST_PEER, Cause.TIMED_OUT)
 PLANNED = (Cause.NODE_JOINED, Cause.NODE_LEFT, Cause.RESTART_REQUESTED, Cause.PAUSED)
 LEVELS = {Cause.BAD_INPUT: Level.ERROR, Cause.SIGNAL: Level.STOPPED, Cause.PAUSED: Level.STOPPED}
 
@@ -66,6 +67,7 @@ class Incident(Struct, frozen=True):
     all_suspects: str = ""  # in words, once `suspects` has been cut short
     from_outside: bool = False  # the network, a server or the storage has failed the rank
     exception: str = ""  # its type's name, if one has ended the rank
+    message: str = ""  # the error's own text, which rules may search; `what` has our words too
     childs_signal: int | None = None  # the rank has only passed on that this killed its child
     paths: ErrorsPaths | None = None
     origin: Origin | None = None  # of the exception or the crash

@@ -79,7 +79,7 @@ def _is_same(reported: Incident, cause: Incident) -> bool:
 
 
 def _is_in_transport(incident: Incident) -> bool:
-    in_gloo = any(map(GLOOS_TRANSPORT_ERRORS.search, (incident.what, *incident.details)))
+    in_gloo = bool(GLOOS_TRANSPORT_ERRORS.search(incident.message))
     return in_gloo or gpu_faults.is_networks_fault(incident.gpu_fault)
 
 

@@ -34,11 +34,10 @@ IF_TRANSIENT = "if the fault is transient, add --max-restarts"
 
 def advice_for(cause: Incident, has_restarts: bool) -> str:
     """Nothing where we know no more than the error says."""
-    text = "\n".join((cause.what, *cause.details))
-    for_gpu = gpu_faults.cure_for(cause.gpu_fault, text)
+    for_gpu = gpu_faults.cure_for(cause.gpu_fault, cause.message)
     known = cause.advice or for_gpu or BY_CAUSE.get(cause.cause) or _for_signal(cause)
     may_pass = (cause.cause is Cause.STORE_DIED or cause.from_outside) and not has_restarts
-    return "; ".join(filter(None, [known or cure_by_words(text), IF_TRANSIENT * may_pass]))
+    return "; ".join(filter(None, [known or cure_by_words(cause.message), IF_TRANSIENT * may_pass]))
 
 
 def _for_signal(cause: Incident) -> str | None:

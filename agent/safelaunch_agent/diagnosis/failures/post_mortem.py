@@ -63,7 +63,7 @@ def _look_deeper(
         or _blame_for_abort(cause, known, job)
         or disagreements.between_errors(cause, known, job)
     ):
-        return replace(deeper, exit_code=cause.exit_code)
+        return replace(deeper, exit_code=cause.exit_code, message=cause.message)
     cause = disagreements.behind_relayed(cause, known, job)
     place = cause.origin.place if cause.origin else None
     raised = [f"it was raised {place.inside}"] if place and place.within and cause.exception else []
@@ -81,7 +81,7 @@ def _blame_for_init(cause: Incident, job: JobSnapshot) -> Incident | None:
     if wrong is None or cause.rank is None:
         return None
     in_init = not job.rank(cause.rank).initialised and bool(job.rank(cause.rank).inits)
-    if not (in_init or cause.cause in CONSEQUENCES or BACKENDS_ERRORS.search(cause.what)):
+    if not (in_init or cause.cause in CONSEQUENCES or BACKENDS_ERRORS.search(cause.message)):
         return None
     kind = Cause.RANK_FAILED
     return replace(wrong, cause=kind, details=(f"rank {cause.rank} then failed: {cause.what}",))

@@ -34,6 +34,7 @@ def failure_of(rank: RankState) -> Incident | None:
     crash = rank.exit.crash.frames if rank.exit.crash else ()
     native = rank.exit.fatal_error or ScriptError(describe_end(returncode))
     error = rank.error or replace(native, frames=native.frames or crash)
+    message = "\n".join((error.text, *error.details))
     error = _add_last_place(_follow_into_child(error, rank.exit.dead), rank)
     cause, what, details = error.kind, error.text, error.details
     if rank.exit.memory_kill and exit_code(returncode) == 128 + signal.SIGKILL:
@@ -59,6 +60,7 @@ def failure_of(rank: RankState) -> Incident | None:
         details=details,
         from_outside=from_outside and cause is not Cause.OUT_OF_MEMORY,
         exception=error.exception,
+        message=message,
         childs_signal=error.childs_signal,
         paths=error.paths,
         origin=origin_of(error.frames) if error.frames else None,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from safelaunch_agent.model.incidents import Cause, Incident
+from safelaunch_agent.model.incidents import FAILED_WAITS, Cause, Incident
 from safelaunch_agent.model.node_snapshot import NodeSnapshot
 from safelaunch_agent.model.shortages import Resource, Shortage
 from safelaunch_agent.model.wording import size
@@ -51,8 +51,7 @@ def _explains(shortage: Shortage, cause: Incident) -> bool:
 
 
 def _may_have_missed_store(cause: Incident) -> bool:
-    waits = cause.cause in (Cause.HANG, Cause.LOST_PEER, Cause.TIMED_OUT)
-    return waits or cause.exception in STORES_ERRORS
+    return cause.cause in FAILED_WAITS or cause.exception in STORES_ERRORS
 
 
 def _advice_for(shortage: Shortage) -> str:

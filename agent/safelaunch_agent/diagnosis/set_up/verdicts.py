@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from safelaunch_agent.diagnosis.set_up import wording
 from safelaunch_agent.model import gpu_faults
 from safelaunch_agent.model.error_kinds import BACKENDS_ERRORS
-from safelaunch_agent.model.incidents import Cause, Incident
+from safelaunch_agent.model.incidents import DEPARTURES, FAILED_WAITS, Cause, Incident
 from safelaunch_agent.model.node_snapshot import NodeSnapshot
 from safelaunch_agent.model.set_up import GLOO_INTERFACE, Flaw, FlawKind
 from safelaunch_agent.model.timeouts import TIME_TO_SHOW
@@ -17,8 +17,7 @@ from safelaunch_agent.model.wording import counted, printable
 
 MOST_LINES = 3
 FEWEST_ERRORS = 10  # a healthy link has one now and then
-WAITS = (Cause.HANG, Cause.LOST_PEER, Cause.TIMED_OUT)
-OF_RANKS = (*WAITS, Cause.RANK_FAILED, Cause.LEFT_EARLY, Cause.MAY_HAVE_LEFT_EARLY)
+OF_RANKS = (*FAILED_WAITS, *DEPARTURES, Cause.RANK_FAILED)
 # What each library says of an interface that it cannot use.
 GLOOS_WORDS = re.compile(r"Unable to find address for|connectFullMesh")
 NCCLS_WORDS = re.compile(r"no socket interface found", re.IGNORECASE)
@@ -33,9 +32,8 @@ def add_to(
 ) -> Incident:
     if cause.cause not in OF_RANKS:
         return cause
-    text = "\n".join((cause.what, *cause.details))
-    telling = [each for each in flaws if _may_explain(each, cause, text)][:MOST_LINES]
-    if proven := next((each for each in telling if _is_proven(each, text)), None):
+    telling = [each for each in flaws if _may_explain(each, cause)][:MOST_LINES]
+    if proven := next((each for each in telling if _is_proven(each, cause)), None):
         if proven.hosts[1:] and not checking:  # which rank raised first is chance
             what, details = wording.describe(proven), (f"that led to this: {cause}",)
             cause = replace(cause, host="", rank=None, what=what, details=details)
@@ -50,21 +48,23 @@ def add_to(
 
 def is_about_network(cause: Incident) -> bool:
     """Or it may be: a hang looks the same."""
-    in_backend = any(map(BACKENDS_ERRORS.search, (cause.what, *cause.details)))
-    return cause.cause in WAITS or in_backend or gpu_faults.is_networks_fault(cause.gpu_fault)
+    in_backend = bool(BACKENDS_ERRORS.search(cause.message))
+    return (
+        cause.cause in FAILED_WAITS or in_backend or gpu_faults.is_networks_fault(cause.gpu_fault)
+    )
 
 
-def _may_explain(flaw: Flaw, cause: Incident, text: str) -> bool:
+def _may_explain(flaw: Flaw, cause: Incident) -> bool:
     if flaw.kind is FlawKind.LONG_TMPDIR:  # where the error shows, it brings the same cure
-        return cause.cause is Cause.HANG and "AF_UNIX" not in text
+        return cause.cause is Cause.HANG and "AF_UNIX" not in cause.in_full()
     if flaw.kind in OTHER_GPUS and cause.host in flaw.hosts:
-        return cause.gpu_fault is not None or "CUDA" in text or is_about_network(cause)
+        return cause.gpu_fault is not None or "CUDA" in cause.message or is_about_network(cause)
     return flaw.kind in OTHER_CODE or (flaw.kind not in ONLY_WASTE and is_about_network(cause))
 
 
-def _is_proven(flaw: Flaw, text: str) -> bool:
+def _is_proven(flaw: Flaw, cause: Incident) -> bool:
     words = GLOOS_WORDS if flaw.subject == GLOO_INTERFACE else NCCLS_WORDS
-    return flaw.kind in wording.INTERFACE_FLAWS and bool(words.search(text))
+    return flaw.kind in wording.INTERFACE_FLAWS and bool(words.search(cause.message))
 
 
 def describe_links(nodes: Iterable[tuple[NodeSnapshot, float]]) -> list[str]:
