@@ -98,3 +98,16 @@ def test_what_a_survivor_does(view, duty):
 def test_thousands_of_survivors_stay_below_a_sites_usual_limit_of_two_requests_a_second():
     requests_per_look = 2
     assert sum(requests_per_look / pause_between_looks(turn) for turn in range(16384)) < 2
+
+
+@pytest.mark.parametrize(
+    ("fields", "stored"),
+    [
+        ({}, "KeyError at train.py:7 in step"),
+        ({"exception": "", "exit_code": 94}, "exited with code 94 at train.py:7 in step"),
+        ({"cause": Cause.HANG}, "hang at train.py:7 in step"),
+        ({"cause": Cause.STORE_DIED}, "store died"),
+    ],
+)
+def test_an_error_is_spelled_as_in_a_released_history(fields, stored):
+    assert sum_up(replace(RAISED, **fields)).error == stored

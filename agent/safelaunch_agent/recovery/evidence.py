@@ -103,16 +103,19 @@ def _has_failed(node: NodeRecord, accused: set[int | None], error: str) -> bool:
 
 
 def _error_of(incident: Incident) -> str:
-    """Without the message, which often holds a time, an address or a step."""
+    """A key that histories store, so its spelling is fixed, and shared with no message.
+
+    It lacks the error's text, which often holds a time, an address or a step.
+    """
     if incident.cause not in (Cause.RANK_FAILED, Cause.FAILED_WHILE_STOPPING, *VICTIMS):
         kind = incident.cause.value
     elif incident.childs_signal:
         kind = f"a child's signal {incident.childs_signal}"
     else:
-        kind = incident.exception or f"exit code {incident.exit_code}"
-    return (
-        f"{kind} at {incident.frames[-1]}" if _is_at_a_line(incident) and incident.frames else kind
-    )
+        kind = incident.exception or f"exited with code {incident.exit_code}"
+    for frame in incident.frames[-1:] if _is_at_a_line(incident) else ():
+        kind += f" at {frame.file}:{frame.line} in {frame.function}"
+    return kind
 
 
 def _is_at_a_line(incident: Incident) -> bool:
