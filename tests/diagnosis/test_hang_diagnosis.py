@@ -17,7 +17,15 @@ from safelaunch_agent.model.rank_messages import Section
 from safelaunch_agent.model.rank_snapshot import Activity
 from safelaunch_agent.model.stacks import Frame, Stacks, ThreadStack, describe_stacks, fold
 from safelaunch_agent.model.timeouts import Timeouts
-from safelaunch_agent.model.waits import Wait, WaitKind, from_spans, to_spans
+from safelaunch_agent.model.waits import (
+    Escape,
+    RecorderProblem,
+    Wait,
+    WaitKind,
+    WayOut,
+    from_spans,
+    to_spans,
+)
 from safelaunch_agent.probes import dump_formats
 from snapshots import NCCL, PAIR, WORLD, call, nodes_of, rank, recv
 
@@ -150,7 +158,8 @@ NCCL_STALLS = {
         "does not single out",
     ),
     "counts alone suggest a cycle": (
-        [spinner] * 3 + [rank(call(PAIR, recorded=False, **NCCL), recorder_problem="is off")],
+        [spinner] * 3
+        + [rank(call(PAIR, recorded=False, **NCCL), recorder_problem=RecorderProblem.OFF)],
         PAIR,
         "a cycle",
     ),
@@ -172,7 +181,7 @@ def test_nccl_ranks_that_wait_for_a_live_one_are_never_ended_by_default(choices)
             call(timeout=1, queued=queued, recorded=recorded, **NCCL),
             in_wait=held,
             blocked=held,
-            recorder_problem="" if recorded else "is off",
+            recorder_problem=None if recorded else RecorderProblem.OFF,
         )
         for queued, recorded, held in choices
     ]
@@ -277,7 +286,7 @@ Thread 0x01 (most recent call first):
 
 
 def test_a_deadlock_with_a_way_out_is_reported_at_once_and_never_ended_unasked():
-    ranks = [waiter] * 3 + [rank(call(PAIR), way_out="may catch the timeout at a.py:1")]
+    ranks = [waiter] * 3 + [rank(call(PAIR), way_out=WayOut(Escape.CATCHES, "a.py:1"))]
     ended_at, _, warnings = watch([replace(each, way_out=ranks[3].way_out) for each in ranks])
     assert ended_at == math.inf and warnings[0][0] == 5
     assert "torch ends the wait after 600 s" in warnings[0][1]

@@ -10,7 +10,7 @@ from safelaunch_agent.model.rank_messages import (
 )
 from safelaunch_agent.model.rank_snapshot import Activity
 from safelaunch_agent.model.stacks import Frame, ThreadStack
-from safelaunch_agent.model.waits import Wait, WaitKind
+from safelaunch_agent.model.waits import RecorderProblem, Wait, WaitKind
 from simulated_job import SimulatedJob
 
 
@@ -68,7 +68,7 @@ def test_a_recorder_that_is_slow_once_does_not_show_that_nothing_is_pending():
     groups = {"0": GroupProgress(1, False, False)}
     wait = Wait(WaitKind.COLLECTIVE, "all_reduce", "0", on_device=True)
     node.say(Arrived(1, exiting=False, pending=Evidence(True, 0, groups, (wait,))))
-    node.say(Evidence(True, 0, groups, recorder_problem="is too slow to answer"))
+    node.say(Evidence(True, 0, groups, recorder_problem=RecorderProblem.TOO_SLOW))
     assert not node.was_told(Release)
     node.say(Evidence(True, 0, groups))
     assert node.was_told(Release)

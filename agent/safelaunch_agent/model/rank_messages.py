@@ -10,7 +10,7 @@ from safelaunch_agent.model.gpu_faults import GpuFault
 from safelaunch_agent.model.incidents import Cause
 from safelaunch_agent.model.stacks import Frame, ThreadStack
 from safelaunch_agent.model.time_use import Burst, CollectiveTimes, TimeSlice
-from safelaunch_agent.model.waits import Spans, Wait
+from safelaunch_agent.model.waits import RecorderProblem, Spans, Wait, WayOut
 
 CONFIG_VARIABLE = "_SAFELAUNCH_RANK"
 MOST_THREADS = 64  # that a rank shows
@@ -98,8 +98,8 @@ class Evidence(Struct, frozen=True, tag=True):
     blocked: bool = False
     on_gpu: bool = False  # it stands in one wait for its GPU
     in_debugger: bool = False
-    recorder_problem: str = ""  # it completes "the flight recorder ..."
-    way_out: str = ""  # why the wait proves nothing; it completes "the rank ..."
+    recorder_problem: RecorderProblem | None = None
+    way_out: WayOut | None = None
     guarded_lines: tuple[tuple[bytes, int], ...] = ()  # where a timeout's error might be caught
     threads: tuple[ThreadView, ...] = ()
     with_stacks: bool = False

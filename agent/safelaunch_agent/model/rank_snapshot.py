@@ -5,7 +5,7 @@ import enum
 from msgspec import Struct
 
 from safelaunch_agent.model.rank_messages import Section, UnusualInit
-from safelaunch_agent.model.waits import Spans, Wait
+from safelaunch_agent.model.waits import RecorderProblem, Spans, Wait, WayOut
 
 
 class Activity(enum.Enum):
@@ -47,6 +47,6 @@ class RankSnapshot(Struct, frozen=True, array_like=True, gc=False):
     step: int | None = None
     section: Section | None = None
     overdue: Section | None = None
-    recorder_problem: str = ""
+    recorder_problem: RecorderProblem | None = None
     subgroups: dict[str, Spans] = {}  # as in `Evidence`
-    way_out: str = ""  # why its wait proves nothing; it completes "the rank ..."
+    way_out: WayOut | None = None

@@ -17,6 +17,37 @@ class WaitKind(enum.Enum):
     UNKNOWN = "unknown"  # the stack shows a wait, but not for what
 
 
+class RecorderProblem(enum.Enum):
+    """Why torch's flight recorder is of no use. Each completes "the flight recorder ..."."""
+
+    ABSENT = "is absent from this torch"
+    OFF = "is off"
+    BLOCKING_WAIT = "is not kept up under TORCH_NCCL_BLOCKING_WAIT"
+    ON_ROCM = "is not read on ROCm in this torch"
+    OTHER_FORMAT = "cannot be read in this torch"
+    IN_THE_MAKING = "cannot be read while a group or a graph is being made"
+    RAISES = "raises an error when it is read"
+    TOO_SLOW = "is too slow to answer"
+
+
+class Escape(enum.Enum):
+    """Each completes "the rank ..."."""
+
+    THREAD = "has a thread at {place} that may end the wait"
+    OTHER_WAIT = "may wait for something else at {place}"
+    OUTLIVES_TIMEOUT = "is set up to outlive NCCL's timeout"
+    EXCEPTHOOK = "has an excepthook that may choose its exit code"
+    CATCHES = "may catch the timeout at {place}"
+    WRAPPER = "runs beneath a command that may forgive its failure"
+
+
+class WayOut(Struct, frozen=True, array_like=True, gc=False):
+    """Why a rank's wait is no proof of a deadlock."""
+
+    escape: Escape
+    place: str = ""
+
+
 class Wait(Struct, frozen=True, array_like=True, gc=False):
     kind: WaitKind
     operation: str
@@ -40,9 +71,9 @@ class Wait(Struct, frozen=True, array_like=True, gc=False):
         return self.origin.purpose if self.origin else None
 
 
-def is_conjecture(wait: Wait, recorder_problem: str) -> bool:
+def is_conjecture(wait: Wait, recorder_problem: RecorderProblem | None) -> bool:
     """Counts alone may name a rank, but never end a job: in some torches they drift apart."""
-    return not wait.recorded and bool(recorder_problem)
+    return not wait.recorded and recorder_problem is not None
 
 
 def to_spans(numbers: Iterable[int]) -> Spans:

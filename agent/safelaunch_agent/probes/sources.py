@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from safelaunch_agent.diagnosis.ranks.catching import may_catch
 from safelaunch_agent.model.rank_messages import Evidence
 from safelaunch_agent.model.stacks import is_installed
+from safelaunch_agent.model.waits import Escape, WayOut
 from safelaunch_agent.model.wording import printable
 from safelaunch_agent.system.tasks import in_thread, spawn
 
@@ -36,7 +37,7 @@ class Sources:
         for file, number in evidence.guarded_lines:
             if self._may_catch[file, number] and not evidence.way_out:
                 place = printable(f"{os.fsdecode(file)}:{number}")
-                return replace(evidence, way_out=f"may catch the timeout at {place}")
+                return replace(evidence, way_out=WayOut(Escape.CATCHES, place))
         return evidence
 
     async def _read(self, lines: list[Line]) -> None:

@@ -5,6 +5,7 @@ a hook on the process group records for all backends, each in a recorder that ha
 """
 
 import contextlib
+import enum
 import functools
 import os
 import re
@@ -20,6 +21,7 @@ from msgspec import Struct
 
 from safelaunch_agent.model.origins import Origin
 from safelaunch_agent.model.stacks import Frame
+from safelaunch_agent.model.waits import RecorderProblem
 from safelaunch_agent.rank import gaps
 from safelaunch_agent.rank.evidence import live_frames
 from safelaunch_agent.rank.hooks import C10D
@@ -228,19 +230,18 @@ def keeps_records(groups: Sequence[Group]) -> bool:
     return _setting(_BUFFER_SIZE) != "0" and all(_dumper(each.recorder) for each in groups)
 
 
-def nccl_recorder_problem(groups: Sequence[Group]) -> str:
-    """Why its entries are of no use, if they are not."""
+def nccl_recorder_problem(groups: Sequence[Group]) -> RecorderProblem | None:
     on_rocm = sys.modules["torch"].version.hip
     for problem, applies in [
-        ("is absent from this torch", not all(_dumper(each.recorder) for each in groups)),
-        ("is off", not keeps_records(groups)),
-        ("is not kept up under TORCH_NCCL_BLOCKING_WAIT", _is_on(_BLOCKING_WAIT)),
+        (RecorderProblem.ABSENT, not all(_dumper(each.recorder) for each in groups)),
+        (RecorderProblem.OFF, not keeps_records(groups)),
+        (RecorderProblem.BLOCKING_WAIT, _is_on(_BLOCKING_WAIT)),
         # We know how to make a query harmless only with CUDA's driver.
-        ("is not read on ROCm in this torch", on_rocm and recorder_queries_gpu(groups)),
+        (RecorderProblem.ON_ROCM, on_rocm and recorder_queries_gpu(groups)),
     ]:
         if applies:
             return problem
-    return ""
+    return None
 
 
 def recorder_queries_gpu(groups: Sequence[Group]) -> bool:
@@ -266,15 +267,22 @@ def hook_records_gloo() -> bool:
     return "gloo" not in exempt and _takes_backend(_dumper("gloo"))
 
 
-def after_nccl_timeout(groups: Sequence[Group]) -> str:
-    """What torch does to a rank whose collective times out: "raises", "goes on" or "aborts"."""
+class AfterTimeout(enum.Enum):
+    """What torch does to a rank whose collective times out."""
+
+    RAISES = enum.auto()
+    GOES_ON = enum.auto()
+    ABORTS = enum.auto()
+
+
+def after_nccl_timeout(groups: Sequence[Group]) -> AfterTimeout:
     handling = _setting(_ERROR_HANDLING)
     has_new_class = any(each.recorder in _NEW_NCCL for each in groups)
     if any(each.revocable for each in groups):
-        return "goes on"
+        return AfterTimeout.GOES_ON
     if _is_on(_BLOCKING_WAIT) or (handling == NO_HANDLING and has_new_class):
-        return "raises"
-    return "goes on" if handling == CLEAN_UP_ONLY else "aborts"
+        return AfterTimeout.RAISES
+    return AfterTimeout.GOES_ON if handling == CLEAN_UP_ONLY else AfterTimeout.ABORTS
 
 
 def _setting(names: tuple[str, ...]) -> str | None:

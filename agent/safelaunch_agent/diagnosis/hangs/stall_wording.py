@@ -116,10 +116,12 @@ def _describe_way_out(stall: Stall, job: JobSnapshot) -> list[str]:
     if not stall.escapers:
         return []
     snapshot = job.rank(stall.escapers[0])
+    assert snapshot.way_out
+    way_out = snapshot.way_out.escape.value.format(place=snapshot.way_out.place)
     timeout = max((wait.timeout or 0 for wait in snapshot.waits), default=0)
     torchs = f"torch ends the wait after {timeout:g} s, and " if timeout else ""
     return [
-        f"this is no proof of a deadlock, since rank {snapshot.rank} {snapshot.way_out}",
+        f"this is no proof of a deadlock, since rank {snapshot.rank} {way_out}",
         f"{torchs}--hang-timeout would end the job",
     ]
 
@@ -148,9 +150,10 @@ def _describe_second_callers(stall: Stall, job: JobSnapshot) -> list[str]:
 def describe_blind_spots(job: JobSnapshot) -> list[str]:
     blind = {rank: each.recorder_problem for rank, each in job.ranks.items()}
     problem = next(filter(None, blind.values()), None)
-    ranks = numbered("rank", (rank for rank in blind if blind[rank] == problem))
-    notice = f"on {ranks} the flight recorder {problem}, so this rests on stacks and counts"
-    return [notice] if problem else []
+    if problem is None:
+        return []
+    ranks = numbered("rank", (rank for rank in blind if blind[rank] is problem))
+    return [f"on {ranks} the flight recorder {problem.value}, so this rests on stacks and counts"]
 
 
 def _accuse(stall: Stall, job: JobSnapshot) -> str:

@@ -28,9 +28,9 @@ from safelaunch_agent.model.rank_messages import (
     UnusualInit,
     Warned,
 )
+from safelaunch_agent.model.waits import Escape, WayOut
 
 AT_ONCE = 1.0  # a command that ends this soon after a Python has ended because of it
-BENEATH_WRAPPER = "runs beneath a command that may forgive its failure"
 
 
 class Claim(enum.IntEnum):
@@ -141,7 +141,7 @@ class Pythons:
                 claim, python.order = Claim.JOINED, next(self._orders)
                 self._groups = max(self._groups, report.barrier)
             case Evidence() if self._is_wrapped(python) and report.waits:
-                report = replace(report, way_out=report.way_out or BENEATH_WRAPPER)
+                report = replace(report, way_out=report.way_out or WayOut(Escape.WRAPPER))
             case Returned(error=error):
                 if error and error.childs_code is not None:
                     report = replace(report, error=self.cause_of(error.childs_code, now) or error)

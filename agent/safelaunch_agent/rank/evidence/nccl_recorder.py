@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Sequence
 from msgspec import Struct
 
 from safelaunch_agent.model.timeouts import TIME_FOR_GPU
+from safelaunch_agent.model.waits import RecorderProblem
 from safelaunch_agent.rank import background, torch_private
 from safelaunch_agent.rank.evidence import gpu_marks
 from safelaunch_agent.rank.evidence.group_waits import pending_on_device
@@ -17,7 +18,6 @@ from safelaunch_agent.rank.torch_private import Group, Record
 
 REFRESH_AFTER = 2.0
 STALE_AFTER = 5.0
-TOO_SLOW = "is too slow to answer"
 RELAXED_CAPTURE_MODE = 2
 NO_TIMING = 2
 PROMPT = 0.05
@@ -26,7 +26,7 @@ QUERIES = 3  # one slow answer may be the scheduler's doing
 
 class Reading(Struct, frozen=True):
     records: tuple[Record, ...] = ()
-    problem: str = ""  # it completes "the flight recorder ..."
+    problem: RecorderProblem | None = None
     counts: Hashable = None  # the rank's, at the time
     time: float = 0.0
 
@@ -51,7 +51,7 @@ class NcclRecorder:
         if not self._holds(counts, REFRESH_AFTER if refresh else float("inf")):
             self._ask(counts)
             if not self._holds(counts, STALE_AFTER):
-                return Reading(problem=self._latest.problem or TOO_SLOW)
+                return Reading(problem=self._latest.problem or RecorderProblem.TOO_SLOW)
         return self._latest
 
     def read_times(self, deliver: Callable[[Sequence[Record]], None]) -> None:
@@ -97,8 +97,8 @@ class NcclRecorder:
                     deliver(self._take_times())
                 else:
                     self._latest = self._take(self._wanted)
-            except Exception as error:  # such as the GPU's own, which is torch's to report
-                self._latest = Reading(problem=f"cannot be read ({type(error).__name__})")
+            except Exception:  # such as the GPU's own, which is torch's to report
+                self._latest = Reading(problem=RecorderProblem.RAISES)
             self._asked.clear()
             self._answered.set()
 
@@ -117,11 +117,11 @@ class NcclRecorder:
             if not (torch_private.cuda_is_in_use() and _join_a_context()):
                 return Reading(counts=counts)
             if not _driver_answers_promptly():
-                return Reading(problem=TOO_SLOW)
+                return Reading(problem=RecorderProblem.TOO_SLOW)
         with groups.lock:
             in_the_making = self._dump_queries_gpu and (groups.creating or groups.graphs.capturing)
             if groups.own_rank is None or in_the_making:
-                return Reading(problem="cannot be read while a group or a graph is being made")
+                return Reading(problem=RecorderProblem.IN_THE_MAKING)
             records = torch_private.recorder_entries("nccl", groups.created_ns)
             if only_times:
                 return Reading(tuple(records))

@@ -16,12 +16,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from safelaunch_agent.model.rank_messages import Evidence, GroupProgress, RankConfig
-from safelaunch_agent.model.waits import Spans, Wait, WaitKind, to_spans
+from safelaunch_agent.model.waits import RecorderProblem, Spans, Wait, WaitKind, to_spans
 from safelaunch_agent.rank import background, torch_private
 from safelaunch_agent.rank.evidence import live_frames, positions, ways_out
 from safelaunch_agent.rank.evidence.group_waits import GroupWaits, pending_on_device
 from safelaunch_agent.rank.evidence.meter import Meter
-from safelaunch_agent.rank.evidence.nccl_recorder import TOO_SLOW, NcclRecorder, Reading
+from safelaunch_agent.rank.evidence.nccl_recorder import NcclRecorder, Reading
 from safelaunch_agent.rank.evidence.positions import Position
 from safelaunch_agent.rank.evidence.recorded_origins import RecordedOrigins
 from safelaunch_agent.rank.groups.default_group import Groups
@@ -40,7 +40,7 @@ class _Findings(Struct):
     unrecorded: list[GroupWaits] = []  # as to their latest collective
     last_call: Wait | None = None
     has_records: bool = False
-    recorder_problem: str = ""
+    recorder_problem: RecorderProblem | None = None
 
 
 class WaitFinder:
@@ -126,7 +126,7 @@ class WaitFinder:
         """Inside the destroy nothing can be read, so a moment's delay must not cost us this one."""
         for _ in range(LAST_LOOKS):
             evidence = self.look(True, now=True)
-            if evidence.recorder_problem != TOO_SLOW:
+            if evidence.recorder_problem is not RecorderProblem.TOO_SLOW:
                 break
             self.nccl.await_answer(0.5)
         return evidence
@@ -182,7 +182,7 @@ class WaitFinder:
         with meter.shielded():
             self._read_nccl(found, refresh=meter.main_stands_still or now)
         if meter.broken:
-            found.recorder_problem = "cannot be read in this torch"
+            found.recorder_problem = RecorderProblem.OTHER_FORMAT
         return True
 
     def _read_gloo(self, found: _Findings, now: bool) -> None:

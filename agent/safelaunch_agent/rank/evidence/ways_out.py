@@ -7,10 +7,11 @@ from types import FunctionType
 from msgspec.structs import replace
 
 from safelaunch_agent.model.rank_messages import Evidence
+from safelaunch_agent.model.waits import Escape, WayOut
 from safelaunch_agent.model.wording import printable
 from safelaunch_agent.rank import torch_private
 from safelaunch_agent.rank.evidence.positions import Position
-from safelaunch_agent.rank.torch_private import Group
+from safelaunch_agent.rank.torch_private import AfterTimeout, Group
 
 LEAVES_PROCESS = {"exit", "_exit", "execv", "execve", "execl"}
 LONGEST_CHAIN = 4
@@ -21,18 +22,18 @@ def add_to(
 ) -> Evidence:
     """`sure` says that the main thread waits for its peers, and not for something else."""
     on_device = all(wait.on_device for wait in evidence.waits)
-    after_timeout = torch_private.after_nccl_timeout(groups) if on_device else "raises"
-    raises = after_timeout == "raises"
+    after = torch_private.after_nccl_timeout(groups) if on_device else AfterTimeout.RAISES
+    raises = after is AfterTimeout.RAISES
     thread = next((each for each in others if each.is_scripts_thread), None)
     ways = [
-        thread and f"has a thread at {thread.place} that may end the wait",
-        not sure and f"may wait for something else at {main.place}",
-        after_timeout == "goes on" and "is set up to outlive NCCL's timeout",
-        raises and _may_exit(sys.excepthook) and "has an excepthook that may choose its exit code",
+        thread and WayOut(Escape.THREAD, printable(thread.place)),
+        not sure and WayOut(Escape.OTHER_WAIT, printable(main.place)),
+        after is AfterTimeout.GOES_ON and WayOut(Escape.OUTLIVES_TIMEOUT),
+        raises and _may_exit(sys.excepthook) and WayOut(Escape.EXCEPTHOOK),
     ]
     return replace(
         evidence,
-        way_out=printable(next((way for way in ways if isinstance(way, str)), "")),
+        way_out=next((way for way in ways if isinstance(way, WayOut)), None),
         guarded_lines=main.guarded_lines if raises else (),
     )
 
