@@ -13,7 +13,7 @@ from safelaunch_agent.daemon.stop_signals import StopSignals
 from safelaunch_agent.model.events import LimitNear, Preempted
 from safelaunch_agent.model.incidents import Verdict
 from safelaunch_agent.model.job_history import Requeued, allocations_that_saved
-from safelaunch_agent.model.job_spec import JobSpec
+from safelaunch_agent.model.job_spec import JobSpec, SlurmJob
 from safelaunch_agent.model.notices import Sayer, warning
 from safelaunch_agent.model.slurm_states import JOB_POLL, QueueState
 from safelaunch_agent.model.timeouts import LAST_MOMENT, TIME_TO_ANSWER
@@ -35,7 +35,7 @@ class AllocationWatch:
     def __init__(self, spec: JobSpec, announcer: Announcer, stops: StopSignals, say: Sayer) -> None:
         assert spec.slurm_job
         self._spec = spec
-        self._job = job = spec.slurm_job
+        job = spec.slurm_job
         self._announcer = announcer
         self._stops = stops
         self._say = say
@@ -47,6 +47,10 @@ class AllocationWatch:
         self._preemption: asyncio.Task[object] | None = None
         self._others_requeue = ""
         self._complaints: set[str] = set()
+
+    @property
+    def _job(self) -> SlurmJob:
+        return self._limit.job
 
     @property
     def seconds_left(self) -> float:
@@ -115,9 +119,7 @@ class AllocationWatch:
         if not self._spec.recovery and self._job.over_limit(verdict.has_saved):
             with contextlib.suppress(OSError):  # which a timeout is too; --recover has read it
                 reading = in_thread(history_folder.read, Path(self._job.history_folder))
-                spared = allocations_that_saved(await within(LAST_MOMENT, reading))
-                self._limit.spare(spared)
-                self._job = self._job.sparing(spared)
+                self._limit.spare(allocations_that_saved(await within(LAST_MOMENT, reading)))
         return self._limit.after_job(verdict, self._stops.first.done(), time.monotonic())
 
     async def requeue(self, verdict: Verdict) -> Verdict:

@@ -35,7 +35,7 @@ class BetweenAttempts:
         self._say = say
         named, job = spec.checkpoint_dir, spec.slurm_job
         places = [named] if named else checkpoints.places(spec.command.arguments[1:])
-        is_elastic = spec.rendezvous.min_nodes < spec.rendezvous.max_nodes
+        is_elastic = spec.rendezvous.is_elastic
         self._checkpoints = checkpoints.Checkpoints(places, bool(named), time.time_ns(), is_elastic)
         is_at_stake = named or spec.recovery or (job and job.max_requeues is not None)
         self._search = LONG_SEARCH if is_at_stake else SHORT_SEARCH

@@ -9,9 +9,9 @@ from msgspec.structs import replace
 
 from safelaunch_agent.model.incidents import Cause
 from safelaunch_agent.model.rank_messages import ScriptError
-from safelaunch_agent.model.shortages import Resource, Shortage
+from safelaunch_agent.model.shortages import SHARED_MEMORY, Resource, Shortage
 from safelaunch_agent.model.timeouts import LAST_MOMENT
-from safelaunch_agent.probes import shared_memory, shortages
+from safelaunch_agent.probes import shortages
 from safelaunch_agent.probes.cgroup import ProcessWatch
 from safelaunch_agent.process.rank_process import RankProcess
 from safelaunch_agent.system.tasks import in_thread, spawn, within
@@ -24,7 +24,7 @@ class ShortageWatch:
     def __init__(self, checkpoint_dir: str | None) -> None:
         temporary = os.environ.get("TMPDIR") or "/tmp"
         self._folders = [each for each in (checkpoint_dir, os.curdir, temporary) if each]
-        self._folders.append(shared_memory.FOLDER)
+        self._folders.append(SHARED_MEMORY)
         self._cgroup = ProcessWatch()
         self._looks: dict[int, asyncio.Task[list[Shortage]]] = {}  # by rank
 
@@ -48,7 +48,7 @@ class ShortageWatch:
     ) -> list[Shortage]:
         files = list(error.paths.saving) if error.paths else []
         if error.errno and IN_SHARED_MEMORY.search(error.text):
-            files = [shared_memory.FOLDER]
+            files = [SHARED_MEMORY]
         elif error.errno and error.paths:
             files = [*error.paths.named, *files]
         arguments = files[:MOST_FILES], self._folders, error.errno, largest_file

@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 from safelaunch_agent.model.patterns import lazy
 from safelaunch_agent.model.stacks import Frame
+from safelaunch_agent.model.wording import advise_excluding
 
 PROGRAMS, NODES = "this is the program's fault", "this is the node's fault"
-EXCLUDE = "exclude the node (--exclude), and tell its administrator"
+EXCLUDE = advise_excluding()
 ROCMS_WORDS = lazy(r"\bHIP\b|hipError|HSA_STATUS|by GPU node-|Device-side assertion `")
 GPUS_TYPES = lazy(
     r"torch\.[\w.]*(Accelerator|OutOfMemory|Cuda|DistBackend)Error|[\w.]*(NVML|CUDARuntime)Error"

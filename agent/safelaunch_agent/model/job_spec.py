@@ -52,6 +52,10 @@ class Rendezvous:
     host_is_slurms: bool = False  # so SLURM may know its address, if DNS does not
 
     @property
+    def is_elastic(self) -> bool:
+        return self.min_nodes < self.max_nodes
+
+    @property
     def outlives_head(self) -> bool:
         """Only etcd does not depend on any one node."""
         return self.backend is not None and self.backend.name.startswith("etcd")
@@ -193,4 +197,4 @@ class JobSpec:
 
     @property
     def nodes_may_change(self) -> bool:
-        return bool(self.recovery) or self.rendezvous.min_nodes < self.rendezvous.max_nodes
+        return bool(self.recovery) or self.rendezvous.is_elastic

@@ -21,6 +21,9 @@ class Activity(enum.Enum):
     UNREACHABLE = "on a silent node"
 
 
+FINISHED = (Activity.AT_BARRIER, Activity.ENDED)
+
+
 class RankSnapshot(Struct, frozen=True, array_like=True, gc=False):
     """Its moments are on the node's own clock, so it stays the same while nothing happens."""
 

@@ -4,6 +4,8 @@ import enum
 
 from msgspec import Struct
 
+SHARED_MEMORY = "/dev/shm"
+
 
 class Resource(enum.Enum):
     SPACE = "space"

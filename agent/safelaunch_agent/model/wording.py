@@ -38,6 +38,10 @@ def some_of(names: Iterable[str], most: int = 4) -> str:
     return ", ".join(listed[:most]) + more
 
 
+def advise_excluding(hosts: str = "the node") -> str:
+    return f"exclude {hosts} (--exclude), and tell the administrator"
+
+
 def signal_name(number: int) -> str:
     try:
         return signal.Signals(number).name

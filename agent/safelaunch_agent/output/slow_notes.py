@@ -4,7 +4,7 @@ from safelaunch_agent.model.report import Line, SlowNote
 from safelaunch_agent.model.slowness import Bound, Contention, SlowCause, Slowness
 from safelaunch_agent.model.stacks import Frame
 from safelaunch_agent.model.time_use import Site, Use
-from safelaunch_agent.model.wording import counted, numbered, some_of
+from safelaunch_agent.model.wording import advise_excluding, counted, numbered, some_of
 
 # What one rank does, and what several do.
 DOINGS = {
@@ -116,7 +116,7 @@ def _cure(found: Slowness) -> str:
             return f"end that process, or have {hosts} to yourself (--exclusive)"
         return f"more CPUs on {hosts} (--cpus-per-task), or fewer threads and workers"
     if found.gpu_slowdowns:
-        return f"exclude {hosts} (--exclude), and tell its administrator"
+        return advise_excluding(hosts)
     match found.cause:
         case SlowCause.DATA:
             workers = "more workers" if found.worker else "a DataLoader with workers (num_workers)"

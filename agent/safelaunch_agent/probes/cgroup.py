@@ -4,7 +4,7 @@ import contextlib
 import re
 from pathlib import Path
 
-from safelaunch_agent.probes.procfs import read_file
+from safelaunch_agent.probes.procfs import read_file, read_number
 
 UNLIMITED = 2**60
 
@@ -28,9 +28,9 @@ class MemoryWatch:
         if self._count_kills() <= self._kills_before:
             return None
         _, limit_file, peak_file = self._files
-        limits = [(_number(each / limit_file) or UNLIMITED, each) for each in self._folders]
+        limits = [(read_number(each / limit_file) or UNLIMITED, each) for each in self._folders]
         limit, tightest = min(limits, key=lambda pair: pair[0])
-        peak = _number(tightest / peak_file)
+        peak = read_number(tightest / peak_file)
         figures = [
             f"limit {_size(limit)}" if limit < UNLIMITED else "the node's own, with no cgroup limit"
         ]
@@ -53,7 +53,7 @@ class ProcessWatch:
 
     def limit_reached(self) -> int | None:
         """The tightest, if the kernel has refused a thread or a process here since the start."""
-        limits = filter(None, (_number(each / "pids.max") for each in self._folders))
+        limits = filter(None, (read_number(each / "pids.max") for each in self._folders))
         return min(limits, default=None) if self._count_refusals() > self._refusals_before else None
 
     def _count_refusals(self) -> int:
@@ -86,11 +86,6 @@ def _locate(proc: Path, controller: str) -> tuple[list[Path], str]:
                 inner = Path(paths[0]).relative_to(root)
                 return [Path(point) / each for each in (inner, *inner.parents)], kind
     return [], kind
-
-
-def _number(path: Path) -> int | None:
-    text = read_file(path).strip()
-    return int(text) if text.isdecimal() else None
 
 
 def _size(count: int) -> str:

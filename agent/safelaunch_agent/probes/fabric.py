@@ -93,4 +93,4 @@ def read_text(path: Path) -> str:
 
 
 def _number(path: Path) -> int:
-    return int(text) if (text := read_text(path)).isdecimal() else 0
+    return procfs.read_number(path) or 0

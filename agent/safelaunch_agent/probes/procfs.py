@@ -18,6 +18,11 @@ def read_file(path: str | os.PathLike[str]) -> str:
         return ""
 
 
+def read_number(path: str | os.PathLike[str]) -> int | None:
+    text = read_file(path).strip()
+    return int(text) if text.isdecimal() else None
+
+
 def fields(*path: object) -> dict[str, str]:
     pairs = (line.partition(":") for line in read(*path).splitlines())
     return {name: value.strip() for name, _, value in pairs}

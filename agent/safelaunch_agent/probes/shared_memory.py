@@ -14,10 +14,10 @@ from collections.abc import Collection, Iterator
 import psutil
 
 from safelaunch_agent.model.messages import LeftFile
+from safelaunch_agent.model.shortages import SHARED_MEMORY
 from safelaunch_agent.model.wording import printable
 from safelaunch_agent.probes import process_tree, procfs
 
-FOLDER = "/dev/shm"
 MOST_FILES = 100
 MOST_LOOKS = 3  # for each name, since a look reads what every process of the job has mapped
 
@@ -55,7 +55,7 @@ class SharedMemoryWatch:
         left = [
             LeftFile(printable(name), sum(sizes.values()))
             for name, sizes in own.items()
-            if sizes and not sizes.keys() & in_use and os.path.lexists(f"{FOLDER}/{name}")
+            if sizes and not sizes.keys() & in_use and os.path.lexists(f"{SHARED_MEMORY}/{name}")
         ]
         return tuple(sorted(left, key=lambda each: -each.size)[:MOST_FILES])
 
@@ -66,14 +66,14 @@ class SharedMemoryWatch:
 
 def _list() -> list[str]:
     try:
-        return os.listdir(FOLDER)
+        return os.listdir(SHARED_MEMORY)
     except OSError:
         return []
 
 
 def _inodes(name: str) -> dict[int, int]:
     """Of a file, or of those in a folder, each with the memory it takes. Only our user's count."""
-    top, sizes = f"{FOLDER}/{name}", {}
+    top, sizes = f"{SHARED_MEMORY}/{name}", {}
     beneath = (f"{folder}/{file}" for folder, _, files in os.walk(top) for file in files)
     for path in beneath if os.path.isdir(top) and not os.path.islink(top) else [top]:
         with contextlib.suppress(OSError):
@@ -83,7 +83,7 @@ def _inodes(name: str) -> dict[int, int]:
 
 
 def _inodes_in_use(pids: Collection[int]) -> set[int]:
-    device = os.stat(FOLDER).st_dev
+    device = os.stat(SHARED_MEMORY).st_dev
     return {inode for pid in pids for inode in _used_by(pid, device)}
 
 
@@ -94,10 +94,10 @@ def _used_by(pid: int, device: int) -> Iterator[int]:
     """
     in_maps = f" {os.major(device):02x}:{os.minor(device):02x} "
     for line in procfs.read(pid, "maps").split("\n"):
-        if f" {FOLDER}/" in line and in_maps in line:
+        if f" {SHARED_MEMORY}/" in line and in_maps in line:
             yield int(line.split()[4])
     for descriptor in procfs.numbered_entries(pid, "fd"):
-        if procfs.target_of(pid, descriptor).startswith(f"{FOLDER}/"):
+        if procfs.target_of(pid, descriptor).startswith(f"{SHARED_MEMORY}/"):
             with contextlib.suppress(OSError):
                 if (status := os.stat(f"/proc/{pid}/fd/{descriptor}")).st_dev == device:
                     yield status.st_ino

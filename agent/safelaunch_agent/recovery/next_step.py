@@ -136,7 +136,7 @@ def meets_again(spec: JobSpec, restarts: int, cause: Incident) -> int | None:
     rendezvous = spec.rendezvous
     if cause.cause is Cause.CUT_SHORT or not rendezvous.outlives_head:
         return None
-    if rendezvous.min_nodes < rendezvous.max_nodes:
+    if rendezvous.is_elastic:
         return restarts
     return restarts + 1 if restarts < spec.max_restarts else None
 

@@ -78,20 +78,20 @@ class Deadline:
 
 class TimeLimit:
     def __init__(self, job: SlurmJob) -> None:
-        self._job = job
+        self.job = job
         self._looked = self._warned = self._was_ever_warned = self._is_dropped = False
         self._signals: Mapping[int, int] = {}
         self._signalled_at = -math.inf
 
     def look(self, seconds_left: float) -> AfterLook:
-        lead, is_first, self._looked = self._job.warn_before, not self._looked, True
+        lead, is_first, self._looked = self.job.warn_before, not self._looked, True
         if is_first and seconds_left <= lead:
             notice = warning(f"the job starts with less time left than --warn-before {lead:g}")
             return AfterLook(min(seconds_left / 2, TIME_TO_START), notice)
         until_warning = seconds_left - lead
         if until_warning <= 1 and not self._warned:
             self._warned = self._was_ever_warned = True
-            name = signal_name(self._job.warn_signal)
+            name = signal_name(self.job.warn_signal)
             text = f"the allocation ends in {max(seconds_left, 0):.0f} s; sending {name}"
             return AfterLook(
                 JOB_POLL, Say(f"{text} to ranks that handle it"), LimitNear(seconds_left)
@@ -109,14 +109,14 @@ class TimeLimit:
             self._signals, self._signalled_at = counts, now
 
     def spare(self, allocations_that_saved: int) -> None:
-        self._job = self._job.sparing(allocations_that_saved)
+        self.job = self.job.sparing(allocations_that_saved)
 
     def note_preemption(self, release: tuple[int, int]) -> None:
         self._is_dropped = drops_preempted_jobs(release)
 
     def after_job(self, verdict: Verdict, stopped: bool, now: float) -> Verdict:
         """A requeue is wanted if the job has paused, needs other nodes, or was preempted."""
-        job = self._job
+        job = self.job
         if job.max_requeues is None:
             return verdict
         recent = self._was_ever_warned or now - self._signalled_at < OUTSIDE_WARNING_LASTS

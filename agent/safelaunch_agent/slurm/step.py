@@ -80,7 +80,7 @@ class Step:
             agents=self.tasks,  # the job's id keeps any other step out
             host_is_slurms=True,
             is_head=node_rank == 0,
-            node_rank=None if base.min_nodes < base.max_nodes else node_rank,
+            node_rank=None if base.is_elastic else node_rank,
         )
 
 

@@ -149,8 +149,7 @@ def _static(base: Rendezvous, options: Options) -> Rendezvous:
 
 
 def _within_step(base: Rendezvous, options: Options, step: Step) -> Rendezvous:
-    elastic = base.min_nodes < base.max_nodes
-    if step.tasks < base.min_nodes or (step.tasks > base.max_nodes and not elastic):
+    if step.tasks < base.min_nodes or (step.tasks > base.max_nodes and not base.is_elastic):
         raise LaunchError(
             f"--nnodes is {options.nnodes}, but srun started {step.tasks} agent(s) "
             f"on {len(step.hosts)} node(s); make it match srun's -N, or give --nnodes auto"

@@ -54,6 +54,7 @@ def run_head(request: Request, allocation: Allocation) -> int:
     opening = partial(recovery_settings.open_history, recovery, options, facts, allocation.requeues)
     past = asyncio.run(_wait_for_history(opening, recovery.history_folder))
     job = job.sparing(allocations_that_saved(past))
+    # It may not save, and must not leave a draining node for a requeue that is then refused.
     recovery = replace(recovery, no_requeue=recovery.no_requeue or job.over_limit(has_saved=False))
     listener = ip.listen(0)
     handed = msgspec.structs.replace(

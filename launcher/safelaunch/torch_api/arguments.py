@@ -13,9 +13,9 @@ from safelaunch_agent.model.launch_error import LaunchError
 from safelaunch_agent.model.notices import warning
 from safelaunch_agent.net import ip
 from safelaunch_agent.output.console import say_now
+from safelaunch_agent.output.log_layout import LOGS_PLUGINS
 
 TORCHS_SHUTDOWN_TIMEOUT, TORCHS_EXIT_BARRIER_TIMEOUT = 30, 300
-LOGS_PLUGINS = "torchrun.logs_specs"
 
 
 def for_config(config: Any, places_nodes: bool, recovers: bool) -> list[str]:

@@ -7,12 +7,12 @@ from safelaunch_agent.diagnosis.known_errors import cure_by_words
 from safelaunch_agent.model import gpu_faults
 from safelaunch_agent.model.incidents import Cause, Incident
 from safelaunch_agent.model.rank_snapshot import Activity
-from safelaunch_agent.model.wording import NODE_LOST_ADVICE
+from safelaunch_agent.model.wording import NODE_LOST_ADVICE, advise_excluding
 
 BY_CAUSE = {
     Cause.OUT_OF_MEMORY: "ask for more memory (--mem), or use fewer loader workers or ranks",
     Cause.NODE_LOST: NODE_LOST_ADVICE,
-    Cause.NODE_BROKEN: "exclude this node, and tell its administrator",
+    Cause.NODE_BROKEN: advise_excluding(),
     Cause.STORE_DIED: "look in that node's dmesg for who ended it, and check its memory",
     Cause.LEFT_EARLY: ADVICE[Activity.ENDED],
     Cause.LOST_PEER: "check the network between the nodes, since no rank failed by itself",

@@ -10,7 +10,7 @@ from safelaunch_agent.model.gpus import Gpu
 from safelaunch_agent.model.incidents import Incident
 from safelaunch_agent.model.node_snapshot import NodeSnapshot
 from safelaunch_agent.model.visible_gpus import Visibility
-from safelaunch_agent.model.wording import numbered, printable, some_of
+from safelaunch_agent.model.wording import advise_excluding, numbered, printable, some_of
 
 GPUS_SHOWN = 4
 SHARED_ON_PURPOSE = "nvidia-cuda-mps"
@@ -71,8 +71,8 @@ def add_to(cause: Incident, nodes: Sequence[NodeSnapshot]) -> Incident:
         f"{_name(gpu)} on {host}{_owners(gpu)}: {'; '.join(_signs(gpu)) or _no_sign(gpu)}"
         for host, gpu in found[:GPUS_SHOWN]
     ]
-    hosts = dict.fromkeys(node.host for node in nodes if describe_breakdown(node.status.gpus))
-    advice = f"{NODES}: exclude {some_of(hosts)} (--exclude), and tell its administrator"
+    hosts = dict.fromkeys(host for host, gpu in found if gpu.ranks and _is_broken(gpu))
+    advice = f"{NODES}: {advise_excluding(some_of(hosts))}"
     return replace(
         cause, details=(*cause.details, *lines), advice=advice if hosts else cause.advice
     )

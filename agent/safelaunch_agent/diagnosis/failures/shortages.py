@@ -7,10 +7,9 @@ from msgspec.structs import replace
 
 from safelaunch_agent.model.incidents import FAILED_WAITS, Cause, Incident
 from safelaunch_agent.model.node_snapshot import NodeSnapshot
-from safelaunch_agent.model.shortages import Resource, Shortage
+from safelaunch_agent.model.shortages import SHARED_MEMORY, Resource, Shortage
 from safelaunch_agent.model.wording import size
 
-SHARED_MEMORY = "/dev/shm"
 STORES_ERRORS = ("DistNetworkError", "DistStoreError")
 RAISE_LIMIT = "raise `ulimit {}` in the batch script"
 ADVICE = {

@@ -13,11 +13,10 @@ from safelaunch_agent.diagnosis.hangs.stall_wording import describe_blind_spots,
 from safelaunch_agent.diagnosis.hangs.stalls import Stall
 from safelaunch_agent.diagnosis.hangs.wrong_init import find_wrong_init
 from safelaunch_agent.model.incidents import Cause, Incident
-from safelaunch_agent.model.rank_snapshot import Activity, RankSnapshot
+from safelaunch_agent.model.rank_snapshot import FINISHED, Activity, RankSnapshot
 from safelaunch_agent.model.timeouts import Timeouts
 
 SEE_INSIDE = "to see who waits where, run a Python that has safelaunch, without --no-instrument"
-FINISHED = (Activity.AT_BARRIER, Activity.ENDED)
 QUIET = (Activity.IDLE, Activity.ON_GPU, Activity.FROZEN, Activity.IN_KERNEL, Activity.IN_DEBUGGER)
 
 

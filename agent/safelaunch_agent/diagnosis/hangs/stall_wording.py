@@ -10,13 +10,12 @@ from safelaunch_agent.diagnosis.hangs.stalls import Shape, Stall
 from safelaunch_agent.diagnosis.hangs.wrong_group import find_wrong_group
 from safelaunch_agent.diagnosis.hangs.wrong_init import find_wrong_init
 from safelaunch_agent.model.incidents import MOST_LINES, Cause, Incident
-from safelaunch_agent.model.rank_snapshot import Activity
+from safelaunch_agent.model.rank_snapshot import FINISHED, Activity
 from safelaunch_agent.model.stacks import users_frames
 from safelaunch_agent.model.waits import Wait, WaitKind
 from safelaunch_agent.model.wording import NOBODY_SINGLED_OUT, SAME_CALLS, numbered
 
 WAITS_SHOWN = 4
-FINISHED = (Activity.ENDED, Activity.AT_BARRIER)
 
 FIX_EXCEPTION = "fix that exception, and call no collective in an except or a finally block"
 INIT_ADVICE = "run safelaunch --check on these nodes, which tries the network between them"

@@ -1,9 +1,9 @@
 """The words for each flaw, and its cure."""
 
 from safelaunch_agent.model.set_up import HIDDEN, Flaw, FlawKind
-from safelaunch_agent.model.wording import printable, size, some_of
+from safelaunch_agent.model.wording import advise_excluding, printable, size, some_of
 
-EXCLUDE = "exclude {hosts} (--exclude), and tell the administrator"
+EXCLUDE = advise_excluding("{hosts}")
 ONE_ENVIRONMENT = "use one environment on all nodes"
 NO_WAY = "unset {subject}, or name an interface that `ip addr` lists"
 # What one node does, and the cure.
