@@ -1,9 +1,12 @@
 """The promises hold on 2,000 schedules, and the checks notice when they do not."""
 
+import subprocess
+import sys
 from typing import get_args
 
 import pytest
 
+from harness import ROOT
 from safelaunch_agent.model import events
 from simulation.bugs import BUGS
 from simulation.transcript import Transcript
@@ -40,6 +43,18 @@ def test_a_seed_replays_as_the_same_story(trains):
     seed = next(seed for seed in range(1, 100) if World(seed).trains == trains)
     stories = [str(World(seed, Transcript()).run().transcript) for _ in range(2)]
     assert stories[0] == stories[1] and "hears" in stories[0]
+
+
+def test_rewording_every_message_changes_no_decision():
+    def digests(*options):
+        """Without assertions, since the checks of the promises do read our words."""
+        command = [sys.executable, "-OB", "-m", "simulation.reworded", *options]
+        output = subprocess.check_output(command, cwd=ROOT / "tests", text=True)
+        rows = [line.split() for line in output.splitlines()]
+        return {seed: decisions for seed, decisions, _ in rows}, [words for *_, words in rows]
+
+    (decisions, words), (new_decisions, new_words) = digests(), digests("--garble")
+    assert new_words != words and new_decisions == decisions
 
 
 NEVER_SENT = {
