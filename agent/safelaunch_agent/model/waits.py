@@ -24,6 +24,7 @@ class RecorderProblem(enum.Enum):
     OFF = "is off"
     BLOCKING_WAIT = "is not kept up under TORCH_NCCL_BLOCKING_WAIT"
     ON_ROCM = "is not read on ROCm in this torch"
+    OTHER_BACKEND = "is read only for NCCL and gloo"
     OTHER_FORMAT = "cannot be read in this torch"
     IN_THE_MAKING = "cannot be read while a group or a graph is being made"
     RAISES = "raises an error when it is read"

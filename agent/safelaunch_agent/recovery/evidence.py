@@ -108,7 +108,7 @@ def _error_of(incident: Incident) -> str:
     It lacks the error's text, which often holds a time, an address or a step.
     """
     if incident.cause not in (Cause.RANK_FAILED, Cause.FAILED_WHILE_STOPPING, *VICTIMS):
-        kind = incident.cause.value
+        kind: str = incident.cause.value
     elif incident.childs_signal:
         kind = f"a child's signal {incident.childs_signal}"
     else:

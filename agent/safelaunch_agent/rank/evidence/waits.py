@@ -207,8 +207,8 @@ class WaitFinder:
     def _read_nccl(self, found: _Findings, refresh: bool) -> None:
         groups, graphs = [each for each in found.groups if each.on_device], self._groups.graphs
         reading = Reading()
-        if unknown := [each.backend for each in groups if each.backend != "nccl"]:
-            reading = Reading(problem=f"is unknown to us for the {unknown[0]} backend")
+        if any(each.backend != "nccl" for each in groups):
+            reading = Reading(problem=RecorderProblem.OTHER_BACKEND)
         elif groups:
             reading = self.nccl.read(groups, self._meter.counts, refresh)
         found.recorder_problem = reading.problem
