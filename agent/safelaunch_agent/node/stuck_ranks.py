@@ -17,7 +17,7 @@ from safelaunch_agent.model.wording import SPARED
 from safelaunch_agent.node.stopping import Stopping
 
 DESTROY_ADVICE = "wait for every collective, send and receive before that call"
-CUT_ADVICE = "stop it before the script's last line, or raise --exit-timeout if it needs longer"
+CUT_ADVICE = "have the script wait for that work or stop it, or raise --exit-timeout"
 
 
 class StuckRanks:
@@ -53,7 +53,8 @@ class StuckRanks:
     def _describe_limit(self, rank: RankState) -> str:
         is_wakeable = rank.outlook.hold is Hold.WAKEABLE
         limit = self._timeouts.wakeable_exit if is_wakeable else self._timeouts.exit
-        text = f" and is ended once it has idled for {limit:g} s"
+        option = "ten times --exit-timeout" if is_wakeable else "--exit-timeout"
+        text = f", and will be ended once it has idled for {limit:g} s ({option})"
         text += " and its sleeps have run out" * bool(rank.outlook.asleep_for)
         return text if limit < float("inf") else ""
 
@@ -120,7 +121,7 @@ def _cut_short(rank: RankState) -> Incident:
     return Incident(
         Cause.CUT_SHORT,
         rank.host,
-        f"was ended after its script, and work may be lost in {outlook.waiter}",
+        f"was ended after its script had succeeded, and work may be lost in {outlook.waiter}",
         EXIT_CUT_SHORT,
         rank.rank,
         frames=outlook.frames,

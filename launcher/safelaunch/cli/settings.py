@@ -63,6 +63,8 @@ def check_program(command: Command) -> None:
         mend = "check the path, or add -m for a module"
         if re.fullmatch(r"python[\d.]*", command.script):
             mend = "leave that word out, since safelaunch runs Python itself"
+        elif command.script.isdecimal():
+            mend = "if that number was meant for the option before it, that option takes no value"
         raise LaunchError(f"the script {command.script} does not exist in {os.getcwd()}; {mend}")
     if not shutil.which(command.program[0]):
         source = "PYTHON_EXEC" if command.is_python else "PATH and the file's permissions"

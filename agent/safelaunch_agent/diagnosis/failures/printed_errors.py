@@ -53,7 +53,7 @@ def find_last_error(stderr: str, silence: float, returncode: int) -> ScriptError
     message = "\n".join(last.after)
     gpus_words = _quote(gpu_faults.telling_line(message))
     details = [gpus_words] if gpus_words not in last.text else []
-    doubt = f" {silence:.1f} s later, so it may have handled it" if silence > AT_ONCE else ""
+    doubt = f", {silence:.1f} s later; it may have handled it" if silence > AT_ONCE else ""
     details.append(f"it printed that exception last, and then {describe_end(returncode)}{doubt}")
     frames = shortened(last.frames)
     chain = _CHAINS_START.split(_DECORATION.sub("", stderr))[-1]

@@ -22,7 +22,10 @@ ADVICE = {
     Activity.ON_GPU: "look for a kernel that never ends (CUDA_LAUNCH_BLOCKING=1 shows its line), "
     "or check that GPU",
 }
-SLOW_ADVICE = "if this work is meant to take so long, raise the timeout; if not, see why it loops"
+SLOW_ADVICE = (
+    "if this work is meant to take so long, give it a safelaunch.section(timeout=...), and the "
+    "process group a longer timeout; if not, see why it loops"
+)
 
 
 def _surely_awaited(rank: int, job: JobSnapshot) -> ThreadStack | None:
