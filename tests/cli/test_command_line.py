@@ -10,6 +10,7 @@ from harness import SAFELAUNCH
     [
         ([], {}, "no script was given"),
         (["missing.py"], {}, "the script missing.py does not exist"),
+        (["--local-cluster", "2", "x.py"], {}, "that option takes no value"),
         (["--no-python", "no-such-program"], {}, "not an executable program"),
         (["--nnodes=0", "s.py"], {}, "--nnodes cannot be '0'"),
         (["--nnodes=3:2", "s.py"], {}, "1 <= MIN <= MAX"),
