@@ -3,7 +3,7 @@
 import pytest
 
 from safelaunch_agent.diagnosis.hangs.job_snapshot import JobSnapshot
-from safelaunch_agent.diagnosis.hangs.wrong_init import find_wrong_init
+from safelaunch_agent.diagnosis.hangs.wrong_arguments import find_wrong_init
 from safelaunch_agent.model.rank_messages import UnusualInit
 from snapshots import nodes_of, rank
 

@@ -4,11 +4,11 @@ import signal
 
 import pytest
 
-from safelaunch_agent.diagnosis.ranks.saving import is_saving
 from safelaunch_agent.model.events import Fault, SaveSeen, Signalled
 from safelaunch_agent.model.incidents import Cause, Incident
 from safelaunch_agent.model.instructions import SignalRank
 from safelaunch_agent.model.stacks import Frame, ThreadStack
+from safelaunch_agent.node.saves import is_saving
 from simulated_job import TICK, SimulatedJob
 
 TORCH = "/venv/lib/python3.11/site-packages/torch/serialization.py"

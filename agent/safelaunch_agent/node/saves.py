@@ -4,14 +4,14 @@ Unless a rank has failed, it is held back from all ranks: a save may end in a ba
 be marked as the latest. After a failure that barrier could not complete anyway.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from safelaunch_agent.diagnosis.ranks.saving import is_saving
 from safelaunch_agent.model.events import SaveSeen
 from safelaunch_agent.model.instructions import LookForSave, NodeInstruction
+from safelaunch_agent.model.places import SAVES
 from safelaunch_agent.model.rank_state import RankState
-from safelaunch_agent.model.stacks import ThreadStack
+from safelaunch_agent.model.stacks import ThreadStack, is_installed
 from safelaunch_agent.model.timeouts import LAST_MOMENT, TIME_FOR_STACKS
 
 BETWEEN_FILES = 1.0  # of one save, in a script whose stack does not show it
@@ -64,3 +64,15 @@ class SaveWatch:
         if self._is_answered:
             self._is_answered = False
             self._emit(self._look_again)
+
+
+def is_saving(threads: Sequence[ThreadStack]) -> bool:
+    """By its stacks, so also between two files and before the first.
+
+    The script's own word counts only on the main thread: another may be a `save_loop`.
+    """
+    return any(
+        SAVES.fullmatch(frame.function) and (index == 0 or is_installed(frame.file))
+        for index, thread in enumerate(threads)
+        for frame in (() if thread.died_of else thread.frames)
+    )

@@ -13,7 +13,7 @@ from safelaunch_agent.diagnosis.hangs.job_snapshot import JobSnapshot
 from safelaunch_agent.diagnosis.hangs.shared_waits import SharedWait
 from safelaunch_agent.diagnosis.hangs.stall_wording import incident_of
 from safelaunch_agent.diagnosis.hangs.stalls import find_stalls, judge_alone
-from safelaunch_agent.diagnosis.hangs.wrong_init import find_wrong_init
+from safelaunch_agent.diagnosis.hangs.wrong_arguments import find_wrong_init
 from safelaunch_agent.model.error_kinds import BACKENDS_ERRORS
 from safelaunch_agent.model.incidents import Cause, Incident
 from safelaunch_agent.model.node_snapshot import NodeSnapshot

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from safelaunch_agent.diagnosis.hangs import rank_wording
 from safelaunch_agent.diagnosis.hangs.job_snapshot import JobSnapshot
-from safelaunch_agent.diagnosis.hangs.wrong_init import find_wrong_init
+from safelaunch_agent.diagnosis.hangs.wrong_arguments import find_wrong_init
 from safelaunch_agent.model.incidents import Incident
 from safelaunch_agent.model.messages import Interruption
 from safelaunch_agent.model.node_snapshot import NodeSnapshot

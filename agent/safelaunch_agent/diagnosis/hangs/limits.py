@@ -11,7 +11,7 @@ from safelaunch_agent.diagnosis.hangs.job_snapshot import JobSnapshot
 from safelaunch_agent.diagnosis.hangs.shared_waits import is_waiting
 from safelaunch_agent.diagnosis.hangs.stall_wording import describe_blind_spots, incident_of
 from safelaunch_agent.diagnosis.hangs.stalls import Stall
-from safelaunch_agent.diagnosis.hangs.wrong_init import find_wrong_init
+from safelaunch_agent.diagnosis.hangs.wrong_arguments import find_wrong_init
 from safelaunch_agent.model.incidents import Cause, Incident
 from safelaunch_agent.model.rank_snapshot import FINISHED, Activity, RankSnapshot
 from safelaunch_agent.model.timeouts import Timeouts

@@ -7,8 +7,7 @@ from safelaunch_agent.diagnosis.hangs import library_calls, other_threads, rank_
 from safelaunch_agent.diagnosis.hangs.job_snapshot import JobSnapshot
 from safelaunch_agent.diagnosis.hangs.shared_waits import SharedWait
 from safelaunch_agent.diagnosis.hangs.stalls import Shape, Stall
-from safelaunch_agent.diagnosis.hangs.wrong_group import find_wrong_group
-from safelaunch_agent.diagnosis.hangs.wrong_init import find_wrong_init
+from safelaunch_agent.diagnosis.hangs.wrong_arguments import find_wrong_group, find_wrong_init
 from safelaunch_agent.model.incidents import MOST_LINES, Cause, Incident
 from safelaunch_agent.model.rank_snapshot import FINISHED, Activity
 from safelaunch_agent.model.stacks import users_frames

@@ -9,6 +9,7 @@ import contextlib
 import functools
 import inspect
 import os
+import stat
 import sys
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
@@ -16,7 +17,6 @@ from typing import Any
 
 from safelaunch_agent.process.preload import authors, chance, deeds
 from safelaunch_agent.process.preload.chance import Chance
-from safelaunch_agent.process.preload.files import Files
 from safelaunch_agent.process.preload.variables import Variables
 
 CLOCKS = [
@@ -33,6 +33,7 @@ NAMES = {each.rpartition(".")[2] for each in (*OWN_CALLS, *ENTROPY, *SEEDINGS)}
 
 STARTS = ("subprocess.Popen", "os.system", "os.fork", "os.forkpty", "os.posix_spawn")
 CONNECTS = ("socket.connect", "socket.bind", "socket.sendto")
+NO_FILES = ("/proc/", "/sys/", "/dev/")
 
 
 class Inputs:
@@ -147,3 +148,47 @@ def _load_unprofiled(load: Callable[[object], object], spec: object) -> object:
         return load(spec)
     finally:
         sys.setprofile(importers)
+
+
+class Files:
+    """Which files an import has read or made, and whether they are still as they were."""
+
+    def __init__(self) -> None:
+        self._found: dict[str, object] = {}
+        self._made: dict[str, object] = {}  # as the import has left them
+
+    def note_read(self, path: Any) -> None:
+        if (file := _absolute(path)) and file not in self._made:
+            self._found.setdefault(file, _version(file))
+
+    def note_made(self, path: Any) -> None:
+        if file := _absolute(path):
+            self._made[file] = None
+
+    def note_end(self) -> None:
+        self._made = {file: _version(file) for file in self._made}
+
+    def changed(self, is_restart: bool) -> Iterator[str]:
+        """After a restart, a rank's own import would also find what ours has made."""
+        yield from (file for file, left in self._made.items() if _version(file) != left)
+        for file, found in self._found.items():
+            if (is_restart or file not in self._made) and _version(file) != found:
+                yield file
+
+
+def _absolute(path: Any) -> str | None:
+    try:
+        file = os.path.abspath(os.fsdecode(path))
+    except (TypeError, OSError):  # a descriptor; or the working folder is gone
+        return None
+    return None if file.startswith(NO_FILES) and not file.startswith("/dev/shm/") else file
+
+
+def _version(file: str) -> object:
+    try:
+        status = os.stat(file)
+    except (OSError, ValueError):
+        return None
+    if stat.S_ISREG(status.st_mode):
+        return status.st_ino, status.st_size, status.st_ctime_ns
+    return stat.S_IFMT(status.st_mode)

@@ -3,9 +3,11 @@
 import _thread
 import contextlib
 import faulthandler
+import io
 import os
 import signal
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -22,7 +24,6 @@ from safelaunch_agent.model.rank_messages import (
 )
 from safelaunch_agent.rank import background, hooks, progress
 from safelaunch_agent.rank.ending import errors, exit_status, flush, late_errors, settle
-from safelaunch_agent.rank.ending.abandoned import AbandonedThreads
 from safelaunch_agent.rank.evidence.waits import WaitFinder
 from safelaunch_agent.rank.groups.default_group import Groups
 from safelaunch_agent.rank.link.agent_link import AgentLink
@@ -185,3 +186,28 @@ def _keep_handled_signals_harmless() -> None:
         if callable(signal.getsignal(number)):
             with contextlib.suppress(ValueError):  # a fork's main thread may not count as such
                 signal.signal(number, signal.SIG_IGN)
+
+
+class AbandonedThreads:
+    """The threads that we have stopped waiting for, which an exit handler may yet wake."""
+
+    def __init__(self) -> None:
+        others = (each for each in threading.enumerate() if each is not threading.main_thread())
+        self._sleeps = {each: _sleep_of(each) for each in others if not each.daemon}
+
+    def join_the_woken(self) -> None:
+        """The finalisation would end them in the middle of their work."""
+        for thread, sleep in self._sleeps.items():
+            if _sleep_of(thread) != sleep:
+                thread.join()
+
+
+def _sleep_of(thread: threading.Thread) -> list[bytes]:
+    """The kernel's view, which changes before the thread has had a CPU or the GIL."""
+    with (
+        contextlib.suppress(OSError),
+        io.FileIO(f"/proc/self/task/{thread.native_id}/status") as file,
+    ):
+        lines = file.readall().splitlines()
+        return [line for line in lines if line.startswith((b"State", b"voluntary"))]
+    return []
