@@ -65,6 +65,14 @@ def print_store() -> None:
     print("|---" * 5 + "|\n" + store.describe(), flush=True)
 
 
+TABLES = {
+    "store": print_store,
+    "growth": print_growth,
+    "rounds": print_rounds,
+    "troubles": print_troubles,
+}
+
+
 def _with_cpu(cost: Cost) -> str:
     return f"{cost.seconds:.1f} s ({cost.heads_cpu:.2g})"
 
@@ -79,4 +87,4 @@ if __name__ == "__main__":
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
     Path("/proc/sys/net/ipv4/ip_local_port_range").write_text("1024 65535")
     Path("/proc/sys/net/ipv4/tcp_max_tw_buckets").write_text("0")
-    globals()[f"print_{sys.argv[1]}"]()
+    TABLES[sys.argv[1]]()
