@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 
 import pytest
@@ -134,7 +135,10 @@ def test_the_survivors_of_the_batch_host_have_the_job_requeued(slurm, fault):
         slurm.set_state("node01", "down")
     run.expect("rank 0 of 2 on node02")
     assert finish(slurm, run) == 0
-    assert "requeued: node01: the batch host was lost" in history(slurm, run)
+    why = "the batch host was lost"
+    if (fault, slurm.release) == ("down", "newest"):  # the head lives on, and may learn of it first
+        why += "|SLURM has it down"
+    assert re.search(f"requeued: node01: ({why})", history(slurm, run))
     assert bad_nodes(slurm, run) == ["node01"]
 
 
