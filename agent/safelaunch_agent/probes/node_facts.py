@@ -31,7 +31,8 @@ def gather(spec: JobSpec) -> NodeFacts:
     environment = {**os.environ, **spec.environment}
     variables = _variables(environment)
     script, kinds = script_of(spec.command), _gpu_kinds()
-    choices = gpu_runtime.visibility(environment).choices()
+    tasks_own = spec.devices[0] if spec.per_task and spec.devices else {}
+    choices = gpu_runtime.visibility({**environment, **tasks_own}).choices()
     gpus = len(kinds if choices is None else choices)
     memlock, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
     return NodeFacts(
