@@ -113,9 +113,10 @@ def _error_of(incident: Incident) -> str:
         kind = f"a child's signal {incident.childs_signal}"
     else:
         kind = incident.exception or f"exited with code {incident.exit_code}"
-    for frame in incident.frames[-1:] if _is_at_a_line(incident) else ():
-        kind += f" at {frame.file}:{frame.line} in {frame.function}"
-    return kind
+    if not (incident.frames and _is_at_a_line(incident)):
+        return kind
+    frame = incident.frames[-1]
+    return f"{kind} at {frame.file}:{frame.line} in {frame.function}"
 
 
 def _is_at_a_line(incident: Incident) -> bool:
