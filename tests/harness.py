@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import re
+import select
 import socket
 import subprocess
 import sys
@@ -246,6 +247,13 @@ def is_running(pid):
         return psutil.Process(int(pid)).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def wait_for_exit(*pids):
+    """Of processes that are not our children. Neither a kill nor the end of output is one yet."""
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError), open(os.pidfd_open(int(pid))) as process:
+            assert select.select([process], [], [], PATIENCE)[0], f"process {pid} is still running"
 
 
 def assert_quiet(job):

@@ -18,7 +18,15 @@ from pathlib import Path
 import psutil
 import pytest
 
-from harness import CASES, PATIENCE, free_port, fresh_torch, preloaded_torch, without_torch
+from harness import (
+    CASES,
+    PATIENCE,
+    free_port,
+    fresh_torch,
+    preloaded_torch,
+    wait_for_exit,
+    without_torch,
+)
 
 pytestmark = without_torch
 
@@ -273,8 +281,10 @@ def test_a_descendant_that_is_kept_can_still_print(lab):
     gate = lab.gate()
     run = lab.launch("--keep-descendants", "--no-python", "sh", "-c", f"(cat {gate}; echo end) &")
     assert run.process.wait(PATIENCE) == 0
+    kept = [each.pid for each in lab.processes()]
     gate.write_text("late ")
     assert (run.finish(), run.output) == (0, "late end\n")
+    wait_for_exit(*kept)
 
 
 def test_a_script_may_sync_its_log(lab):

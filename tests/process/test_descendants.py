@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from harness import CASES, SAFELAUNCH, fresh_torch, is_running, without_torch
+from harness import CASES, SAFELAUNCH, fresh_torch, is_running, wait_for_exit, without_torch
 
 pytestmark = without_torch
 
@@ -132,6 +132,7 @@ def test_keep_descendants(lab):
     daemon = psutil.Process(int(daemons([run])[0]))
     assert is_running(daemon.pid)
     daemon.kill()
+    wait_for_exit(daemon.pid)
 
 
 def test_a_child_that_the_agent_inherited_is_not_the_jobs(lab):

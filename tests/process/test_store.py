@@ -1,13 +1,12 @@
 """Whatever address a script initialises on, somebody hosts it."""
 
 import os
-import select
 import signal
 from pathlib import Path
 
 import pytest
 
-from harness import CASES, PATIENCE, TORCH, Nodes, assert_quiet, free_port
+from harness import CASES, TORCH, Nodes, assert_quiet, free_port, wait_for_exit
 
 REDUCE = """
 import os, torch, torch.distributed as dist
@@ -129,10 +128,9 @@ def test_the_store_outlives_other_nodes_ranks_when_the_head_is_killed(lab):
     """)
     job = lab.nodes("--heartbeat-timeout=600", script)
     job[1].expect("ready")
-    heads_guard = os.pidfd_open(int(job[0].expect(r"ready beneath (\d+)\n")[0]))
+    (heads_guard,) = job[0].expect(r"ready beneath (\d+)\n")
     job[0].signal(signal.SIGKILL)
-    assert select.select([heads_guard], [], [], PATIENCE)[0]  # it has ended: the store is alone
-    os.close(heads_guard)
+    wait_for_exit(heads_guard)  # the store is now alone
     gate.write_text("")
     assert job.finish() == [-signal.SIGKILL, 1]
     assert "answer 3" in job[1].output

@@ -16,6 +16,8 @@ TRAINING = """
     saved = sorted(glob.glob("out/checkpoint-*"))
     step = load_state(saved[-1]) if saved else 0
     print("resumed at", step)
+    # In place of a first collective, so that rank 1 never loads what rank 0 is still saving.
+    open("barrier", "w" if os.environ["RANK"] == "1" else "r").close()
     while os.environ["RANK"] == "0" and step < 4:
         (folder := pathlib.Path(f"out/checkpoint-{(step := step + 1)}")).mkdir(parents=True)
         (folder / "model.pt").write_text(str(step))
@@ -28,6 +30,7 @@ TRAINING = """
 
 
 def train(slurm, *options, killed="once"):
+    slurm.lab.gate("barrier").chmod(0o666)
     return submit(slurm, *options, nodes=2, command=(slurm.lab.script(TRAINING), killed))
 
 
