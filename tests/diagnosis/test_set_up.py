@@ -230,6 +230,29 @@ def test_a_link_counts_only_if_the_ranks_have_not_trained_on(trouble, cause, wor
     assert bool(verdicts.find_broken_link(snapshot, cause)) == is_blamed
 
 
+@pytest.mark.parametrize(
+    ("message", "is_backends"),
+    [
+        ("RuntimeError: [enforce fail at /pytorch/third_party/gloo/gloo/allreduce.cc:98] x", True),
+        ("RuntimeError: Gloo connectFullMesh failed with timeout", True),
+        ("RuntimeError: ProcessGroupGloo::allgather: invalid tensor size at index 0", True),
+        ("was killed by SIGABRT: terminate called after throwing 'gloo::IoException'", True),
+        ("torch.distributed.DistBackendError: the communicator has gone", True),
+        ("RuntimeError: NCCL Error 3: internal error", True),
+        ("was killed by SIGABRT: ncclInternalError: Internal check failed.", True),
+        ("was killed by SIGABRT: nccl hit async error: internal error", True),
+        ("FileNotFoundError: [Errno 2] No such file or directory: '/runs/nccl/1.pt'", False),
+        ("ValueError: bad batch\nit began with KeyError: 3 at /home/u/gloo/train.py:7", False),
+        ("KeyError: 'nccl'", False),
+        ("KeyError: 'NCCL_SOCKET_IFNAME'", False),
+        ("NameError: name 'igloo' is not defined", False),
+    ],
+)
+def test_a_backends_name_does_not_make_an_error_the_backends(message, is_backends):
+    cause = Incident(Cause.RANK_FAILED, "n0", message, rank=0, message=message)
+    assert verdicts.is_about_network(cause) == is_backends
+
+
 def measure(speeds, noise):
     rounds = []
     while pairs := bandwidth.next_pairs(len(speeds), rounds):

@@ -28,8 +28,12 @@ TIMEOUT_ERRORS = lazy(
     re.DOTALL,
 )
 
+# By their source files, types and prose. A script's own paths and keys may have the name too.
+BACKENDS_ERRORS = lazy(
+    r"gloo/[\w/]+\.(cc|h)\b|gloo::|ProcessGroup(Gloo|NCCL)|DistBackendError|nccl[A-Z]\w+Error"
+    r"| (Gloo|NCCL|nccl) "
+)
 # The network or the storage has failed. torch raises these as a bare RuntimeError.
-BACKENDS_ERRORS = lazy(r"gloo|nccl|DistBackendError", re.IGNORECASE)
 GLOOS_TRANSPORT_ERRORS = lazy(
     r"gloo/transport.*(refused|unreachable|No route|timed out|[Cc]onnect timeout)|connectFullMesh"
 )
