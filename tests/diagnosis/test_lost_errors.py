@@ -76,3 +76,16 @@ def test_a_source_file_that_cannot_be_read_does_not_hold_the_verdict(lab):
     run = lab.launch(script)
     assert run.finish() == 134
     assert 'model.py", line 1' in Nodes([run]).diagnosis
+
+
+def test_nor_does_it_cost_other_files_their_source_lines(lab):
+    os.mkfifo(source := lab.folder / "model.py")
+    script = lab.script(f"""
+        import os
+        def crash():
+            os.abort()  # beneath the file that hangs
+        exec(compile("crash()", {str(source)!r}, "exec"))
+    """)
+    run = lab.launch(script)
+    assert run.finish() == 134
+    assert "beneath the file that hangs" in Nodes([run]).diagnosis

@@ -22,7 +22,7 @@ from safelaunch_agent.system import linux
 STACK_SIGNAL = signal.SIGRTMIN + 7
 POLLS, POLL = 25, 0.02
 
-_unanswered_files: set[str] = set()
+_sources: dict[str, dict[int, str]] = {}  # each file's lines by number; none until it has answered
 
 
 def by_signal(
@@ -102,17 +102,22 @@ def _with_sources(stack: ThreadStack) -> ThreadStack:
 
 
 def with_source(frames: tuple[Frame, ...]) -> tuple[Frame, ...]:
-    """A hung mount may be why a rank has failed, so each file gets one short try on a thread."""
-    lines: dict[Frame, str] = {}
-    wanted = [each for each in frames if each.file not in _unanswered_files]
+    """A hung mount may be why a rank has failed, so each file is read once, on its own thread."""
+    readers, deadline = [], time.monotonic() + LAST_MOMENT
+    for file in {each.file for each in frames} - _sources.keys():
+        reader = threading.Thread(target=_read_source, args=(file,), daemon=True)
+        with contextlib.suppress(RuntimeError):  # the ranks may have used up the threads
+            reader.start()
+            _sources.setdefault(file, {})
+            readers.append(reader)
+    for reader in readers:
+        reader.join(max(deadline - time.monotonic(), 0))
+    return tuple(replace(each, source=_source_of(each)) for each in frames)
 
-    def read() -> None:
-        for each in wanted:
-            lines[each] = printable(linecache.getline(each.file, each.line).strip())
 
-    reader = threading.Thread(target=read, daemon=True)
-    with contextlib.suppress(RuntimeError):  # the ranks may have used up the threads
-        reader.start()
-        reader.join(LAST_MOMENT)
-        _unanswered_files.update(each.file for each in wanted if each not in lines)
-    return tuple(replace(each, source=lines.get(each, "")) for each in frames)
+def _read_source(file: str) -> None:
+    _sources[file] = dict(enumerate(linecache.getlines(file), 1))
+
+
+def _source_of(frame: Frame) -> str:
+    return printable(_sources.get(frame.file, {}).get(frame.line, "").strip())
