@@ -106,6 +106,20 @@ def test_a_rank_with_lines_left_is_held_only_for_a_peer_that_lags(reports, lags,
     assert job.notices == []
 
 
+@pytest.mark.parametrize(("exiting", "seconds"), [(True, 5), (False, 1)], ids=["exit", "destroy"])
+def test_the_usual_wait_at_a_barrier_costs_the_other_nodes_no_message(exiting, seconds):
+    """In a large job each such round takes the head a second."""
+
+    def changes(arrives):
+        job = SimulatedJob()
+        job.nodes[1].say(Beat())
+        job.nodes[0].say(Arrived(1, exiting) if arrives else Beat())
+        let_peer_run(job, lambda n: [Beat()], seconds)
+        return job.machine.state.roster.statuses[1].serial
+
+    assert changes(arrives=True) == changes(arrives=False)
+
+
 def test_a_rank_whose_destroy_would_wait_for_a_collective_stays_where_that_can_be_seen():
     job = SimulatedJob()
     pending = Wait(WaitKind.COLLECTIVE, "all_reduce", "group", "", ((0, 2, 1),), 5, 5)

@@ -52,6 +52,7 @@ class Directives:
             attempt.agree_on_stop(statuses)
         may_pause = policy.settles_requeue and warned
         finishing = any(each.finishing for each in statuses)
+        asks_who_lags = all_started and any(each.asks_who_lags for each in statuses)
         # They are for finished ranks, and each change in them is a message to every node.
         wanted = (demand for each in statuses for demand in each.demands) if finishing else ()
         return replace(
@@ -60,7 +61,8 @@ class Directives:
             succeeded=state.phase in (Phase.SWEEPING, Phase.CLOSING) and attempt.stop is None,
             script_follows=may_pause or (attempt.checking and policy.check is Check.FIRST),
             barrier=min((each.barrier for each in statuses), default=0) if all_started else 0,
-            cleared=min(each.cleared for each in statuses) if all_started and finishing else 0,
+            cleared=min(each.cleared for each in statuses) if asks_who_lags else 0,
+            asks_who_lags=asks_who_lags,
             finishing=finishing,
             demands=demands.merge(wanted),
             overdue=attempt.exit_clock.overdue,

@@ -147,7 +147,8 @@ class NodeStatus(Struct, frozen=True, tag=True, omit_defaults=True):
     attempt: int = -1
     stage: Stage = Stage.CLEAR
     barrier: int = 0  # the last barrier that all of the node's ranks have reached
-    cleared: int = 0  # and the last that none lags behind, inside an operation
+    cleared: int = 0  # and the last that none lags behind, inside an operation; only if asked
+    asks_who_lags: bool = False  # a rank with more to run has been held at a barrier for a while
     unfinished: tuple[int, ...] = ()  # the ranks that others may be waiting for
     finishing: bool = False  # some rank is at a barrier, or past its last line and still alive
     demands: tuple[Demand, ...] = ()
@@ -192,6 +193,7 @@ class Directive(Struct, frozen=True, tag=True, omit_defaults=True):
     script_follows: bool = False  # after a check or a pause, so a success need not be the job's
     barrier: int = 0  # the last barrier that every rank of the job has reached
     cleared: int = 0  # and the last that none lags behind, inside an operation
+    asks_who_lags: bool = False  # for `cleared`, which costs a status from every node
     finishing: bool = False
     demands: tuple[Demand, ...] = ()
     overdue: bool = False  # finished ranks have idled for long enough to be reported

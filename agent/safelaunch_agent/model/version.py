@@ -1,3 +1,3 @@
 """The version of all messages. Nodes and ranks that have another are turned away with a notice."""
 
-PROTOCOL_VERSION = 3
+PROTOCOL_VERSION = 4

@@ -45,6 +45,12 @@ class Barrier:
         )
         return min(reached, default=EVERY_BARRIER)
 
+    def asks_who_lags(self, now: float) -> bool:
+        """A beat before the answer may release a rank. Most barriers have opened by then."""
+        held = (rank.barrier for rank in living(self._ranks) if not rank.barrier.exiting)
+        since = (each.waiting_since for each in held if each.waiting_since is not None)
+        return now - min(since, default=now) >= self._timeouts.missed_beat
+
     def cleared(self, now: float) -> int:
         """The last one that no rank lags behind, inside an operation."""
         lagging = (rank for rank in living(self._ranks) if self._may_be_in_operation(rank, now))

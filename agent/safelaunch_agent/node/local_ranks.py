@@ -67,14 +67,14 @@ class LocalRanks:
     def ends(self) -> tuple[RankEnd, ...]:
         return () if self._alive else tuple(map(end_of, self._ranks))
 
-    def add_to(self, status: NodeStatus, job_is_finishing: bool, now: float) -> NodeStatus:
+    def add_to(self, status: NodeStatus, directive: Directive, now: float) -> NodeStatus:
         alive = self._alive
         lingering = [rank for rank in alive if rank.lingering]
         wanted = (
             demands.of_rank(rank.rank, rank.waits.latest, rank.barrier.destroying) for rank in alive
         )
         return replace(
-            self._add_evidence_to(status, job_is_finishing, now),
+            self._add_evidence_to(status, directive, now),
             stage=self.stage,
             unfinished=tuple(rank.rank for rank in alive if not rank.barrier.waiting),
             finishing=self._finishing,
@@ -86,9 +86,9 @@ class LocalRanks:
         )
 
     def add_ends_to(
-        self, status: NodeStatus, swept: Swept, job_is_finishing: bool, now: float
+        self, status: NodeStatus, swept: Swept, directive: Directive, now: float
     ) -> NodeStatus:
-        status = self._add_evidence_to(status, job_is_finishing, now)
+        status = self._add_evidence_to(status, directive, now)
         return replace(
             status,
             ends=self.ends,
@@ -97,13 +97,12 @@ class LocalRanks:
             shortages=swept.shortages,
         )
 
-    def _add_evidence_to(
-        self, status: NodeStatus, job_is_finishing: bool, now: float
-    ) -> NodeStatus:
+    def _add_evidence_to(self, status: NodeStatus, directive: Directive, now: float) -> NodeStatus:
         return replace(
             status,
             barrier=self._barrier.reached,
-            cleared=self._barrier.cleared(now) if job_is_finishing else 0,
+            cleared=self._barrier.cleared(now) if directive.asks_who_lags else 0,
+            asks_who_lags=self._barrier.asks_who_lags(now),
             still_ranks=self.prober.still_ranks,
             stacks_taken=self.prober.stacks_taken,
             stacks=self.prober.stacks(),

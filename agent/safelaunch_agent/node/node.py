@@ -279,7 +279,7 @@ class Node:
             self._out.append(instructions.SendStatus(due))
 
     def _status(self, now: float) -> NodeStatus:
-        signals, finishing = self._signals, self._directive.finishing
+        signals = self._signals
         status = NodeStatus(
             self._info,
             attempt=self._attempt,
@@ -294,7 +294,7 @@ class Node:
             unfit=self._faults[0] if self._faults and self._is_checked_spare else None,
         )
         if self._ranks:
-            return self._ranks.add_to(status, finishing, now)
+            return self._ranks.add_to(status, self._directive, now)
         if (swept := self._swept) and not self._verdict:
-            return swept.ranks.add_ends_to(status, swept.found, finishing, now)
+            return swept.ranks.add_ends_to(status, swept.found, self._directive, now)
         return status
