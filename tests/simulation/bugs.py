@@ -547,6 +547,11 @@ def a_spare_is_put_last(patch):
     patch.setattr(roster, "_keeping_places", list)
 
 
+@bug("goes on without its batch host", recovers("a_drain"))
+def the_batch_host_is_a_node_like_any_other(patch):
+    patch.setattr(Exclusions, "is_batch_host_taken", False)
+
+
 @bug("other than three attempts", recovers("bad_code"))
 def a_crash_loop_gets_another_chance(patch):
     patch.setattr(blame, "SAME_ERRORS", 4)

@@ -175,7 +175,10 @@ def bad_code(world, host):
 
 
 def a_drain(world, host):
-    if host is not world.head.host:
+    """For the batch host, the harder case: it is set DOWN."""
+    if host.name == world.head.policy.batch_host:
+        world.slurm.set_batch_host_down()
+    elif host is not world.head.host:
         world.head.handle(events.NodesUnfit({host.name: "it is draining"}))
 
 

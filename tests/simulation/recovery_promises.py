@@ -10,10 +10,15 @@ NODE_FAULTS = (
 PASSING_FAULTS = ("a_rank_crashes", "a_crash_during_a_save", "the_store_dies", "a_reconnect")
 
 
+def must_requeue(world):
+    return world.slurm.took_batch_host and not world.head.policy.no_requeue
+
+
 def attempt_starts(world):
     head, state = world.head, world.head.machine.state
     assert not head.host.signalled_in_time, "a job that was stopped starts again"
     assert state.restarts <= world.restarts, "too many restarts"
+    assert not must_requeue(world), "a job goes on without its batch host"
     now = {each.node.name: each.placement.node_rank for each in state.roster.placed}
     assert head.host.name not in now, "the head is given ranks"
     assert not now.keys() & bad_nodes(head.history).keys(), "a bad node is given ranks"
@@ -48,7 +53,9 @@ def at_the_end(world):
         has_enough = world.size + world.spares > world.least
         # With no second node, nothing can tell a bad one from bad code.
         is_untestable = victim.is_flaky and world.size + world.spares == 1
-        if has_enough:
+        if must_requeue(world):
+            assert verdict.wants_requeue or not verdict.root_cause, "a lost batch host ends the job"
+        elif has_enough:
             assert verdict.root_cause is None, "a node that the job can do without ends it"
         elif verdict.root_cause and not is_untestable:
             assert victim.name in bad, "a bad node goes unnamed"

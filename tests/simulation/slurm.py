@@ -5,6 +5,7 @@ import signal
 from safelaunch_agent.model import events
 from safelaunch_agent.model.incidents import Cause
 from safelaunch_agent.model.job_history import bad_nodes
+from safelaunch_agent.model.phases import Phase
 
 AFTER_TERM = 3.0  # KillWait, less the time for the verdict
 GRACE = 15.0  # longer than a lease
@@ -21,6 +22,7 @@ class Slurm:
         self.head_knows = False  # of the preemption
         self.job_had_started = False  # when the step ended
         self.is_out_of_reach = False  # for the head
+        self.took_batch_host = False  # from an attempt that had ranks on it
         self._asked_on = None
 
     def answer(self):
@@ -41,6 +43,13 @@ class Slurm:
             if self.preempted_at is not None:
                 delay = world.random.random() * TIME_TO_ANSWER
                 world.after(delay, world.head.handle, events.Preempted(GRACE))
+
+    def set_batch_host_down(self):
+        """The head lives on, until that node next registers."""
+        head = self._world.head
+        name = head.policy.batch_host
+        self.took_batch_host |= head.phase is Phase.RUNNING and name in head.places
+        head.handle(events.NodesUnfit({name: "it is down"}, taken=[name]))
 
     def end_step(self, exit_code):
         world = self._world
