@@ -43,6 +43,18 @@ def test_nobody_is_released_before_all_have_arrived():
     assert len(head.was_told(Release)) == len(other.was_told(Release)) == 2
 
 
+def test_ranks_that_have_yet_to_hear_of_their_release_are_not_said_to_be_gone():
+    job = SimulatedJob()
+    first, last = job.nodes
+    finish(first)
+    job.wait(9)
+    first.running = False
+    finish(last)
+    last.exit()
+    job.wait(2)
+    assert job.notices == ["waiting for the ranks on node0 to end"]
+
+
 def test_a_rank_that_has_exited_keeps_nobody_waiting():
     head, other = SimulatedJob().nodes
     finish(head)

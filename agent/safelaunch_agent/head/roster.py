@@ -78,10 +78,13 @@ class Roster:
     def describe_unfinished(self) -> str:
         late = [member for member in self.placed if member.stage < Stage.CLEAR]
         busy = [member for member in late if member.status.unfinished]
-        hosts = some_of(dict.fromkeys(member.node.host for member in busy or late))
+        held = [member for member in late if member.stage < Stage.REAPED]  # at the barrier
+        hosts = some_of(dict.fromkeys(member.node.host for member in busy or held or late))
         if busy:
             ranks = (rank for member in busy for rank in member.status.unfinished)
             return f"{numbered('rank', ranks)} on {hosts} to end"
+        if held:
+            return f"the ranks on {hosts} to end"
         return f"{hosts} to clean up" if late else "the store to close"
 
     # Coming and going
