@@ -644,7 +644,9 @@ def a_large_job_keeps_its_still_ranks_to_itself(patch):
     patch.setattr(head_contact, "_only_in_a_step", lambda status, recently: True)
 
 
-@bug("a short outage costs an attempt", only("a_reconnect", lambda world: world.is_large))
+@bug(
+    "a passing fault", lambda world: world.is_large and world.recovers and not world.planned_faults
+)
 def a_large_jobs_beats_outgrow_its_limits(patch):
     patch.setattr(Pace, "interval", property(lambda self: 1 + 20 * self._slack))
 

@@ -190,6 +190,8 @@ def a_lasting_cut(world, host):
     world.cuts |= world.for_good
     for rank in host.live_ranks:
         rank.is_stranded = True
+        if world.recovers:  # or it would be gone long before a spare starts, fenced or not
+            rank.outlast_leases()
 
 
 def a_cut_during_a_stop(world, host):

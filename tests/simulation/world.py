@@ -72,7 +72,7 @@ class World:
         self.recovers = seed % 4 == 3 and self.size <= 8  # then the head runs alone on node0
         if self.recovers and seed % 8 == 7:  # a rank's grace then outlasts the head's patience
             self.timeouts = replace(self.timeouts, shutdown=6)
-        if seed % 8 == 6 and not self.trains:  # and here a lease
+        if seed % 16 in (6, 14, 15) and not self.trains:  # and here a lease
             self.timeouts = replace(self.timeouts, shutdown=12)
         self.may_be_preempted = seed % 7 == 5 and signal.SIGTERM in self.stop_signals
         if self.may_be_preempted:
