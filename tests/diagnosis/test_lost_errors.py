@@ -78,7 +78,7 @@ def test_a_source_file_that_cannot_be_read_does_not_hold_the_verdict(lab):
     assert 'model.py", line 1' in Nodes([run]).diagnosis
 
 
-def test_nor_does_it_cost_other_files_their_source_lines(lab):
+def test_a_source_file_that_hangs_costs_no_other_file_its_lines(lab):
     os.mkfifo(source := lab.folder / "model.py")
     script = lab.script(f"""
         import os

@@ -645,7 +645,8 @@ def a_large_job_keeps_its_still_ranks_to_itself(patch):
 
 
 @bug(
-    "a passing fault", lambda world: world.is_large and world.recovers and not world.planned_faults
+    "a passing fault is blamed on a node",
+    lambda world: world.is_large and world.recovers and not world.planned_faults,
 )
 def a_large_jobs_beats_outgrow_its_limits(patch):
     patch.setattr(Pace, "interval", property(lambda self: 1 + 20 * self._slack))

@@ -46,7 +46,7 @@ class Barrier:
         return min(reached, default=EVERY_BARRIER)
 
     def asks_who_lags(self, now: float) -> bool:
-        """A beat before the answer may release a rank. Most barriers have opened by then."""
+        """It asks one beat before it can use the answer. Most barriers have opened by then."""
         held = (rank.barrier for rank in living(self._ranks) if not rank.barrier.exiting)
         since = (each.waiting_since for each in held if each.waiting_since is not None)
         return now - min(since, default=now) >= self._timeouts.missed_beat
